@@ -1,0 +1,1 @@
+"""Putting ops into PyTorch's dispatcher and taking them out again."""

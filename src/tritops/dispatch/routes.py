@@ -1,0 +1,35 @@
+"""The choice between the native executor and the Python one."""
+
+import functools
+import os
+from collections.abc import Callable
+
+from tritops.dispatch import python_route
+from tritops.runtime.errors import warn_once
+from tritops.runtime.native import Native
+from tritops.runtime.native_build import BuildError
+from tritops.runtime.planning import Target
+from tritops.runtime.platform import Platform
+from tritops.runtime.registry import Op
+
+Install = Callable[[Target, Op], Callable[[], None]]
+
+_load = functools.cache(Native)
+
+
+@functools.cache
+def _native_route(platform: Platform) -> Install:
+    try:
+        if not platform.native:
+            raise BuildError(f"the native one cannot launch on {platform.device_type}")
+        native = _load()
+        if platform.device_type == "cuda":
+            native.connect_cuda()
+        return native.install
+    except (BuildError, OSError, AttributeError) as error:
+        warn_once(f"tritops is using its Python executor, which makes small calls slower than PyTorch's: {error}")
+        return python_route.install
+
+
+def route_for(platform: Platform) -> Install:
+    return python_route.install if os.environ.get("TRITOPS_NATIVE") == "0" else _native_route(platform)

@@ -1,0 +1,37 @@
+"""Which ops `include` and `exclude` name."""
+
+import difflib
+import fnmatch
+from collections.abc import Iterable
+
+import tritops.ops  # noqa: F401  (importing the ops registers them)
+from tritops.runtime.registry import OPS, Op
+
+Patterns = str | Iterable[str] | None
+
+
+def aten_ops() -> list[Op]:
+    return [op for op in OPS.values() if op.schema.name.startswith("aten::")]
+
+
+def _matching(patterns: str | Iterable[str], names: set[str]) -> set[str]:
+    found: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"ops are named by strings such as 'add', not by {pattern!r}")
+        bare = pattern.removeprefix("aten::")
+        matches = {*fnmatch.filter(names, bare), *fnmatch.filter(names, bare + "_")}
+        if not matches:
+            nearest = difflib.get_close_matches(bare.lower(), names)
+            hint = f"did you mean {', '.join(nearest)}?" if nearest else "see tritops.list_ops()"
+            raise ValueError(f"tritops has no op named {pattern!r}; {hint}")
+        found |= matches
+    return found
+
+
+def select(include: Patterns, exclude: Patterns) -> list[Op]:
+    """A name or glob covers its in-place and out forms."""
+    ops = aten_ops()
+    names = {op.name for op in ops}
+    chosen = (names if include is None else _matching(include, names)) - _matching(exclude or (), names)
+    return [op for op in ops if op.name in chosen]

@@ -1,0 +1,118 @@
+"""Switching the library on and off. Triton and the ops are imported on first use, to keep `import tritops` quick."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tritops.runtime.errors import warn_once
+
+if TYPE_CHECKING:
+    from tritops.dispatch.routes import Install
+    from tritops.dispatch.selection import Patterns
+    from tritops.runtime.planning import Target
+    from tritops.runtime.registry import Op
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What one call of `enable` asked for."""
+
+    target: Target
+    install: Install
+    ops: tuple[Op, ...]
+
+
+_lock = threading.RLock()
+_current: Setting | None = None
+_restorers: list[Callable[[], None]] = []
+
+
+def _resolve(
+    include: Patterns, exclude: Patterns, name: str | None, everything: bool, rehearse: bool
+) -> Setting | None:
+    from tritops import backends
+    from tritops.dispatch import routes, selection
+    from tritops.runtime.planning import Target
+
+    ops = selection.select(include, exclude)
+    if (backend := backends.choose(name)) is None:
+        warn_once('tritops found no accelerator, so PyTorch is unchanged; backend="interpreter" tries it on a CPU')
+        return _current
+    if rehearse:
+        platform = backends.rehearsal(backend)
+    elif backend.is_present():
+        platform = backend.platform
+    else:
+        raise RuntimeError(f"there is no {backend.name} device here; rehearse=True runs its kernels on what there is")
+    return Setting(Target(platform, everything or backend.everything), routes.route_for(platform), tuple(ops))
+
+
+def _apply(setting: Setting | None) -> Setting | None:
+    """Make a setting the current one, and return the one before."""
+    global _current
+    with _lock:
+        previous = _current
+        if setting != previous:
+            while _restorers:
+                _restorers.pop()()
+            _current = setting
+            if setting is not None:
+                _restorers.extend(setting.install(setting.target, op) for op in setting.ops)
+        return previous
+
+
+def enable(
+    include: Patterns = None,
+    exclude: Patterns = None,
+    *,
+    backend: str | None = None,
+    everything: bool = False,
+    rehearse: bool = False,
+) -> None:
+    """Serve PyTorch's operators with our kernels, in every thread, replacing any earlier setting.
+
+    Args:
+        include: ATen names or globs to serve; all of them by default. A name covers its in-place and out forms.
+        exclude: Names or globs to leave to PyTorch.
+        backend: Overrides detection, as TRITOPS_BACKEND does. "interpreter" runs the kernels on CPU tensors.
+        everything: Also serve the calls that PyTorch runs faster.
+        rehearse: Run `backend`'s kernels, under its limits, on the device at hand.
+    """
+    with _lock:
+        _apply(_resolve(include, exclude, backend, everything, rehearse))
+
+
+@atexit.register
+def disable() -> None:
+    """Restore PyTorch's own kernels. Calls that other threads have begun finish safely."""
+    _apply(None)
+
+
+@contextlib.contextmanager
+def enabled(
+    include: Patterns = None,
+    exclude: Patterns = None,
+    *,
+    backend: str | None = None,
+    everything: bool = False,
+    rehearse: bool = False,
+) -> Iterator[None]:
+    """`enable` for the length of a block. Blocks nest, and each restores what held before it."""
+    with _lock:
+        previous = _apply(_resolve(include, exclude, backend, everything, rehearse))
+    try:
+        yield
+    finally:
+        _apply(previous)
+
+
+def list_ops() -> list[str]:
+    """The sorted ATen names that have a kernel."""
+    from tritops.dispatch import selection
+
+    return sorted({op.name for op in selection.aten_ops()})

@@ -1,0 +1,134 @@
+"""The vocabulary that kernels and formulas share, where Triton's own differs from PyTorch's or between releases."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+import triton
+import triton.language as tl
+
+from tritops.runtime.dtypes import TRITON_NAMES
+from tritops.runtime.triton_private import parse_type
+
+Tile: TypeAlias = tl.tensor
+Scalar: TypeAlias = tl.tensor  # In a formula: a parameter such as `alpha`, which takes no part in type promotion.
+Mask: TypeAlias = tl.tensor  # In a formula: a bool operand that stays bool.
+Pointer: TypeAlias = tl.tensor
+Tuple: TypeAlias = tl.tuple
+
+TYPES: dict[torch.dtype, tl.dtype] = {dtype: parse_type(name) for dtype, name in TRITON_NAMES.items()}
+INFINITY = tl.constexpr(float("inf"))
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """An entry point. A profiler shows it as tritops_<formula>_<kernel>."""
+
+    def name(specialisation: Any) -> str:
+        formula = specialisation.constants.get("FORMULA")
+        parts = ([formula.__name__] if formula else []) + [function.__name__]
+        return "_".join(["tritops", *(part.strip("_") for part in parts)])
+
+    return triton.jit(function, repr=name)
+
+
+@triton.jit
+def convert(x: Tile, dtype: tl.constexpr) -> Tile:
+    """A cast by PyTorch's rules."""
+    if x.dtype == dtype:
+        converted = x
+    elif dtype == tl.int1:
+        converted = x != 0
+    elif dtype == tl.float16 or dtype == tl.bfloat16:
+        converted = x.to(tl.float32).to(dtype)
+    elif x.dtype.is_floating() and dtype.is_int() and dtype.primitive_bitwidth < 32:
+        converted = x.to(tl.int32).to(dtype)
+    else:
+        converted = x.to(dtype)
+    return converted
+
+
+@triton.jit
+def widen(x: Tile) -> Tile:
+    """Half-precision floats as fp32; anything else as it is."""
+    if x.dtype == tl.float16 or x.dtype == tl.bfloat16:
+        wide = x.to(tl.float32)
+    else:
+        wide = x
+    return wide
+
+
+@triton.jit
+def store(pointer: Pointer, x: Tile, mask: Mask) -> None:
+    tl.store(pointer, convert(x, pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def constant(value: tl.constexpr, like: Tile) -> Scalar:
+    """A literal in the dtype of `like`. Triton would round a bare float to fp32 in some places."""
+    return tl.full((), value, like.dtype)
+
+
+@triton.jit
+def divide(x: Tile, y: Tile) -> Tile:
+    """Correctly rounded, where `/` on fp32 may be two units off."""
+    if x.dtype == tl.float32:
+        quotient = tl.div_rn(x, y)
+    else:
+        quotient = x / y
+    return quotient
+
+
+@triton.jit
+def square_root(x: Tile) -> Tile:
+    """Correctly rounded, and right for subnormal numbers."""
+    if x.dtype == tl.float32:
+        root = tl.sqrt_rn(x)
+    else:
+        root = tl.sqrt(x)
+    return root
+
+
+@triton.jit
+def larger(x: Tile, y: Tile) -> Tile:
+    """The maximum, or NaN if either is."""
+    return tl.maximum(x, y, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def smaller(x: Tile, y: Tile) -> Tile:
+    return tl.minimum(x, y, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def is_finite(x: Tile) -> Mask:
+    return tl.abs(x) < INFINITY
+
+
+@triton.jit
+def program(WIDE: tl.constexpr) -> Scalar:
+    """This program's number, in 64 bits where offsets that derive from it need them."""
+    if WIDE:
+        number = tl.program_id(0).to(tl.int64)
+    else:
+        number = tl.program_id(0)
+    return number
+
+
+@triton.jit
+def unravel(index: Tile, sizes: Tuple) -> Tuple:
+    """Coordinates from a flat index, innermost first. `sizes` leaves out the outermost dimension."""
+    coordinates: Tuple = ()
+    for dim in tl.static_range(len(sizes)):
+        coordinates = coordinates + (index % sizes[dim],)
+        index = index // sizes[dim]
+    return coordinates + (index,)
+
+
+@triton.jit
+def offset_of(coordinates: Tuple, strides: Tuple) -> Tile:
+    offset = coordinates[0] * strides[0]
+    for dim in tl.static_range(1, len(strides)):
+        offset = offset + coordinates[dim] * strides[dim]
+    return offset

@@ -1,0 +1,238 @@
+"""Applies a formula to whole lists of tensors in one launch, however long they are.
+
+A member is one tensor from each list. Members are cut into chunks, and a program takes one chunk. It finds its work in
+two tables on the device: one that depends on sizes alone, and one of addresses and numbers, with a row for each member.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from tritops.engines import pointwise
+from tritops.engines.language import TYPES, Mask, Pointer, Scalar, Tile, Tuple, kernel, store
+from tritops.engines.pointwise import Maths, Operand, evaluate
+from tritops.runtime.builder import Argument, Builder, pointer
+from tritops.runtime.errors import require
+from tritops.runtime.specs import Tensor
+from tritops.runtime.triton_private import parse_type
+from tritops.runtime.variants import Const
+
+WARPS = 4
+ELEMENTS_PER_THREAD = 16  # Chunks of 2,048: long enough to hide the two table reads, short enough for small members.
+
+# How a kernel finds an operand.
+TILES = tl.constexpr(0)  # The member's row has the address of a tensor.
+SINGLE = tl.constexpr(1)  # The row has the address of one element.
+NUMBER = tl.constexpr(2)  # The row has the value.
+SHARED = tl.constexpr(3)  # A kernel argument, the same for all members.
+UNUSED = tl.constexpr(4)
+
+
+@dataclass(frozen=True)
+class Each:
+    """One scalar for each member: numbers, or tensors of one element."""
+
+    values: Sequence[Operand]
+
+
+class Sink(NamedTuple):
+    """Takes the formula's last result for a whole chunk: `function(targets, result, mask)`."""
+
+    function: Any
+    targets: tuple[Any, ...]
+
+
+@triton.jit
+def _address(row: Pointer, place: Tuple, ALIGNED: tl.constexpr) -> Pointer:
+    address = tl.load(row + place[1]).to(tl.pointer_type(place[2]))
+    if ALIGNED:
+        address = tl.multiple_of(address, 16)
+    return address
+
+
+@triton.jit
+def _read(row: Pointer, place: Tuple, index: Tile, mask: Mask) -> Tile:
+    if place[0] == TILES:
+        value = tl.load(_address(row, place, mask is None) + index, mask)
+    elif place[0] == SINGLE:
+        value = tl.load(_address(row, place, False))
+    elif place[0] == NUMBER:
+        value = tl.load((row + place[1]).to(tl.pointer_type(place[2])))
+    elif place[1].dtype.is_ptr():
+        value = tl.load(place[1])
+    else:
+        value = place[1]
+    return value
+
+
+@triton.jit
+def _apply(
+    row: Pointer,
+    index: Tile,
+    mask: Mask,
+    outputs: Tuple,
+    inputs: Tuple,
+    types: Tuple,
+    targets: Tuple,
+    FORMULA: tl.constexpr,
+    SINK: tl.constexpr,
+) -> None:
+    values: Tuple = ()
+    for k in tl.static_range(len(inputs)):
+        values = values + (_read(row, inputs[k], index, mask),)
+    if len(outputs) + (SINK is not None) == 1:
+        results = (evaluate(values, types, FORMULA),)
+    else:
+        results = evaluate(values, types, FORMULA)
+    for k in tl.static_range(len(outputs)):
+        if outputs[k][0] == TILES:
+            store(_address(row, outputs[k], mask is None) + index, results[k], mask)
+    if SINK is not None:
+        SINK(targets, results[len(outputs)], mask)
+
+
+@triton.jit
+def _misalignment(row: Pointer, places: Tuple) -> Scalar:
+    bits = tl.zeros((), tl.int64)
+    for k in tl.static_range(len(places)):
+        if places[k][0] == TILES:
+            bits |= tl.load(row + places[k][1])
+    return bits & 15
+
+
+@kernel
+def lists(
+    layout: Pointer,
+    rows: Pointer,
+    members: Scalar,
+    outputs: Tuple,
+    inputs: Tuple,
+    types: Tuple,
+    targets: Tuple,
+    skip: Pointer,
+    FORMULA: tl.constexpr,
+    SINK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """`layout` holds each member's size and first chunk, then each chunk's member as int32."""
+    if skip is not None:
+        if tl.load(skip) == 1:
+            return
+    chunk = tl.program_id(0)
+    member = tl.load((layout + 2 * members).to(tl.pointer_type(tl.int32)) + chunk)
+    size = tl.load(layout + 2 * member)
+    start = (chunk - tl.load(layout + 2 * member + 1)) * CHUNK
+    row = rows + member * COLUMNS
+    index = start + tl.arange(0, CHUNK)
+    if (start + CHUNK <= size) & ((_misalignment(row, outputs) | _misalignment(row, inputs)) == 0):
+        _apply(row, index, None, outputs, inputs, types, targets, FORMULA, SINK)
+    else:
+        _apply(row, index, index < size, outputs, inputs, types, targets, FORMULA, SINK)
+
+
+def first_chunks(plan: Builder, tensors: Sequence[Tensor]) -> np.ndarray:
+    """Where each member's chunks begin, and last of all how many chunks there are."""
+    chunk = plan.device.lanes * WARPS * ELEMENTS_PER_THREAD
+    return np.cumsum([0, *(-(-tensor.numel // chunk) for tensor in tensors)], dtype=np.int64)
+
+
+def group_by_dtype(*lists: Sequence[Tensor]) -> list[list[int]]:
+    groups: dict[tuple[torch.dtype, ...], list[int]] = {}
+    for index, member in enumerate(zip(*lists)):
+        groups.setdefault(tuple([tensor.dtype for tensor in member]), []).append(index)
+    return list(groups.values())
+
+
+def is_regular(member: Sequence[Tensor]) -> bool:
+    """Whether a member's tensors can be walked together as flat memory."""
+    return member[0].is_dense() and all(_laid_out_like(tensor, member[0]) for tensor in member)
+
+
+def _laid_out_like(tensor: Tensor, model: Tensor) -> bool:
+    return tensor.shape == model.shape and (tensor.strides == model.strides or tensor.is_contiguous(model.order()))
+
+
+def check_lists(*lists: Sequence[Any]) -> None:
+    """The lists are equally long, and no memory that is written belongs to two members."""
+    require(lists[0] and all(len(tensors) == len(lists[0]) for tensors in lists))
+    owners: dict[int, int] = {}
+    for tensors in lists:
+        for index, tensor in enumerate(tensors):
+            if isinstance(tensor, Tensor) and tensor.twin is not None:
+                require(owners.setdefault(tensor.twin, index) == index, "operands overlap")
+
+
+def _stage(plan: Builder, columns: list[list[Tensor]], written: set[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Replace the tensors that break a member's layout by copies, and return the (original, copy) pairs to restore."""
+    restore = []
+    for index, member in enumerate(zip(*columns)):
+        if is_regular(member):
+            continue
+        require(all(tensor.shape == member[0].shape for tensor in member))
+        model = next((tensor for tensor in member if tensor.is_dense()), member[0].view(member[0].shape))
+        for column, tensor in zip(columns, member):
+            if not _laid_out_like(tensor, model):
+                column[index] = pointwise.copy(plan, plan.empty(model.shape, tensor.dtype, model.strides), tensor)
+                if tensor in written:
+                    pointwise.check_overlap(tensor, member)
+                    restore.append((tensor, column[index]))
+    return restore
+
+
+def apply(
+    plan: Builder,
+    maths: Maths,
+    outputs: Sequence[list[Tensor] | None],
+    inputs: Sequence[list[Tensor] | Each | Operand],
+    sink: Sink | None = None,
+    skip: Tensor | None = None,
+) -> None:
+    """One launch for lists of one dtype each. An output of None drops that result; nothing runs if `skip` holds 1."""
+    tiles = {id(x): list(x) for x in (*inputs, *outputs) if isinstance(x, list)}
+    restore = _stage(plan, list(tiles.values()), {tensor for output in outputs for tensor in output or ()})
+    columns = [[pointer(tensor) for tensor in tensors] for tensors in tiles.values()]
+
+    def place(index: int, x: list[Tensor] | Each | Operand | None) -> tuple[Any, ...]:
+        if x is None:
+            return (Const(UNUSED.value),)
+        if isinstance(x, list):
+            return Const(TILES.value), Const(list(tiles).index(id(x))), TYPES[x[0].dtype]
+        if not isinstance(x, Each):
+            return Const(SHARED.value), x if isinstance(x, Tensor) else maths.scalar(index, x)
+        columns.append([pointer(v) if isinstance(v, Tensor) else maths.scalar(index, v) for v in x.values])
+        kind = columns[-1][0].word.type
+        return Const((SINGLE if "*" in kind else NUMBER).value), Const(len(columns) - 1), parse_type(kind.strip("*"))
+
+    places = [place(0, x) for x in outputs], [place(index, x) for index, x in enumerate(inputs)]
+    members = next(iter(tiles.values()))
+    first = first_chunks(plan, members)
+    if first[-1]:
+        spans = np.column_stack([[tensor.numel for tensor in members], first[:-1]])
+        owners = np.repeat(np.arange(len(members), dtype=np.int32), np.diff(first))
+        rows: list[Argument] = [word for row in zip(*columns) for word in row]
+        plan.launch(
+            lists,
+            int(first[-1]),
+            plan.table(spans.tobytes() + owners.tobytes()),
+            plan.table(arguments=rows),
+            len(members),
+            *places,
+            maths.constants,
+            sink.targets if sink else (),
+            skip,
+            warps=WARPS,
+            FORMULA=maths.formula,
+            SINK=sink.function if sink else None,
+            COLUMNS=len(columns),
+            CHUNK=plan.device.lanes * WARPS * ELEMENTS_PER_THREAD,
+        )
+    for original, staged in restore:
+        pointwise.copy(plan, original, staged)

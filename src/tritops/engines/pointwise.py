@@ -1,0 +1,258 @@
+"""Applies a formula to every element of broadcast operands of any rank and strides, reading each once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritops.engines.language import (
+    TYPES,
+    Mask,
+    Pointer,
+    Scalar,
+    Tile,
+    Tuple,
+    convert,
+    kernel,
+    offset_of,
+    program,
+    store,
+    unravel,
+)
+from tritops.engines.layout import ceil_div, merge, needs_wide, power_of_two, stride_arguments
+from tritops.runtime.builder import Argument, Builder, integer, number, pointer
+from tritops.runtime.dtypes import FLOATS, opmath
+from tritops.runtime.errors import require
+from tritops.runtime.specs import VECTOR_BYTES, Number, Tensor
+from tritops.runtime.variants import Const
+
+WARPS = 4
+VECTORS_PER_THREAD = 2  # Enough bytes in flight to cover memory latency, at full occupancy.
+TILE_SIDE = 64  # A transposed operand is read in squares whose rows are whole 128-byte lines, even of 2-byte floats.
+
+Operand = Tensor | Number | Argument | float
+
+
+class Maths(NamedTuple):
+    """A formula with its types. Input k is cast to `through[k]`, then to `compute[k]`."""
+
+    formula: Any
+    through: tuple[torch.dtype, ...]
+    compute: tuple[torch.dtype, ...]
+    options: tuple[Any, ...] = ()  # Compile-time arguments, which follow the inputs.
+
+    @property
+    def constants(self) -> tuple[Any, ...]:
+        return tuple(map(TYPES.get, self.through)), tuple(map(TYPES.get, self.compute)), tuple(map(Const, self.options))
+
+    def scalar(self, index: int, value: Number | Argument | float) -> Argument:
+        if isinstance(value, Argument):
+            return value
+        # Any non-zero number is true, however small.
+        return number(value, torch.float64 if self.through[index] is torch.bool else self.compute[index])
+
+
+def uniform(formula: Any, inputs: int, dtype: torch.dtype, *options: Any) -> Maths:
+    """A formula that takes all its inputs in one dtype."""
+    return Maths(formula, (dtype,) * inputs, (dtype,) * inputs, options)
+
+
+@triton.jit
+def evaluate(values: Tuple, types: Tuple, FORMULA: tl.constexpr) -> Tuple:
+    """Cast the inputs by `Maths.constants` and call the formula."""
+    cast: Tuple = ()
+    for k in tl.static_range(len(values)):
+        cast = cast + (convert(convert(values[k], types[0][k]), types[1][k]),)
+    return FORMULA(*cast, *types[2])
+
+
+@triton.jit
+def _locate(base: Pointer, strides: Tuple, index: Tile, coordinates: Tuple) -> Pointer:
+    """No strides mean a single element. One means an operand that can be walked by the flat index."""
+    if len(strides) == 0:
+        located = base
+    elif len(strides) == 1:
+        located = base + index * strides[0]
+    else:
+        located = base + offset_of(coordinates, strides)
+    return located
+
+
+@triton.jit
+def _apply(
+    outputs: Tuple, inputs: Tuple, index: Tile, coordinates: Tuple, mask: Mask, types: Tuple, FORMULA: tl.constexpr
+) -> None:
+    values: Tuple = ()
+    for k in tl.static_range(len(inputs)):
+        if not inputs[k][0].dtype.is_ptr():
+            values = values + (inputs[k][0],)
+        elif len(inputs[k][1]) == 0:
+            values = values + (tl.load(inputs[k][0]),)
+        else:
+            values = values + (tl.load(_locate(inputs[k][0], inputs[k][1], index, coordinates), mask),)
+    results = evaluate(values, types, FORMULA)
+    if len(outputs) == 1:
+        store(_locate(outputs[0][0], outputs[0][1], index, coordinates), results, mask)
+    else:
+        for k in tl.static_range(len(outputs)):
+            store(_locate(outputs[k][0], outputs[k][1], index, coordinates), results[k], mask)
+
+
+@triton.jit
+def run_block(block: Scalar, walk: Tuple, types: Tuple, FORMULA: tl.constexpr) -> None:
+    """One block of consecutive elements, in the order of the first output's memory. `walk` comes from `flat_walk`."""
+    BLOCK: tl.constexpr = walk[4]
+    index = block * BLOCK + tl.arange(0, BLOCK)
+    if walk[5]:
+        # A mask that can cut a vector in two makes every access scalar, so only the last block gets one.
+        if (block + 1) * BLOCK <= walk[2]:
+            _apply(walk[0], walk[1], index, unravel(index, walk[3]), None, types, FORMULA)
+        else:
+            _apply(walk[0], walk[1], index, unravel(index, walk[3]), index < walk[2], types, FORMULA)
+    else:
+        _apply(walk[0], walk[1], index, unravel(index, walk[3]), index < walk[2], types, FORMULA)
+
+
+@kernel
+def flat(walk: Tuple, types: Tuple, FORMULA: tl.constexpr, WIDE: tl.constexpr) -> None:
+    run_block(program(WIDE), walk, types, FORMULA)
+
+
+@kernel
+def tiled(
+    outputs: Tuple,
+    inputs: Tuple,
+    columns: Scalar,
+    rows: Scalar,
+    batch_sizes: Tuple,
+    types: Tuple,
+    FORMULA: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """A program takes one rectangle, so that operands that run along either side are all read in whole lines."""
+    tile = unravel(program(WIDE), (tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)))
+    column = tile[0] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row = tile[1] * ROWS + tl.arange(0, ROWS)[:, None]
+    coordinates = (column, row) + unravel(tile[2], batch_sizes)
+    _apply(outputs, inputs, None, coordinates, (column < columns) & (row < rows), types, FORMULA)
+
+
+class Space:
+    """The merged dimensions of one call, innermost first, and its tensors' strides in them."""
+
+    def __init__(self, maths: Maths, outputs: Sequence[Tensor], inputs: Sequence[Operand]) -> None:
+        self.maths, self.outputs, self.inputs = maths, outputs, inputs
+        shape = outputs[0].shape
+        self.numel = math.prod(shape)
+        # A single element is loaded once, as a scalar, unless it is all that there is to walk.
+        self.tensors = [*outputs, *[x for x in inputs if type(x) is Tensor and (x.shape == shape or x.numel > 1)]]
+        operands = [tensor.broadcast_strides(shape) for tensor in self.tensors]
+        self.sizes, merged = merge(shape, operands, outputs[0].order()[::-1])
+        self.strides = dict(zip(self.tensors, merged))
+        # With one vector length for all, tiles of different dtypes need no shuffling between threads.
+        self.vector = VECTOR_BYTES // max([tensor.dtype.itemsize for tensor in self.tensors])
+        self.wide = needs_wide(*self.tensors)
+
+    def _operands(self, strides: dict[Tensor, tuple[Any, ...]]) -> tuple[Any, Any]:
+        def bind(index: int, x: Operand) -> tuple[Any, ...]:
+            if isinstance(x, Tensor):
+                return pointer(x, self.vector), strides.get(x, ())
+            return self.maths.scalar(index, x), ()
+
+        return [bind(0, x) for x in self.outputs], [bind(index, x) for index, x in enumerate(self.inputs)]
+
+    def flat_walk(self, lanes: int) -> tuple[tuple[Any, ...], int]:
+        """The argument of `run_block`, and the number of blocks."""
+        sizes, vector = self.sizes, self.vector
+        block = lanes * WARPS * vector * VECTORS_PER_THREAD
+        steps = [math.prod(sizes[:dim]) for dim in range(len(sizes))]
+        strides = {
+            tensor: stride_arguments([1] if strides == steps else strides, vector)
+            for tensor, strides in self.strides.items()
+        }
+        ragged = len(sizes) == 1 or self.numel % vector > 0
+        numel = integer(self.numel, 1 if ragged else vector)
+        inner = [integer(size, 1 if dim else vector) for dim, size in enumerate(sizes[:-1])]
+        return (*self._operands(strides), numel, inner, Const(block), ragged), ceil_div(self.numel, block)
+
+    def crossing(self) -> int | None:
+        """A dimension along which some input is contiguous, if the output runs along another."""
+        for strides in self.strides.values():
+            if strides[0] > 1 and 1 in strides and min(self.sizes[0], self.sizes[strides.index(1)]) > 1:
+                return strides.index(1)
+        return None
+
+    def launch_tiled(self, plan: Builder, across: int) -> None:
+        order = [0, across, *(dim for dim in range(1, len(self.sizes)) if dim != across)]
+        columns, rows, *batch = [self.sizes[dim] for dim in order]
+        strides = {}
+        for tensor, merged in self.strides.items():
+            inner = 1 if merged[across] == 1 and merged[0] != 1 else 0
+            strides[tensor] = stride_arguments([merged[dim] for dim in order], self.vector, inner)
+        # A short side makes the other longer, so that a program's work stays the same.
+        area = TILE_SIDE**2 * min(self.vector, 8) // 8
+        short = min(TILE_SIDE, power_of_two(min(columns, rows)))
+        width, height = (short, area // short) if columns <= rows else (area // short, short)
+        plan.launch(
+            tiled,
+            ceil_div(columns, width) * ceil_div(rows, height) * math.prod(batch),
+            *self._operands(strides),
+            integer(columns, self.vector),
+            integer(rows, self.vector),
+            batch[:-1],
+            self.maths.constants,
+            warps=2 * WARPS,
+            FORMULA=self.maths.formula,
+            COLUMNS=width,
+            ROWS=height,
+            WIDE=self.wide,
+        )
+
+
+def check_overlap(output: Tensor, inputs: Sequence[Any]) -> None:
+    """An output may share memory with an input only element for element."""
+    require(output.is_contiguous() or not output.may_overlap_itself(), "output overlaps itself")
+    if output.twin is not None:
+        for x in inputs:
+            if isinstance(x, Tensor) and x.twin == output.twin:
+                require((x.shape, x.strides) == (output.shape, output.strides), "operands overlap")
+
+
+def apply(plan: Builder, maths: Maths, outputs: Sequence[Tensor], inputs: Sequence[Operand]) -> None:
+    """Write the formula's results, one for each output. The inputs broadcast to the outputs' shape."""
+    if 0 in outputs[0].shape:
+        return
+    space = Space(maths, outputs, inputs)
+    if across := space.crossing():
+        space.launch_tiled(plan, across)
+    else:
+        walk, blocks = space.flat_walk(plan.device.lanes)
+        plan.launch(flat, blocks, walk, maths.constants, warps=WARPS, FORMULA=maths.formula, WIDE=space.wide)
+
+
+@triton.jit
+def identity(x: Tile) -> Tile:
+    return x
+
+
+def copy(plan: Builder, target: Tensor, source: Tensor) -> Tensor:
+    apply(plan, uniform(identity, 1, source.dtype), [target], [source])
+    return target
+
+
+def fill(plan: Builder, target: Tensor, value: Number | float) -> Tensor:
+    apply(
+        plan, uniform(identity, 1, opmath(target.dtype) if target.dtype in FLOATS else target.dtype), [target], [value]
+    )
+    return target
+
+
+def contiguous(plan: Builder, tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_contiguous() else copy(plan, plan.empty(tensor.shape, tensor.dtype), tensor)

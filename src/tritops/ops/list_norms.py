@@ -1,0 +1,124 @@
+"""A norm or a maximum of every tensor in a list: one pass that leaves a partial for each chunk, then their fold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from tritops.engines import multi_tensor
+from tritops.engines.language import INFINITY, Mask, Pointer, Scalar, Tile, Tuple, kernel, larger, square_root, store
+from tritops.engines.pointwise import Operand, uniform
+from tritops.runtime.builder import Builder
+from tritops.runtime.dtypes import FLOATS, opmath
+from tritops.runtime.errors import require
+from tritops.runtime.registry import op
+from tritops.runtime.specs import Number, Tensor
+from tritops.runtime.variants import Const
+
+FOLD_PER_THREAD = 16  # The largest member's partials are folded by one program, so it takes them in long strides.
+
+
+@triton.jit
+def norm_term(x: Tile, scale: Scalar, ORDER: tl.constexpr) -> Tile:
+    if ORDER == "2":
+        term = (x * scale) * (x * scale)
+    elif ORDER == "max":
+        term = x
+    else:
+        term = tl.abs(x)
+    return term
+
+
+@triton.jit
+def fold(terms: Tile, mask: Mask, ORDER: tl.constexpr) -> Scalar:
+    if ORDER == "1" or ORDER == "2":
+        if mask is not None:
+            terms = tl.where(mask, terms, 0)
+        folded = tl.sum(terms)
+    else:
+        if mask is not None:
+            terms = tl.where(mask, terms, -INFINITY)
+        folded = tl.reduce(terms, 0, larger)
+    return folded
+
+
+@triton.jit
+def fold_range(partials: Pointer, start: Scalar, stop: Scalar, ORDER: tl.constexpr, BLOCK: tl.constexpr) -> Scalar:
+    """The norm that a run of partials adds up to, in an order that depends on their count alone."""
+    if ORDER == "max":
+        total = tl.full((BLOCK,), -INFINITY, partials.dtype.element_ty)
+    else:
+        total = tl.zeros((BLOCK,), partials.dtype.element_ty)
+    for done in range(0, (stop - start).to(tl.int32), BLOCK):
+        index = start + done + tl.arange(0, BLOCK)
+        if ORDER == "1" or ORDER == "2":
+            total += tl.load(partials + index, index < stop, other=0)
+        else:
+            total = larger(total, tl.load(partials + index, index < stop, other=-INFINITY))
+    norm = fold(total, None, ORDER)
+    if ORDER == "2":
+        norm = square_root(norm)
+    return norm
+
+
+@triton.jit
+def keep_partial(targets: Tuple, terms: Tile, mask: Mask) -> None:
+    tl.store(targets[0] + tl.program_id(0), fold(terms, mask, targets[1]))
+
+
+@kernel
+def foreach_norm_fold(
+    norms: Pointer, partials: Pointer, first: Pointer, ORDER: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    member = tl.program_id(0)
+    store(
+        norms + member, fold_range(partials, tl.load(first + member), tl.load(first + member + 1), ORDER, BLOCK), None
+    )
+
+
+def partial_norms(plan: Builder, tensors: list[Tensor], order: str, dtype: torch.dtype, scale: Operand = 1.0) -> Tensor:
+    """For a list of one dtype, each chunk's sum of squares or magnitudes, or its maximum."""
+    partials = plan.empty((int(multi_tensor.first_chunks(plan, tensors)[-1]),), dtype)
+    sink = multi_tensor.Sink(keep_partial, (partials, Const(order)))
+    multi_tensor.apply(plan, uniform(norm_term, 2, dtype, order), [], [tensors, scale], sink)
+    return partials
+
+
+def fold_members(plan: Builder, norms: Tensor, partials: Tensor, first: np.ndarray, order: str) -> None:
+    warps = 8 if np.diff(first).max() > 4 * plan.device.lanes * FOLD_PER_THREAD else 1
+    block = plan.device.lanes * warps * FOLD_PER_THREAD
+    table = plan.table(first.tobytes())
+    plan.launch(foreach_norm_fold, norms.numel, norms, partials, table, warps=warps, ORDER=order, BLOCK=block)
+
+
+def _each(plan: Builder, tensors: Sequence[Tensor], order: str, dtype: torch.dtype | None) -> list[Tensor]:
+    """The results of one dtype share a new buffer, since thousands of allocations would cost more than the kernels."""
+    require(tensors and all(tensor.dtype in FLOATS for tensor in tensors), "unsupported dtype")
+    require(order in "12" or all(tensor.numel for tensor in tensors))
+    plan.slower_if(not all(tensor.is_dense() for tensor in tensors), "members with gaps")
+    results: dict[int, Tensor] = {}
+    for group in multi_tensor.group_by_dtype(tensors):
+        members = [tensors[index] for index in group]
+        norms = plan.empty((len(group),), dtype or members[0].dtype)
+        require(torch.promote_types(members[0].dtype, norms.dtype) is norms.dtype)
+        partials = partial_norms(plan, members, order, opmath(norms.dtype))
+        fold_members(plan, norms, partials, multi_tensor.first_chunks(plan, members), order)
+        results |= {index: plan.detach(norms.view((), (), position)) for position, index in enumerate(group)}
+    return [results[index] for index in range(len(tensors))]
+
+
+@op("_foreach_norm.Scalar")
+def foreach_norm(plan: Builder, tensors: list[Tensor], order: Number, dtype: torch.dtype | None) -> list[Tensor]:
+    named = [str(known) for known in (1, 2, math.inf) if order.equals(known)]
+    require(named and order.kind is not bool, "unsupported order")
+    return _each(plan, tensors, named[0], dtype)
+
+
+@op("_foreach_max")
+def foreach_max(plan: Builder, tensors: list[Tensor]) -> list[Tensor]:
+    return _each(plan, tensors, "max", None)

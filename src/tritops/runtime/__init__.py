@@ -1,0 +1,1 @@
+"""Signatures, plans and their executors. Nothing here knows any particular op."""

@@ -1,0 +1,175 @@
+"""The object through which a planner writes its Plan."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tritops.runtime.device import Device
+from tritops.runtime.dtypes import CODES, TRITON_NAMES
+from tritops.runtime.errors import HandBack, require
+from tritops.runtime.plan import (
+    ADDRESS,
+    CONSTANT,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    RANDOM,
+    TABLE,
+    Allocation,
+    Launch,
+    Plan,
+    Table,
+)
+from tritops.runtime.signature import Flags, float_bits
+from tritops.runtime.specs import VECTOR_BYTES, Number, Shape, Tensor, dense_strides
+from tritops.runtime.variants import Const, Word, variant_of
+
+INT32_LIMIT = 2**31 - 2**24  # Leaves room for the masked lanes of a last tile, whose indices must not wrap.
+
+word = functools.cache(Word)
+_NUMBER_SLOTS = {torch.float32: (Word("fp32"), FLOAT32), torch.float64: (Word("fp64"), FLOAT64)}
+_INT64 = Word("i64")
+
+
+class Argument(NamedTuple):
+    """A run-time argument of a kernel, and the slot that fills it."""
+
+    word: Word
+    slot: tuple[int, int, int]
+
+
+def integer(value: int, divisor: int = 1, wide: bool = False) -> Argument:
+    """An integer argument. The compiler is told about `divisor` if it does divide the value."""
+    kind = "i64" if wide or abs(value) >= INT32_LIMIT else "i32"
+    return Argument(word(kind, 1 if value % divisor else divisor), (CONSTANT, 0, value))
+
+
+def pointer(tensor: Tensor, vector: int = VECTOR_BYTES) -> Argument:
+    """A tensor's address, with a hint that allows accesses of up to `vector` elements."""
+    itemsize = tensor.dtype.itemsize
+    kind = word("*" + TRITON_NAMES[tensor.dtype], min(tensor.alignment, vector * itemsize))
+    return Argument(kind, (ADDRESS, tensor.register, tensor.offset * itemsize))
+
+
+def number(value: Number | float, dtype: torch.dtype, complement: bool = False) -> Argument:
+    """One of the call's numbers, or a planner's own, as fp32, fp64 or (for any other dtype) int64."""
+    kind, slot = _NUMBER_SLOTS.get(dtype, (_INT64, INT64))
+    if isinstance(value, Number):
+        return Argument(kind, (slot, value.register, complement))
+    return Argument(kind, (CONSTANT, 0, number_bits(slot, 1 - value if complement else value)))
+
+
+def number_bits(kind: int, value: float) -> int:
+    """The word that holds `value` in a slot of this kind."""
+    if kind == FLOAT32:
+        return _float32_bits(value)
+    return float_bits(value) if kind == FLOAT64 else int(value)
+
+
+def _float32_bits(value: float) -> int:
+    return ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value
+
+
+def _bind(value: Any, slots: list[int]) -> Any:
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return tuple([_bind(item, slots) for item in value])
+    if kind is Tensor:
+        value = pointer(value)
+    elif kind is int:
+        value = integer(value)
+    elif kind is not Argument:
+        return value if kind is Const else Const(value)
+    slots += value.slot
+    return value.word
+
+
+class Builder:
+    """Collects allocations and launches. Nothing runs until the planner has returned, so it may hand back at any time."""
+
+    def __init__(self, device: Device, flags: Flags, registers: int, outs: Sequence[Tensor], everything: bool) -> None:
+        self.device = device
+        self.flags = flags
+        self.outs = list(outs)  # The `out=` arguments that the planner has yet to take.
+        self._everything = everything
+        self._registers = registers
+        self._random = False
+        self._allocations: list[Allocation] = []
+        self._tables: list[Table] = []
+        self._launches: list[Launch] = []
+        self._bumps: list[int] = []
+
+    def slower_if(self, condition: object, reason: str) -> None:
+        """Leave to PyTorch a call that it runs faster, unless the user asked for everything."""
+        if condition and not self._everything:
+            raise HandBack(f"PyTorch is faster: {reason}")
+
+    def _allocate(self, dtype: torch.dtype, shape: Shape, strides: Shape, base: int = -1, offset: int = 0) -> int:
+        self._allocations.append(Allocation(CODES[dtype], shape, strides, base, offset))
+        self._registers += 1
+        return self._registers - 1
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
+        shape, strides = tuple(shape), dense_strides(shape) if strides is None else tuple(strides)
+        return Tensor(dtype, shape, strides, self._allocate(dtype, shape, strides))
+
+    def output(self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
+        """The op's next result: a new tensor, or the caller's `out=` if it is laid out as a new one would be."""
+        if not self.outs:
+            return self.empty(shape, dtype, strides)
+        out, strides = self.outs.pop(0), dense_strides(shape) if strides is None else strides
+        require(out.shape == tuple(shape) and out.dtype == dtype, "out= has another shape or dtype")
+        require(all(size < 2 or a == b for size, a, b in zip(shape, strides, out.strides)), "out= has another layout")
+        return out
+
+    def detach(self, view: Tensor) -> Tensor:
+        """Make a view of one of the plan's allocations a tensor of its own, so that it can be returned."""
+        register = self._allocate(view.dtype, view.shape, view.strides, view.register, view.offset)
+        return Tensor(view.dtype, view.shape, view.strides, register, view.alignment == VECTOR_BYTES)
+
+    def table(self, data: bytes = b"", arguments: Iterable[Argument] = ()) -> Argument:
+        """A pointer to int64 words on the device. They are uploaded again only when they change."""
+        slots = [part for argument in arguments for part in argument.slot]
+        self._tables.append(Table(data + bytes(-len(data) % 8), slots))
+        return Argument(word("*i64", VECTOR_BYTES), (TABLE, len(self._tables) - 1, 0))
+
+    def random_state(self) -> tuple[Argument, ...]:
+        """Seed, offset and seed address, drawn afresh from PyTorch's generator on every call."""
+        self._random = True
+        return tuple(Argument(_INT64, (RANDOM, index, 0)) for index in range(3))
+
+    def bump(self, tensors: Iterable[Tensor]) -> None:
+        """Advance version counters that autograd leaves to the kernel, as it does for tensor lists."""
+        self._bumps += [tensor.register for tensor in tensors]
+
+    def launch(
+        self, kernel: Any, programs: int, *arguments: Any, warps: int = 4, stages: int = 1, **constants: Any
+    ) -> None:
+        """Run `programs` programs. Tensors, ints and Arguments are passed at run time; tuples nest; the rest is constant.
+
+        The keyword constants are the kernel's last parameters, in order.
+        """
+        if not programs:
+            return
+        require(programs <= self.device.max_programs, "too many programs")
+        slots: list[int] = []
+        parameters = _bind(arguments, slots) + tuple(map(Const, constants.values()))
+        if list(constants) != kernel.arg_names[len(arguments) :]:
+            raise TypeError(f"{kernel.__name__} takes {kernel.arg_names}")
+        variant = variant_of(kernel, parameters, min(warps, self.device.max_warps), stages)
+        self._launches.append(Launch(variant, programs, slots))
+
+    def finish(self, counter: int, results: Sequence[Tensor | Sequence[Tensor] | None]) -> Plan:
+        require(not self.outs, "out= is not supported")
+        registers = [
+            -1 if result is None else result.register if isinstance(result, Tensor) else [t.register for t in result]
+            for result in results
+        ]
+        return Plan(
+            counter, True, self._random, self._allocations, self._tables, self._launches, registers, self._bumps
+        )

@@ -1,0 +1,48 @@
+"""The dtypes that kernels handle, under their names in torch, c10 and Triton."""
+
+import torch
+
+# c10::ScalarType's numbering, which is part of PyTorch's serialisation format.
+CODES = {
+    torch.uint8: 0,
+    torch.int8: 1,
+    torch.int16: 2,
+    torch.int32: 3,
+    torch.int64: 4,
+    torch.float16: 5,
+    torch.float32: 6,
+    torch.float64: 7,
+    torch.bool: 11,
+    torch.bfloat16: 15,
+}
+BY_CODE = {code: dtype for dtype, code in CODES.items()}
+
+TRITON_NAMES = {
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.bool: "u1",
+    torch.bfloat16: "bf16",
+}
+
+HALVES = frozenset({torch.float16, torch.bfloat16})
+FLOATS = HALVES | {torch.float32, torch.float64}
+INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
+NUMERIC = FLOATS | INTEGERS
+INTEGRAL = INTEGERS | {torch.bool}
+ALL = NUMERIC | {torch.bool}
+
+LIMITS: dict[torch.dtype, tuple[float, float]] = {
+    **{dtype: (torch.finfo(dtype).min, torch.finfo(dtype).max) for dtype in FLOATS},
+    **{dtype: (torch.iinfo(dtype).min, torch.iinfo(dtype).max) for dtype in INTEGERS},
+}
+
+
+def opmath(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that arithmetic on `dtype` runs in. Triton's one-bit integers wrap, so bool widens too."""
+    return torch.float32 if dtype in HALVES else torch.int8 if dtype is torch.bool else dtype

@@ -1,0 +1,26 @@
+"""How the library declines a call, and how it tells the user about trouble."""
+
+import functools
+import warnings
+
+
+class HandBack(Exception):
+    """Raised by a planner to leave a call to PyTorch.
+
+    The reason is counted in `stats()`, so it is a fixed phrase that holds no sizes or values.
+    """
+
+
+class TritopsWarning(UserWarning):
+    """The answers are still right, but the library is doing less than it could."""
+
+
+def require(condition: object, reason: str = "invalid arguments") -> None:
+    """Hand the call back unless `condition` holds. For invalid arguments PyTorch then raises its own error."""
+    if not condition:
+        raise HandBack(reason)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, TritopsWarning, stacklevel=2)

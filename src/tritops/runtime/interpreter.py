@@ -1,0 +1,172 @@
+"""Triton's interpreter, made to compute what a GPU would.
+
+The stock interpreter is switched on for a whole process, keeps bf16 as raw integers and has no libdevice. This one
+patches `triton.language` only while a launch runs, so compiling still works in the same process. It also checks the
+alignment hints that the compiler would take on trust.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from tritops.runtime.triton_private import JITFunction, language_lock, parse_type
+from tritops.runtime.triton_private import stock_interpreter as stock
+from tritops.runtime.variants import Const, Variant, Word
+
+_ABSENT = object()
+
+_LIBDEVICE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in "sin cos tan sinh cosh tanh exp exp2 expm1 log log2 log10 log1p".split()},
+    **{name: getattr(np, name) for name in "sqrt rint trunc fmod hypot copysign".split()},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in "sin cos tan sinh cosh tanh tan2".split()},
+    **{name: np.vectorize(getattr(math, name), otypes=[np.float64]) for name in ("erf", "erfc")},
+    "pow": np.power,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
+
+
+def _values(handle: Any) -> np.ndarray:
+    """A handle's numbers, with bf16 widened to the fp32 that has the same upper half."""
+    if handle.dtype.scalar == tl.bfloat16 and handle.data.dtype == np.uint16:
+        return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    return handle.data
+
+
+def _handle(values: Any, dtype: tl.dtype) -> Any:
+    if dtype != tl.bfloat16:
+        return stock.TensorHandle(np.asarray(values).astype(stock._get_np_dtype(dtype), copy=False), dtype)
+    single = np.asarray(values).astype(np.float32)
+    bits = single.view(np.uint32)
+    nearest_even = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
+    return stock.TensorHandle(np.where(np.isnan(single), 0x7FFF, nearest_even).astype(np.uint16), dtype)
+
+
+def _binary(builder: Any, left: Any, right: Any, function: Callable[..., np.ndarray]) -> Any:
+    result = function(_values(left), _values(right))
+    return _handle(result, tl.int1 if result.dtype == bool else left.dtype.scalar)
+
+
+def _shift_right(builder: Any, left: Any, right: Any) -> Any:
+    signed = f"i{left.data.itemsize}"
+    return _handle(left.data.view(signed) >> right.data.astype(signed), left.dtype.scalar)
+
+
+def _dot(builder: Any, left: Any, right: Any, total: Any, *precision: Any) -> Any:
+    return _handle(np.matmul(_values(left), _values(right), dtype=total.data.dtype) + total.data, total.dtype.scalar)
+
+
+def _assert(builder: Any, condition: Any, message: str) -> None:
+    if not condition.data.all():
+        raise RuntimeError(message)
+
+
+_BUILDER: dict[str, Callable[..., Any]] = {
+    "binary_op": _binary,
+    "cast_impl": lambda _, source, to: _handle(_values(source), to.scalar),
+    "create_fp_to_fp": lambda _, source, to, rounding: _handle(_values(source), to.scalar),
+    "create_fneg": lambda _, source: _handle(-_values(source), source.dtype.scalar),
+    "create_fma": lambda _, a, b, c: _handle(a.data.astype(np.longdouble) * b.data + c.data, c.dtype.scalar),
+    "create_maxnumf": lambda builder, a, b: _binary(builder, a, b, np.fmax),
+    "create_minnumf": lambda builder, a, b: _binary(builder, a, b, np.fmin),
+    "create_ashr": _shift_right,
+    "create_assert": _assert,
+    "create_dot": _dot,
+    "get_bf16": lambda _, value: _handle([value], tl.bfloat16),
+    "get_all_ones_value": lambda _, kind: _handle([-1], kind.scalar),
+}
+
+
+def _combine(operation: Any, tiles: Sequence[Any], left: list[np.ndarray], right: list[np.ndarray]) -> list[np.ndarray]:
+    operands = [operation.to_tensor(data, tile.dtype) for data, tile in zip(left + right, [*tiles, *tiles])]
+    combined = operation.combine_fn.fn(*operands)
+    return [part.handle.data for part in (combined if isinstance(combined, tuple) else [combined])]
+
+
+def _reduce(operation: Any, tiles: Sequence[Any]) -> list[Any]:
+    """Fold the axis in halves, on whole arrays: the stock version makes a Python call for each element."""
+    axis = operation.axis
+    parts = [tile.handle.data.ravel() if axis is None else np.moveaxis(tile.handle.data, axis, 0) for tile in tiles]
+    while len(parts[0]) > 1:
+        parts = _combine(operation, tiles, [part[::2] for part in parts], [part[1::2] for part in parts])
+    parts = [np.moveaxis(part, 0, axis or 0) if operation.keep_dims else part[0] for part in parts]
+    return [operation.to_tensor(part, tile.dtype) for part, tile in zip(parts, tiles)]
+
+
+def _libdevice(name: str) -> Callable[..., Any]:
+    def call(*tiles: Any) -> Any:
+        dtype = tiles[0].dtype
+        if dtype not in (tl.float32, tl.float64) or any(tile.dtype != dtype for tile in tiles):
+            raise TypeError(f"libdevice.{name} does not compile for {[tile.dtype for tile in tiles]}")
+        result = _LIBDEVICE[name](*(tile.handle.data.astype(np.float64) for tile in tiles))
+        is_block = any(tile.type.is_block() for tile in tiles)
+        return tl.tensor(_handle(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype)
+
+    return call
+
+
+def _multiple_of(tile: Any, divisor: int) -> Any:
+    if isinstance(tile, tl.tensor) and (tile.handle.data % divisor).any():
+        raise AssertionError(f"a value that is declared a multiple of {divisor} is not")
+    return tile
+
+
+@functools.cache
+def _patches() -> list[tuple[Any, str, Any]]:
+    scope = stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    patches = {(owner, name): getattr(owner, name) for owner, name, _ in scope._changes}
+    scope.restore()
+    builder = stock.interpreter_builder
+    patches |= {(type(builder), name): method for name, method in _BUILDER.items()}
+    patches |= {(libdevice, name): _libdevice(name) for name in _LIBDEVICE}
+    patches[builder, "options"] = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
+    patches[stock.ReduceOps, "generic_reduce"] = _reduce
+    patches[JITFunction, "__call__"] = lambda function, *arguments, **named: function.fn(*arguments, **named)
+    patches[tl.tensor, "__index__"] = lambda tile: int(tile.handle.data.item())
+    patches[tl, "multiple_of"] = _multiple_of
+    return [(owner, name, value) for (owner, name), value in patches.items()]
+
+
+@contextlib.contextmanager
+def _interpreting() -> Iterator[None]:
+    with language_lock, np.errstate(all="ignore"):
+        saved = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in _patches()]
+        try:
+            for owner, name, value in _patches():
+                setattr(owner, name, value)
+            yield
+        finally:
+            for owner, name, value in saved:
+                if value is _ABSENT:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, value)
+
+
+def _argument(parameter: Any, value: Any) -> Any:
+    if isinstance(parameter, Const):
+        return value
+    if isinstance(parameter, Word):
+        dtype = parse_type(parameter.type)
+        tile = tl.tensor(stock.TensorHandle(np.array([value], stock._get_np_dtype(dtype)), dtype), dtype)
+        return _multiple_of(tile, parameter.divisor) if parameter.divisor > 1 else tile
+    return tuple(map(_argument, parameter, value))
+
+
+def run(variant: Variant, programs: int, arguments: tuple[Any, ...]) -> None:
+    builder = stock.interpreter_builder
+    with _interpreting():
+        tiles = _argument(variant.parameters, arguments)
+        builder.set_grid_dim(programs, 1, 1)
+        for program in range(programs):
+            builder.set_grid_idx(program, 0, 0)
+            variant.kernel.fn(*tiles)

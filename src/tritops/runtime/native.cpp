@@ -1,0 +1,528 @@
+// The native executor: a boxed kernel that finds a call's plan and replays it, entering Python only on a miss.
+//
+// It knows no op. signature.py defines the words built here, plan.py the plans read here, and executor.py is the same
+// logic in Python. native.py talks to this file through ctypes, so it needs neither Python's headers nor CUDA's.
+//
+// One mutex guards all shared state. It is never held across a call into Python, an allocator or another kernel, so it
+// cannot deadlock with the GIL. Nothing is destroyed at exit, when other threads may still be calling.
+
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/DynamicCast.h>
+#include <pthread.h>
+#include <torch/library.h>
+#include <torch/version.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <mutex>
+#include <string_view>
+#include <unordered_map>
+
+namespace {
+
+using Word = int64_t;
+using Words = std::vector<Word>;
+using Scratch = c10::SmallVector<Word, 96>;
+
+enum Tag : Word { NONE, TENSOR, NUMBER, EXACT, INTEGER, LIST, STRING, DEVICE, REFUSED };
+enum Refusal : Word { ACCEPTED = -1, BAD_ARGUMENT, BAD_DTYPE, NOT_PLAIN, DEVICES_DIFFER, OVERLAP };
+enum Role : Word { ROLE_NUMBER = 1, ROLE_WRITTEN = 2, ROLE_EXACT = 4 };
+enum Kind : Word { KIND_BOOL, KIND_INT, KIND_FLOAT };
+enum Slot : Word { CONSTANT, ADDRESS, TABLE, INT64, FLOAT32, FLOAT64, RANDOM };
+enum Status : int { OK, FAILED, INTERRUPTED };
+
+// What native.py provides. The driver's functions are null until a CUDA op is registered.
+struct Host {
+  Status (*plan)(Word op, const Word* signature, Word length, void* reply);
+  Status (*launch)(Word op, Word variant, Word device, Word programs, const Word* words, Word length, void* stream);
+  Status (*keep)(Word op, Word device, const Word* words, Word length, Word* address);
+  void (*interrupt)();
+  std::atomic<Word>* counts;
+  const double* landmarks;
+  Word landmark_count, dtype_mask, cache_words, copies_per_table;
+  int (*current_stream)(int device, void** stream);
+  int (*cuLaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
+  int (*cuMemcpyHtoDAsync)(Word, const void*, size_t, void*);
+  int (*cuStreamIsCapturing)(void*, int*);
+  int (*cuCtxGetCurrent)(void**);
+  int (*cuCtxPushCurrent)(void*);
+  int (*cuCtxPopCurrent)(void**);
+};
+const Host* host;
+thread_local std::string python_error;
+
+void check_python(Status status) {
+  if (status == INTERRUPTED) host->interrupt();  // ctypes cannot raise through us, so Ctrl-C is delivered again.
+  TORCH_CHECK(status == OK, "tritops: ", python_error);
+}
+
+void check_driver(int status) { TORCH_CHECK(status == 0, "tritops: CUDA driver error ", status); }
+
+template <class Float>
+Word bits_of(Float value) {
+  Word word = 0;
+  std::memcpy(&word, &value, sizeof value);
+  return word;
+}
+
+template <class Vector>
+std::string_view bytes_of(const Vector& words) {
+  return {reinterpret_cast<const char*>(words.data()), words.size() * sizeof(Word)};
+}
+
+// ---- Plans
+
+struct Reader {
+  const Word* next;
+  Word word() { return *next++; }
+  Words words() {
+    Word length = word();
+    next += length;
+    return Words(next - length, next);
+  }
+};
+
+struct Allocation { Word dtype, base, offset; Words shape, strides; };
+struct Launch { Word variant, programs, function, context, threads, shared_bytes, scratch_pointers; Words slots; };
+struct Result { Word is_list; Words registers; };
+
+// Never written after its upload, and used on one stream only, so the allocator's stream order makes it safe to drop.
+struct TableCopy { void* stream; Scratch words; c10::DataPtr memory; };
+struct Table { Words data, slots; std::vector<std::shared_ptr<TableCopy>> recent; };
+
+struct Plan {
+  Words signature;
+  Word weight, counter, served, random;
+  std::vector<Allocation> allocations;
+  std::vector<Table> tables;
+  std::vector<Launch> launches;
+  std::vector<Result> results;
+  Words bumps;
+
+  Plan(Reader in, Word length) : weight(64 + length), counter(in.word()), served(in.word()), random(in.word()) {
+    for (Word n = in.word(); n--;) allocations.push_back({in.word(), in.word(), in.word(), in.words(), in.words()});
+    for (Word n = in.word(); n--;) tables.push_back({in.words(), in.words(), {}});
+    for (Word n = in.word(); n--;)
+      launches.push_back({in.word(), in.word(), in.word(), in.word(), in.word(), in.word(), in.word(), in.words()});
+    for (Word n = in.word(); n--;) results.push_back({in.word(), in.words()});
+    bumps = in.words();
+  }
+};
+
+struct Op {
+  Word id;
+  Words roles;
+  c10::SafeKernelFunction original;
+};
+
+using Plans = std::unordered_map<std::string_view, std::shared_ptr<Plan>>;
+
+struct State {
+  std::mutex mutex;
+  std::unordered_map<c10::OperatorHandle, std::shared_ptr<const Op>> ops[2];  // On the CPU, and on CUDA.
+  std::unordered_map<Word, std::unique_ptr<torch::Library>> registrations;
+  Plans young, old;  // Plans that go unused for a whole generation are dropped, which bounds memory.
+  Word weight = 0;
+};
+State& state = *new State;
+
+std::shared_ptr<Plan> find_plan(const Scratch& signature) {
+  std::shared_ptr<Plan> plan;
+  {
+    std::lock_guard lock(state.mutex);
+    if (auto hit = state.young.find(bytes_of(signature)); hit != state.young.end()) return hit->second;
+    if (auto hit = state.old.find(bytes_of(signature)); hit != state.old.end()) plan = hit->second;
+  }
+  if (!plan) {
+    check_python(host->plan(signature[0], signature.data() + 1, signature.size() - 1, &plan));
+    TORCH_CHECK(plan, "tritops: planning was interrupted");
+    plan->signature.assign(signature.begin(), signature.end());
+  }
+  Plans dropped;
+  std::lock_guard lock(state.mutex);
+  if (state.weight > host->cache_words) {
+    dropped = std::exchange(state.old, std::exchange(state.young, {}));
+    state.weight = 0;
+  }
+  state.weight += plan->weight + signature.size();
+  return state.young.emplace(bytes_of(plan->signature), plan).first->second;
+}
+
+// ---- Signatures
+
+template <class Context>
+bool allows_tf32(Context& context) {
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 10
+  return context.float32Precision("cuda", "matmul") == "tf32";
+#else
+  return context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) == at::Float32Precision::TF32;
+#endif
+}
+
+template <class Tensor>
+bool is_plain(const Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet dressed({Key::Python, Key::Conjugate, Key::Negative, Key::ZeroTensor});
+  if constexpr (requires { tensor.has_names(); })
+    if (tensor.has_names()) return false;
+  if (!tensor.key_set().has(Key::Dense) || tensor.key_set().has_any(dressed) || !tensor.has_storage()) return false;
+  return !tensor.numel() || tensor.storage().nbytes();
+}
+
+struct Operand { c10::TensorImpl* impl; Word address; bool written; };
+struct Number { Kind kind; Word integer; double real; };
+
+// One call, split into its signature and the registers that a plan reads.
+struct Call {
+  c10::DeviceType device_type;
+  Word device = -1;
+  bool writes = false;
+  Scratch words;
+  c10::SmallVector<Operand, 12> tensors;
+  c10::SmallVector<Number, 8> numbers;
+
+  Call(const Op& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType type) : device_type(type) {
+    auto& context = at::globalContext();
+    Word flags = context.deterministicAlgorithms() | allows_tf32(context) << 1;
+    words = {op.id, flags | Word(c10::get_default_dtype_as_scalartype()) << 8, 0};
+    Refusal refusal = ACCEPTED;
+    for (size_t i = 0; i < arguments.size() && refusal == ACCEPTED; i++) refusal = add(arguments[i], op.roles[i]);
+    if (refusal == ACCEPTED && writes) refusal = add_twins();
+    if (refusal == ACCEPTED && device < 0) refusal = DEVICES_DIFFER;
+    words[2] = device;
+    if (refusal != ACCEPTED) words = {op.id, 0, 0, REFUSED | refusal << 8};
+  }
+
+  Refusal add(const c10::IValue& value, Word role) {
+    if (value.isTensor() && value.toTensor().defined()) return add_tensor(value.toTensor(), role);
+    if (value.isNone() || value.isTensor()) {
+      words.push_back(NONE);
+    } else if (value.isDouble()) {
+      add_number({KIND_FLOAT, 0, value.toDouble()}, role);
+    } else if (value.isInt() || value.isBool()) {
+      Word integer = value.isInt() ? value.toInt() : value.toBool();
+      if (role & ROLE_NUMBER) add_number({value.isInt() ? KIND_INT : KIND_BOOL, integer, double(integer)}, role);
+      else words.append({INTEGER, integer});
+    } else if (value.isList()) {
+      words.push_back(LIST | Word(value.toListRef().size()) << 8);
+      for (const auto& item : value.toListRef())
+        if (Refusal refusal = add(item, role); refusal != ACCEPTED) return refusal;
+    } else if (value.isString()) {
+      words.push_back(STRING | Word(value.toStringRef().size()) << 8);
+      for (unsigned char byte : value.toStringRef()) words.push_back(byte);
+    } else if (value.isDevice()) {
+      if (!claim(value.toDevice())) return DEVICES_DIFFER;
+      words.push_back(DEVICE);
+    } else {
+      return BAD_ARGUMENT;
+    }
+    return ACCEPTED;
+  }
+
+  bool claim(c10::Device other) {
+    if (other.type() != device_type) return false;
+    if (!other.is_cpu() && !other.has_index()) other = c10::impl::getDeviceGuardImpl(device_type)->getDevice();
+    Word index = other.is_cpu() ? 0 : other.index(), previous = std::exchange(device, index);
+    return previous < 0 || previous == index;
+  }
+
+  void add_number(Number number, Word role, Word host_dtype = -1) {
+    if (role & ROLE_EXACT)
+      return words.append({EXACT | number.kind << 8, number.kind == KIND_FLOAT ? bits_of(number.real) : number.integer});
+    Word index = std::lower_bound(host->landmarks, host->landmarks + host->landmark_count, number.real) - host->landmarks;
+    Word place = std::isnan(number.real) ? 2 * host->landmark_count : 2 * index + (host->landmarks[index] == number.real);
+    words.push_back(NUMBER | number.kind << 8 | place << 16 | (host_dtype + 1) << 24);
+    numbers.push_back(number);
+  }
+
+  Refusal add_tensor(const at::Tensor& tensor, Word role) {
+    auto* impl = tensor.unsafeGetTensorImpl();
+    auto dtype = tensor.scalar_type();
+    bool written = role & ROLE_WRITTEN, wrapped = impl->is_wrapped_number();
+    if (!is_plain(tensor)) return NOT_PLAIN;
+    if (!(host->dtype_mask >> Word(dtype) & 1)) return wrapped ? BAD_ARGUMENT : BAD_DTYPE;
+    if (!written && (wrapped || (device_type != c10::kCPU && tensor.is_cpu() && !tensor.dim()))) {
+      Kind kind = dtype == c10::kBool ? KIND_BOOL : c10::isFloatingType(dtype) ? KIND_FLOAT : KIND_INT;
+      Word integer = kind == KIND_FLOAT ? 0 : c10::fetch_and_cast<Word>(dtype, impl->data());
+      add_number({kind, integer, c10::fetch_and_cast<double>(dtype, impl->data())}, role, wrapped ? -1 : Word(dtype));
+      return ACCEPTED;
+    }
+    if (!claim(tensor.device())) return DEVICES_DIFFER;
+    Word address = Word(written ? impl->mutable_data() : impl->data());
+    writes |= written;
+    tensors.push_back({impl, address, written});
+    words.push_back(TENSOR | Word(dtype) << 8 | Word(address % 16 == 0) << 16 | tensor.dim() << 24);
+    for (Word size : tensor.sizes()) words.push_back(size);
+    for (Word stride : tensor.strides()) words.push_back(stride);
+    return ACCEPTED;
+  }
+
+  // Sorting a long list costs more than its launch, so only tensors that share a storage are sorted.
+  c10::SmallVector<bool, 12> shared_storages() const {
+    size_t mask = 31;
+    while (mask < 2 * tensors.size()) mask = 2 * mask + 1;
+    c10::SmallVector<std::pair<const void*, size_t>, 32> seen(mask + 1);
+    c10::SmallVector<bool, 12> shared(tensors.size(), false);
+    for (size_t i = 0; i < tensors.size(); i++) {
+      if (!tensors[i].impl->numel()) continue;
+      const void* storage = tensors[i].impl->unsafe_storage().data();
+      size_t at = (uint64_t(storage) * 0x9E3779B97F4A7C15 >> 32) & mask;
+      while (seen[at].first && seen[at].first != storage) at = (at + 1) & mask;
+      if (seen[at].first) shared[i] = shared[seen[at].second] = true;
+      else seen[at] = {storage, i};
+    }
+    return shared;
+  }
+
+  Refusal add_twins() {
+    c10::SmallVector<std::array<Word, 3>, 8> spans;
+    auto shared = shared_storages();
+    for (size_t i = 0; i < tensors.size(); i++) {
+      if (!shared[i]) continue;
+      auto* impl = tensors[i].impl;
+      Word extent = 1;
+      for (Word d = 0; d < impl->dim(); d++) extent += (impl->sizes()[d] - 1) * impl->strides()[d];
+      spans.push_back({tensors[i].address, tensors[i].address + extent * Word(impl->itemsize()), Word(i)});
+    }
+    if (!std::is_sorted(spans.begin(), spans.end())) std::sort(spans.begin(), spans.end());
+    for (size_t first = 0, last; first < spans.size(); first = last) {
+      Word end = spans[first][1];
+      bool written = false;
+      for (last = first; last < spans.size() && spans[last][0] < end; last++) {
+        end = std::max(end, spans[last][1]);
+        written |= tensors[spans[last][2]].written;
+      }
+      if (last - first < 2 || !written) continue;
+      if (spans[first][0] != spans[last - 1][0] || spans[first][1] != spans[last - 1][1]) return OVERLAP;
+      for (size_t i = first; i < last; i++) words.append({spans[i][2], spans[first][2]});
+    }
+    return ACCEPTED;
+  }
+};
+
+// ---- Replay
+
+// The driver launches in the thread's current context, which a new thread lacks and PyTorch switches lazily.
+struct ContextGuard {
+  void* pushed = nullptr;
+  explicit ContextGuard(void* context) {
+    void* current = nullptr;
+    if (context) check_driver(host->cuCtxGetCurrent(&current));
+    if (current != context) check_driver(host->cuCtxPushCurrent(pushed = context));
+  }
+  ~ContextGuard() {
+    if (pushed) host->cuCtxPopCurrent(&pushed);
+  }
+};
+
+struct Replay {
+  Plan& plan;
+  Call& call;
+  bool cuda = call.device_type == c10::kCUDA;
+  c10::DispatchKeySet keys{cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU};
+  c10::Allocator* allocator = cuda ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
+  void* stream = nullptr;
+  c10::SmallVector<at::Tensor, 6> owned;
+  c10::SmallVector<std::shared_ptr<TableCopy>, 4> copies;  // Another thread may evict one before our launch is queued.
+  c10::SmallVector<Word, 4> tables;
+  Word random[3] = {};
+
+  void run() {
+    for (Word index : plan.bumps) call.tensors[index].impl->bump_version();
+    c10::OptionalDeviceGuard device_guard;
+    if (cuda) {
+      device_guard.reset_device(c10::Device(c10::kCUDA, call.device));
+      check_driver(host->current_stream(call.device, &stream));
+    }
+    for (const auto& allocation : plan.allocations) allocate(allocation);
+    if (plan.launches.empty()) return;
+    ContextGuard context_guard(reinterpret_cast<void*>(plan.launches[0].context));
+    if (plan.random) draw();
+    for (auto& table : plan.tables) tables.push_back(place(table));
+    for (const auto& launch : plan.launches) start(launch);
+  }
+
+  void allocate(const Allocation& wanted) {
+    auto dtype = c10::ScalarType(wanted.dtype);
+    if (wanted.base < 0) {
+      owned.push_back(at::detail::empty_strided_generic(wanted.shape, wanted.strides, allocator, keys, dtype));
+    } else {
+      c10::Storage storage = call.tensors[wanted.base].impl->storage();
+      owned.push_back(at::detail::make_tensor_base<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype)));
+      owned.back().unsafeGetTensorImpl()->set_sizes_and_strides(wanted.shape, wanted.strides, wanted.offset);
+    }
+    call.tensors.push_back({owned.back().unsafeGetTensorImpl(), Word(owned.back().const_data_ptr()), true});
+  }
+
+  bool capturing() const {
+    int status = 0;
+    if (cuda && stream) check_driver(host->cuStreamIsCapturing(stream, &status));  // The default stream never is.
+    return status;
+  }
+
+  // Take one Philox offset from the generator, or have it draw a seed where the host cannot know its state.
+  void draw() {
+    if (!cuda || capturing()) {
+      allocate({Word(c10::kLong), -1, 0, {}, {}});
+      random[2] = Word(owned.back().random_().const_data_ptr());
+      return;
+    }
+    auto generator = at::globalContext().defaultGenerator(c10::Device(c10::kCUDA, call.device));
+    std::lock_guard lock(generator.mutex());
+    random[0] = generator.current_seed();
+    random[1] = generator.get_offset();
+    generator.set_offset(random[1] + 4);
+  }
+
+  Scratch evaluate(const Words& slots) const {
+    Scratch words;
+    words.resize_for_overwrite(slots.size() / 3);
+    for (size_t i = 0; i < words.size(); i++) {
+      Word kind = slots[3 * i], index = slots[3 * i + 1], value = slots[3 * i + 2];
+      if (kind == ADDRESS) words[i] = call.tensors[index].address + value;
+      else if (kind == CONSTANT) words[i] = value;
+      else if (kind == TABLE) words[i] = tables[index] + value;
+      else if (kind == RANDOM) words[i] = random[index];
+      else words[i] = convert(call.numbers[index], kind, value);
+    }
+    return words;
+  }
+
+  static Word convert(const Number& number, Word kind, bool complement) {
+    if (kind == INT64) return number.kind == KIND_FLOAT ? Word(number.real) : number.integer;
+    double real = complement ? 1 - number.real : number.real;
+    return kind == FLOAT32 ? bits_of(float(real)) : bits_of(real);
+  }
+
+  // The device address of a table that holds this call's words.
+  Word place(Table& table) {
+    Scratch words = evaluate(table.slots);
+    bool captured = capturing();
+    if (!captured) {
+      std::lock_guard lock(state.mutex);
+      for (auto copy = table.recent.begin(); copy != table.recent.end(); copy++) {
+        if ((*copy)->stream != stream || (*copy)->words != words) continue;
+        std::rotate(table.recent.begin(), copy, copy + 1);
+        return Word(copies.emplace_back(table.recent[0])->memory.get());
+      }
+    }
+    Words content = table.data;
+    content.insert(content.end(), words.begin(), words.end());
+    Word address = 0;
+    if (captured) {
+      check_python(host->keep(call.words[0], call.device, content.data(), content.size(), &address));
+      return address;
+    }
+    auto copy = copies.emplace_back(new TableCopy{stream, std::move(words), upload(bytes_of(content))});
+    std::shared_ptr<TableCopy> evicted;
+    std::lock_guard lock(state.mutex);
+    table.recent.insert(table.recent.begin(), copy);
+    if (Word(table.recent.size()) > host->copies_per_table) {
+      evicted = std::move(table.recent.back());
+      table.recent.pop_back();
+    }
+    return Word(copy->memory.get());
+  }
+
+  c10::DataPtr upload(std::string_view bytes) {
+    constexpr size_t PIECE = 64 << 10;  // The driver queues this much pageable memory without waiting for the stream.
+    c10::DataPtr memory = allocator->allocate(bytes.size());
+    if (!cuda) std::memcpy(memory.get(), bytes.data(), bytes.size());
+    for (size_t at = 0; cuda && at < bytes.size(); at += PIECE)
+      check_driver(host->cuMemcpyHtoDAsync(Word(memory.get()) + at, &bytes[at], std::min(PIECE, bytes.size() - at), stream));
+    return memory;
+  }
+
+  void start(const Launch& launch) {
+    Scratch words = evaluate(launch.slots);
+    if (!launch.function)
+      return check_python(host->launch(call.words[0], launch.variant, call.device, launch.programs, words.data(), words.size(), stream));
+    words.append(launch.scratch_pointers, 0);
+    c10::SmallVector<void*, 96> pointers;
+    for (Word& word : words) pointers.push_back(&word);  // A 32-bit parameter reads the low half.
+    check_driver(host->cuLaunchKernel(reinterpret_cast<void*>(launch.function), launch.programs, 1, 1, launch.threads, 1, 1,
+                                      launch.shared_bytes, stream, pointers.data(), nullptr));
+  }
+
+  at::Tensor tensor(Word index) const {
+    if (index < 0) return {};
+    return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(call.tensors[index].impl));
+  }
+
+  c10::IValue result(const Result& wanted) const {
+    if (!wanted.is_list) return tensor(wanted.registers[0]);
+    c10::List<at::Tensor> list;
+    list.reserve(wanted.registers.size());
+    for (Word index : wanted.registers) list.push_back(tensor(index));
+    return list;
+  }
+};
+
+// It has no state of its own: the dispatcher swaps kernels while other threads run them.
+template <c10::DeviceType TYPE>
+void kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  std::shared_ptr<const Op> op;
+  {
+    std::lock_guard lock(state.mutex);
+    op = state.ops[TYPE == c10::kCUDA].at(handle);
+  }
+  Call call(*op, torch::jit::last(*stack, op->roles.size()), TYPE);
+  std::shared_ptr<Plan> plan = find_plan(call.words);
+  host->counts[plan->counter].fetch_add(1, std::memory_order_relaxed);
+  if (!plan->served) return op->original.callBoxed(handle, keys, stack);
+  Replay replay{*plan, call};
+  replay.run();
+  c10::SmallVector<c10::IValue, 4> results;
+  for (const auto& wanted : plan->results) results.push_back(replay.result(wanted));
+  torch::jit::drop(*stack, op->roles.size());
+  for (auto& result : results) stack->push_back(std::move(result));
+}
+
+struct Silence : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+}  // namespace
+
+extern "C" {
+
+void tritops_connect(const Host* provided) {
+  host = provided;
+  pthread_atfork([] { state.mutex.lock(); }, [] { state.mutex.unlock(); }, [] { state.mutex.unlock(); });
+}
+
+void tritops_reply(void* reply, const Word* words, Word length) {
+  *static_cast<std::shared_ptr<Plan>*>(reply) = std::make_shared<Plan>(Reader{words}, length);
+}
+
+void tritops_fail(const char* message) { python_error = message; }
+
+// Returns null, or what went wrong. The caller serialises this with tritops_remove.
+const char* tritops_install(Word id, const char* name, const char* overload, const Word* roles, Word count, bool cuda) try {
+  auto key = cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
+  auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
+  auto op = std::make_shared<const Op>(Op{id, Words(roles, roles + count), handle.getComputedKernelForDispatchKey(key)});
+  {
+    std::lock_guard lock(state.mutex);
+    state.ops[cuda][handle].swap(op);
+  }
+  Silence silence;  // Overriding a kernel is the point, and PyTorch warns about it.
+  c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  auto library = std::make_unique<torch::Library>(torch::Library::IMPL, std::string(*handle.operator_name().getNamespace()), key, "tritops", 0);
+  library->impl(c10::toString(handle.operator_name()).c_str(),
+                cuda ? torch::CppFunction::makeFromBoxedFunction<&kernel<c10::kCUDA>>()
+                     : torch::CppFunction::makeFromBoxedFunction<&kernel<c10::kCPU>>());
+  state.registrations[id] = std::move(library);
+  return nullptr;
+} catch (const std::exception& error) {
+  return (python_error = error.what()).c_str();
+}
+
+void tritops_remove(Word id) { state.registrations.erase(id); }
+
+}

@@ -1,0 +1,121 @@
+"""The Python end of native.cpp: loads it, registers ops with it and answers its calls."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tritops.runtime import counters, cuda, native_build, torch_private
+from tritops.runtime.dtypes import BY_CODE
+from tritops.runtime.executor import COPIES_PER_TABLE
+from tritops.runtime.planning import CACHE_WORDS, Target
+from tritops.runtime.registry import Op
+from tritops.runtime.specs import LANDMARKS
+from tritops.runtime.variants import VARIANTS
+
+_OK, _FAILED, _INTERRUPTED = range(3)
+_Words = POINTER(c_int64)
+_Plan = CFUNCTYPE(c_int, c_int64, _Words, c_int64, c_void_p)
+_Launch = CFUNCTYPE(c_int, c_int64, c_int64, c_int64, c_int64, c_void_p, c_int64, c_void_p)
+_Keep = CFUNCTYPE(c_int, c_int64, c_int64, c_void_p, c_int64, _Words)
+_DRIVER_FUNCTIONS = (
+    "cuLaunchKernel",
+    "cuMemcpyHtoDAsync_v2",
+    "cuStreamIsCapturing",
+    "cuCtxGetCurrent",
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+)
+
+
+class _Host(ctypes.Structure):
+    """`struct Host` in native.cpp."""
+
+    _fields_ = (
+        ("plan", _Plan),
+        ("launch", _Launch),
+        ("keep", _Keep),
+        ("interrupt", c_void_p),
+        ("counts", _Words),
+        ("landmarks", POINTER(c_double)),
+        *((name, c_int64) for name in ("landmark_count", "dtype_mask", "cache_words", "copies_per_table")),
+        *((name, c_void_p) for name in ("current_stream", *_DRIVER_FUNCTIONS)),
+    )
+
+
+class Native:
+    def __init__(self) -> None:
+        # PyDLL keeps the GIL, which spares a miss two handovers. None of these functions waits for anything.
+        self._library = library = ctypes.PyDLL(str(native_build.library_path()))
+        library.tritops_reply.argtypes = (c_void_p, c_void_p, c_int64)
+        library.tritops_install.argtypes = (c_int64, c_char_p, c_char_p, _Words, c_int64, c_bool)
+        library.tritops_install.restype = c_char_p
+        library.tritops_remove.argtypes = (c_int64,)
+        self._ids: dict[tuple[Target, Op], int] = {}
+        self._entries: list[tuple[Target, Op]] = []
+        self._host = _Host(
+            _Plan(self._guarded(self._plan)),
+            _Launch(self._guarded(self._launch)),
+            _Keep(self._guarded(self._keep)),
+            ctypes.cast(ctypes.pythonapi.PyErr_SetInterrupt, c_void_p),
+            counters.native_counts,
+            (c_double * len(LANDMARKS))(*LANDMARKS),
+            len(LANDMARKS),
+            sum(1 << code for code in BY_CODE),
+            CACHE_WORDS,
+            COPIES_PER_TABLE,
+        )
+        library.tritops_connect(ctypes.byref(self._host))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Threads may call back for as long as the process lives.
+
+    def connect_cuda(self) -> None:
+        runtime = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"))
+        self._host.current_stream = ctypes.cast(runtime.aoti_torch_get_current_cuda_stream, c_void_p)
+        for name in _DRIVER_FUNCTIONS:
+            setattr(self._host, name, ctypes.cast(getattr(cuda.driver(), name), c_void_p))
+
+    def install(self, target: Target, op: Op) -> Callable[[], None]:
+        """Override an op, and return the function that restores it."""
+        if (target, op) not in self._ids:
+            self._ids[target, op] = len(self._entries)
+            self._entries.append((target, op))
+        identity, roles = self._ids[target, op], (c_int64 * len(op.roles))(*op.roles)
+        names = op.schema.name.encode(), op.schema.overload_name.encode()
+        on_cuda = target.platform.device_type == "cuda"
+        if error := self._library.tritops_install(identity, *names, roles, len(roles), on_cuda):
+            raise RuntimeError(error.decode())
+        return functools.partial(self._library.tritops_remove, identity)
+
+    def _guarded(self, callback: Callable[..., None]) -> Callable[..., int]:
+        def guarded(*arguments: Any) -> int:
+            try:
+                callback(*arguments)
+            except BaseException as error:
+                self._library.tritops_fail(f"{type(error).__name__}: {error}".encode(errors="replace"))
+                return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else _FAILED
+            return _OK
+
+        torch_private.hide_from_compiler(guarded)
+        return guarded
+
+    def _plan(self, identity: int, words: Any, length: int, reply: int) -> None:
+        target, op = self._entries[identity]
+        signature = words[:length]
+        plan = target.plan(op, signature)
+        flat = plan.flatten([target.platform.handle(launch.variant, signature[1]) for launch in plan.launches])
+        self._library.tritops_reply(reply, *flat.buffer_info())
+
+    def _launch(
+        self, identity: int, variant: int, index: int, programs: int, words: int, length: int, stream: int | None
+    ) -> None:
+        platform = self._entries[identity][0].platform
+        platform.launch(VARIANTS[variant], index, programs, ctypes.string_at(words, 8 * length), stream or 0)
+
+    def _keep(self, identity: int, index: int, words: int, length: int, address: Any) -> None:
+        address[0] = self._entries[identity][0].platform.keep(ctypes.string_at(words, 8 * length), index)

@@ -1,0 +1,76 @@
+"""A Plan: what to allocate and launch for one signature, as plain data that any executor can replay."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tritops.runtime.variants import Variant
+
+# A slot says how to get one 8-byte word of a kernel's arguments or of a table. It is three integers: one of these
+# kinds, an index and a value. Sequences of slots are kept flat.
+CONSTANT = 0  # The value itself.
+ADDRESS = 1  # The address of tensor register `index`, plus `value` bytes.
+TABLE = 2  # The address of table `index`, plus `value` bytes.
+INT64 = 3  # Number `index`, truncated towards zero.
+FLOAT32 = 4  # Number `index`. With `value` set, one minus it, subtracted before rounding.
+FLOAT64 = 5
+RANDOM = 6  # Word `index` of the call's random state: seed, offset, address of a seed drawn on the device.
+
+Slots = Sequence[int]
+
+
+class Allocation(NamedTuple):
+    dtype: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    base: int = -1  # A register whose storage this tensor shares, or -1 for memory of its own.
+    offset: int = 0
+
+
+class Table(NamedTuple):
+    """Words that a kernel reads from device memory: fixed data, then slots that are evaluated on every call."""
+
+    data: bytes
+    slots: Slots
+
+
+class Launch(NamedTuple):
+    variant: Variant
+    programs: int
+    slots: Slots
+
+
+class Plan(NamedTuple):
+    counter: int
+    served: bool = False
+    random: bool = False
+    allocations: Sequence[Allocation] = ()
+    tables: Sequence[Table] = ()
+    launches: Sequence[Launch] = ()
+    results: Sequence[int | Sequence[int]] = ()  # A register, -1 for None, or a list of registers.
+    bumps: Sequence[int] = ()  # Registers whose version counters advance.
+
+    @property
+    def weight(self) -> int:
+        """Roughly the words that the plan holds, for bounding a cache."""
+        tables = sum(len(table.data) // 8 + len(table.slots) for table in self.tables)
+        return 64 + 8 * len(self.allocations) + tables + sum(len(launch.slots) for launch in self.launches)
+
+    def flatten(self, handles: Sequence[Sequence[int]]) -> array[int]:
+        """The plan as `Plan::Plan` in native.cpp reads it, given how to start each launch's kernel."""
+        words = [self.counter, self.served, self.random, len(self.allocations)]
+        for dtype, shape, strides, base, offset in self.allocations:
+            words += (dtype, base, offset, len(shape), *shape, len(strides), *strides)
+        words.append(len(self.tables))
+        for data, slots in self.tables:
+            words += (len(data) // 8, *array("q", data), len(slots), *slots)
+        words.append(len(self.launches))
+        for launch, handle in zip(self.launches, handles):
+            words += (launch.variant.id, launch.programs, *handle, len(launch.slots), *launch.slots)
+        words.append(len(self.results))
+        for result in self.results:
+            words += (False, 1, result) if isinstance(result, int) else (True, len(result), *result)
+        words += (len(self.bumps), *self.bumps)
+        return array("q", words)

@@ -1,0 +1,98 @@
+"""Which planner stands for which overload of which operator."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from tritops.runtime import torch_private
+
+Planner = Callable[..., Any]
+AnyPlanner = TypeVar("AnyPlanner", bound=Planner)
+
+
+class Role(enum.IntFlag):
+    """What an encoder must know of an argument beyond its value. native.cpp has the same bits."""
+
+    NUMBER = 1  # An integer here is an operand that goes to the kernel, not a dimension or a size.
+    WRITTEN = 2
+    EXACT = 4  # The planner needs the number's value, so each value gets its own plan.
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One overload. Its planner takes a Builder and the schema's arguments, less those that follow `out=`."""
+
+    schema: torch.FunctionSchema
+    planner: Planner
+    host_scalars: bool = False  # The planner takes a Number where the schema has a Tensor.
+    twins: bool = False  # The planner checks for itself arguments that cover the same memory.
+    exact: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def name(self) -> str:
+        return self.schema.name.partition("::")[2]
+
+    @property
+    def qualified_name(self) -> str:
+        return torch_private.qualified_name(self.schema)
+
+    @functools.cached_property
+    def types(self) -> tuple[str, ...]:
+        return tuple(str(argument.real_type) for argument in self.schema.arguments)  # type: ignore[attr-defined]
+
+    @functools.cached_property
+    def inputs(self) -> int:
+        """How many arguments come before the `out=` ones."""
+        return sum(not argument.is_out for argument in self.schema.arguments)
+
+    @functools.cached_property
+    def roles(self) -> tuple[int, ...]:
+        return tuple(
+            int(
+                Role.NUMBER * any(word in kind for word in ("Tensor", "number", "float"))
+                | Role.WRITTEN * argument.is_write
+                | Role.EXACT * (argument.name in self.exact)
+            )
+            for argument, kind in zip(self.schema.arguments, self.types)
+        )
+
+
+OPS: dict[str, Op] = {}
+
+
+def register(schema: torch.FunctionSchema, planner: Planner, **traits: Any) -> None:
+    entry = Op(schema, planner, **traits)
+    if OPS.setdefault(entry.qualified_name, entry) is not entry:
+        raise ValueError(f"{entry.qualified_name} has two planners")
+
+
+def leaves(name: str) -> list[torch.FunctionSchema]:
+    """The overloads of an operator that may be overridden: replacing a composite would remove its gradient."""
+    return [schema for schema in torch_private.schemas(name) if torch_private.is_leaf(schema)]
+
+
+def _inputs(schema: torch.FunctionSchema) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in schema.arguments if not argument.is_out]
+
+
+def op(*overloads: str, **traits: Any) -> Callable[[AnyPlanner], AnyPlanner]:
+    """Make a function the planner of ATen overloads such as "sum.dim_IntList", and of their `out=` forms."""
+
+    def decorate(planner: AnyPlanner) -> AnyPlanner:
+        for overload in overloads:
+            name, _, overload_name = overload.partition(".")
+            [named] = [schema for schema in torch_private.schemas(name) if schema.overload_name == overload_name]
+            for schema in leaves(name):
+                # An out= form that takes a list is composed from the functional one.
+                listed = any(argument.is_out and "List" in str(argument.type) for argument in schema.arguments)
+                if _inputs(schema) == _inputs(named) and not listed:
+                    register(schema, planner, **traits)
+        return planner
+
+    return decorate

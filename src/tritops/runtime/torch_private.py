@@ -1,0 +1,83 @@
+"""Every use of PyTorch's private API. tests/test_private_api.py says which one a release has moved."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+
+def qualified_name(schema: torch.FunctionSchema) -> str:
+    return f"{schema.name}.{schema.overload_name}".rstrip(".")
+
+
+@functools.cache
+def schemas(name: str) -> list[torch.FunctionSchema]:
+    """An operator's overloads in the dispatcher, without those that only TorchScript has."""
+    found = _C._jit_get_schemas_for_operator(name if "::" in name else f"aten::{name}")
+    return [schema for schema in found if _C._dispatch_has_kernel(qualified_name(schema))]
+
+
+def is_leaf(schema: torch.FunctionSchema) -> bool:
+    return not _C._dispatch_has_kernel_for_dispatch_key(qualified_name(schema), "CompositeImplicitAutograd")
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are just what its memory holds, and it has that memory."""
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
+        return False
+    if tensor._python_dispatch or tensor._is_zerotensor() or any(getattr(tensor, "names", ())):  # type: ignore[attr-defined]
+        return False
+    return not tensor.numel() or tensor.untyped_storage().nbytes() > 0
+
+
+def allows_tf32() -> bool:
+    return _C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
+def cxx11_abi() -> bool:
+    return _C._GLIBCXX_USE_CXX11_ABI
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def hide_from_compiler(function: Callable[..., Any]) -> None:
+    """Keep torch.compile from tracing a function that the dispatcher calls, and all that it calls in turn."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skip)
+
+
+_relayed = threading.local()
+
+
+@functools.cache
+def _relay() -> tuple[torch.library.Library, Any]:
+    def run() -> None:
+        _relayed.result = _relayed.call()
+
+    library = torch.library.Library("prims", "FRAGMENT")
+    library.define("_tritops_relay() -> ()")
+    library.impl("_tritops_relay", run, "CompositeExplicitAutograd")
+    return library, torch.ops.prims._tritops_relay.default
+
+
+def with_numbers_as_tensors(call: Callable[[], Any]) -> Any:
+    """Run `call` where the dispatcher wraps a Python number that is passed for a tensor, as in `x + 2`.
+
+    An override receives wrapped numbers unwrapped, and only an op of the prims namespace turns wrapping back on.
+    """
+    _relayed.call = call
+    try:
+        with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+            _relay()[1]()
+        return _relayed.result
+    finally:
+        _relayed.call = _relayed.result = None

@@ -1,0 +1,76 @@
+"""One compiled form of a kernel: its argument types, alignment hints and compile-time constants."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Const(NamedTuple):
+    """A compile-time constant. As a tuple it hashes fast; test for it before testing for `tuple`."""
+
+    value: Any
+
+
+class Word(NamedTuple):
+    """A run-time argument, by its Triton type. The compiler may assume that `divisor` divides its value."""
+
+    type: str
+    divisor: int = 1
+
+
+_FORMATS = {"i32": "i4x", "i64": "q", "fp32": "f4x", "fp64": "d"}
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    id: int
+    kernel: Any
+    parameters: tuple[Any, ...]  # For each of the kernel's parameters a Const, a Word or a tuple of these.
+    warps: int
+    stages: int
+
+    def leaves(self) -> Iterator[tuple[tuple[int, ...], Const | Word]]:
+        """Each constant and word with its path through the nested tuples."""
+
+        def walk(node: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Const | Word]]:
+            if isinstance(node, Const | Word):
+                yield path, node
+            else:
+                for index, child in enumerate(node):
+                    yield from walk(child, (*path, index))
+
+        return walk(self.parameters, ())
+
+    @functools.cached_property
+    def words(self) -> list[Word]:
+        return [leaf for _, leaf in self.leaves() if isinstance(leaf, Word)]
+
+    @functools.cached_property
+    def _layout(self) -> struct.Struct:
+        return struct.Struct("=" + "".join(_FORMATS.get(word.type, "Q") for word in self.words))
+
+    def arguments(self, data: bytes) -> tuple[Any, ...]:
+        """The kernel's nested arguments, from the packed words of one launch."""
+        values = iter(self._layout.unpack(data))
+
+        def fill(node: Any) -> Any:
+            kind = type(node)
+            return node.value if kind is Const else next(values) if kind is Word else tuple(map(fill, node))
+
+        return fill(self.parameters)
+
+
+VARIANTS: dict[int, Variant] = {}
+_ids = itertools.count()
+
+
+@functools.cache
+def variant_of(kernel: Any, parameters: tuple[Any, ...], warps: int, stages: int) -> Variant:
+    variant = Variant(next(_ids), kernel, parameters, warps, stages)
+    VARIANTS[variant.id] = variant
+    return variant
