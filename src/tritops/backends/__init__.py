@@ -1,5 +1,6 @@
 """One small record for each kind of device, and the choice among them."""
 
+import dataclasses
 import functools
 import os
 
@@ -29,5 +30,6 @@ def rehearsal(backend: Backend) -> Platform:
     """The device at hand, or failing that the interpreter, planning as if it were the backend's typical device."""
     at_hand = detect() or interpreter.BACKEND
     platform = at_hand.connect()
-    platform.describe = lambda _: backend.typical
+    device = dataclasses.replace(backend.typical, is_cpu=at_hand.typical.is_cpu)
+    platform.describe = lambda _: device
     return platform

@@ -25,7 +25,7 @@ _executor = functools.cache(Executor)
 def install(target: Target, op: Op) -> Callable[[], None]:
     """Override an op, and return the function that restores it."""
     executor, platform = _executor(target), target.platform
-    original: Any = torch.library.get_kernel(op.qualified_name, platform.dispatch_key)
+    original = torch_private.current_kernel(op.qualified_name, platform.dispatch_key)
     defaults = [(argument.name, argument.default_value) for argument in op.schema.arguments]
 
     def override(keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -40,6 +40,8 @@ def install(target: Target, op: Op) -> Callable[[], None]:
                     return executor.run(entry, call)
                 finally:
                     _thread.replaying = False
+        if original is None:
+            raise NotImplementedError(f"{op.qualified_name} has no kernel for this call on {platform.device_type}")
         hand_back = functools.partial(original.call_boxed, keys, *args, **kwargs)
         if any(
             "Tensor" in kind and isinstance(value, int | float | complex) for kind, value in zip(op.types, arguments)

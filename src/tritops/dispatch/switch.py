@@ -62,7 +62,8 @@ def _apply(setting: Setting | None) -> Setting | None:
                 _restorers.pop()()
             _current = setting
             if setting is not None:
-                _restorers.extend(setting.install(setting.target, op) for op in setting.ops)
+                for op in setting.ops:
+                    _restorers.append(setting.install(setting.target, op))
         return previous
 
 

@@ -54,6 +54,7 @@ class Formula:
     returns: torch.dtype | None = None  # The result's dtype, if not the common one.
     rounds: bool = False  # As on CUDA, numbers are rounded to the common dtype rather than kept in fp32.
     same_dtype: bool = False  # Tensors of different dtypes are an error.
+    exact_out: bool = False  # An `out=` of another dtype is an error.
     rule: Rule | None = None
     layout: tuple[int, ...] | torch.memory_format | None = None  # The operands that decide strides, if not in order.
 
@@ -113,7 +114,9 @@ class Formula:
         if given is not None:
             require(given.shape == shape, "out= has another shape")
             if given.dtype is not result:
-                require(not self.same_dtype and torch.can_cast(result, given.dtype), "dtypes differ")
+                require(
+                    not (self.same_dtype or self.exact_out) and torch.can_cast(result, given.dtype), "dtypes differ"
+                )
                 require(self.returns or result is opmath(result), "dtypes differ")  # ATen would round twice.
             pointwise.check_overlap(given, tensors)
             return given

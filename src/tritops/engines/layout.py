@@ -12,6 +12,9 @@ from tritops.runtime.errors import HandBack, require
 from tritops.runtime.specs import Shape, Tensor, dense_strides
 from tritops.runtime.variants import Const
 
+# Up to this many elements a launch costs more than its work. Such calls get no hints, so that they share few kernels.
+SMALL = 1 << 15
+
 _ZERO, _ONE = Const(0), Const(1)
 
 
@@ -28,6 +31,10 @@ def wrap_dim(dim: int, ndim: int) -> int:
     ndim = max(ndim, 1)
     require(-ndim <= dim < ndim)
     return dim % ndim
+
+
+def at_least_1d(tensor: Tensor) -> Tensor:
+    return tensor if tensor.shape else tensor.unsqueeze(0)
 
 
 def channels_last(ndim: int) -> tuple[int, ...]:
@@ -122,7 +129,7 @@ def merge(shape: Shape, operands: Sequence[Shape], dims: Sequence[int]) -> tuple
 
 
 def stride_arguments(strides: Sequence[int], vector: int, inner: int | None = 0) -> tuple[Any, ...]:
-    """Strides for a kernel. Knowing a unit `inner` stride, and others that `vector` divides, it accesses whole vectors."""
+    """Strides with the hints that allow whole vectors: a unit `inner` stride, and others that `vector` divides."""
     return tuple(
         [
             _ZERO if stride == 0 else _ONE if stride == 1 and dim == inner else integer(stride, vector)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from tritops.engines.language import (
     store,
     unravel,
 )
-from tritops.engines.layout import ceil_div, merge, needs_wide, power_of_two, stride_arguments
+from tritops.engines.layout import SMALL, ceil_div, merge, needs_wide, power_of_two, stride_arguments
 from tritops.runtime.builder import Argument, Builder, integer, number, pointer
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
@@ -33,6 +34,7 @@ from tritops.runtime.variants import Const
 
 WARPS = 4
 VECTORS_PER_THREAD = 2  # Enough bytes in flight to cover memory latency, at full occupancy.
+SMALL_RANK = 4  # Small strided calls are padded to a multiple of this rank.
 TILE_SIDE = 64  # A transposed operand is read in squares whose rows are whole 128-byte lines, even of 2-byte floats.
 
 Operand = Tensor | Number | Argument | float
@@ -156,8 +158,10 @@ class Space:
         operands = [tensor.broadcast_strides(shape) for tensor in self.tensors]
         self.sizes, merged = merge(shape, operands, outputs[0].order()[::-1])
         self.strides = dict(zip(self.tensors, merged))
+        self.small = self.numel <= SMALL
         # With one vector length for all, tiles of different dtypes need no shuffling between threads.
-        self.vector = VECTOR_BYTES // max([tensor.dtype.itemsize for tensor in self.tensors])
+        widest = max([tensor.dtype.itemsize for tensor in self.tensors if tensor.shape == shape])
+        self.vector = 1 if self.small else VECTOR_BYTES // widest
         self.wide = needs_wide(*self.tensors)
 
     def _operands(self, strides: dict[Tensor, tuple[Any, ...]]) -> tuple[Any, Any]:
@@ -171,20 +175,25 @@ class Space:
     def flat_walk(self, lanes: int) -> tuple[tuple[Any, ...], int]:
         """The argument of `run_block`, and the number of blocks."""
         sizes, vector = self.sizes, self.vector
-        block = lanes * WARPS * vector * VECTORS_PER_THREAD
+        if self.small:
+            padding = [1] * (-len(sizes) % SMALL_RANK if len(sizes) > 1 else 0)
+            padded = {tensor: (*strides, *padding) for tensor, strides in self.strides.items()}
+            walk = *self._operands(padded), self.numel, (sizes + padding)[:-1], Const(lanes * WARPS * 2), False
+            return walk, ceil_div(self.numel, lanes * WARPS * 2)
+        block = lanes * WARPS * min(vector, 8) * VECTORS_PER_THREAD
         steps = [math.prod(sizes[:dim]) for dim in range(len(sizes))]
         strides = {
             tensor: stride_arguments([1] if strides == steps else strides, vector)
             for tensor, strides in self.strides.items()
         }
-        ragged = len(sizes) == 1 or self.numel % vector > 0
-        numel = integer(self.numel, 1 if ragged else vector)
+        ragged = self.numel % vector > 0
+        numel = integer(self.numel, vector)
         inner = [integer(size, 1 if dim else vector) for dim, size in enumerate(sizes[:-1])]
         return (*self._operands(strides), numel, inner, Const(block), ragged), ceil_div(self.numel, block)
 
     def crossing(self) -> int | None:
         """A dimension along which some input is contiguous, if the output runs along another."""
-        for strides in self.strides.values():
+        for strides in () if self.small else self.strides.values():
             if strides[0] > 1 and 1 in strides and min(self.sizes[0], self.sizes[strides.index(1)]) > 1:
                 return strides.index(1)
         return None
@@ -256,3 +265,25 @@ def fill(plan: Builder, target: Tensor, value: Number | float) -> Tensor:
 
 def contiguous(plan: Builder, tensor: Tensor) -> Tensor:
     return tensor if tensor.is_contiguous() else copy(plan, plan.empty(tensor.shape, tensor.dtype), tensor)
+
+
+@kernel
+def batched(walks: Tuple, ends: Tuple, types: Tuple, FORMULA: tl.constexpr, WIDE: tl.constexpr) -> None:
+    """Several walks in one launch. Walk k takes the programs from `ends[k]` to `ends[k + 1]`."""
+    block = program(WIDE)
+    for k in tl.static_range(len(walks)):
+        if (block >= ends[k]) & (block < ends[k + 1]):
+            run_block(block - ends[k], walks[k], types, FORMULA)
+
+
+def copy_all(plan: Builder, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Copy a few (target, source) pairs, in one launch if the sources have one dtype and need no transposing."""
+    maths = uniform(identity, 1, pairs[0][1].dtype)
+    spaces = [Space(maths, [target], [source]) for target, source in pairs]
+    if len(pairs) == 1 or any(space.crossing() or space.inputs[0].dtype is not maths.compute[0] for space in spaces):
+        for target, source in pairs:
+            copy(plan, target, source)
+        return
+    walks, blocks = zip(*[space.flat_walk(plan.device.lanes) for space in spaces])
+    ends, wide = [0, *itertools.accumulate(blocks)], any(space.wide for space in spaces)
+    plan.launch(batched, ends[-1], walks, ends, maths.constants, warps=WARPS, FORMULA=identity, WIDE=wide)

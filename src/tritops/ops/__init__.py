@@ -1,5 +1,7 @@
 """The ops, by family: their maths and the checks on their arguments. Importing a family registers it."""
 
-from tritops.ops import activations, adam, amp, arithmetic, list_norms, pooling
+import importlib
+import pkgutil
 
-__all__ = ["activations", "adam", "amp", "arithmetic", "list_norms", "pooling"]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -10,3 +10,4 @@ class Device:
     max_warps: int
     shared_bytes: int  # On-chip memory that one program may use.
     max_programs: int = 2**31 - 1
+    is_cpu: bool = False  # ATen's CPU kernels give a few saved statistics other shapes and dtypes than its GPU ones.

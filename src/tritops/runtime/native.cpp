@@ -117,7 +117,7 @@ struct Plan {
 struct Op {
   Word id;
   Words roles;
-  c10::SafeKernelFunction original;
+  std::optional<c10::SafeKernelFunction> original;  // PyTorch lacks a few kernels on the CPU.
 };
 
 using Plans = std::unordered_map<std::string_view, std::shared_ptr<Plan>>;
@@ -474,7 +474,10 @@ void kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::
   Call call(*op, torch::jit::last(*stack, op->roles.size()), TYPE);
   std::shared_ptr<Plan> plan = find_plan(call.words);
   host->counts[plan->counter].fetch_add(1, std::memory_order_relaxed);
-  if (!plan->served) return op->original.callBoxed(handle, keys, stack);
+  if (!plan->served) {
+    TORCH_CHECK_NOT_IMPLEMENTED(op->original, handle.operator_name(), " has no kernel for this call on ", TYPE);
+    return op->original->callBoxed(handle, keys, stack);
+  }
   Replay replay{*plan, call};
   replay.run();
   c10::SmallVector<c10::IValue, 4> results;
@@ -506,7 +509,9 @@ void tritops_fail(const char* message) { python_error = message; }
 const char* tritops_install(Word id, const char* name, const char* overload, const Word* roles, Word count, bool cuda) try {
   auto key = cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
   auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-  auto op = std::make_shared<const Op>(Op{id, Words(roles, roles + count), handle.getComputedKernelForDispatchKey(key)});
+  std::optional<c10::SafeKernelFunction> original;
+  if (handle.hasComputedKernelForDispatchKey(key)) original.emplace(handle.getComputedKernelForDispatchKey(key));
+  auto op = std::make_shared<const Op>(Op{id, Words(roles, roles + count), std::move(original)});
   {
     std::lock_guard lock(state.mutex);
     state.ops[cuda][handle].swap(op);

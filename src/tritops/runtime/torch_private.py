@@ -24,7 +24,14 @@ def schemas(name: str) -> list[torch.FunctionSchema]:
 
 
 def is_leaf(schema: torch.FunctionSchema) -> bool:
-    return not _C._dispatch_has_kernel_for_dispatch_key(qualified_name(schema), "CompositeImplicitAutograd")
+    """Whether autograd treats the overload as one step, rather than differentiating the ops that it calls."""
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, qualified_name(schema))
+    return not has("CompositeImplicitAutograd") or has("CPU") or has("Autograd")
+
+
+def current_kernel(name: str, key: str) -> Any:
+    """The kernel that serves an overload now, or None: PyTorch lacks a few on the CPU."""
+    return torch.library.get_kernel(name, key) if _C._dispatch_has_computed_kernel_for_dispatch_key(name, key) else None
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

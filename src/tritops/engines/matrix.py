@@ -1,0 +1,140 @@
+"""Any operands seen as rows by columns: the view that reductions, row ops and scans share.
+
+The columns are the dimensions that an op runs along, and the rows are all the others.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, offset_of, unravel, widen
+from tritops.engines.layout import SMALL, merge, needs_wide, power_of_two, stride_arguments
+from tritops.runtime.builder import Argument, integer, pointer
+from tritops.runtime.specs import VECTOR_BYTES, Tensor
+from tritops.runtime.variants import Const
+
+
+@triton.jit
+def locate(operand: Tuple, rows: Tuple, column: Tile, column_sizes: Tuple) -> Pointer:
+    """An operand is a pointer with its row strides and column strides. It has none where it is broadcast."""
+    at = operand[0]
+    if len(operand[1]) > 0:
+        at = at + offset_of(rows, operand[1])
+    if len(operand[2]) > 0:
+        at = at + offset_of(unravel(column, column_sizes), operand[2])
+    return at
+
+
+@triton.jit
+def read(operand: Tuple, rows: Tuple, row_mask: Mask, column: Tile, column_mask: Mask, column_sizes: Tuple) -> Tile:
+    """A number as it is, or a tile that is only as large as the operand's variation needs."""
+    if not operand[0].dtype.is_ptr():
+        value = operand[0]
+    elif len(operand[1]) == 0 and len(operand[2]) == 0:
+        value = tl.load(operand[0])
+    elif len(operand[2]) == 0:
+        value = tl.load(locate(operand, rows, column, column_sizes), row_mask, other=0)
+    elif len(operand[1]) == 0:
+        value = tl.load(locate(operand, rows, column, column_sizes), column_mask, other=0)
+    else:
+        value = tl.load(locate(operand, rows, column, column_sizes), row_mask & column_mask, other=0)
+    return widen(value)
+
+
+@triton.jit
+def aligned_body(operand: Tuple, rows: Tuple, width: Scalar, VECTOR: tl.constexpr) -> Tuple:
+    """For contiguous rows that start anywhere: the offset of the first whole vector, the elements before it, and the
+    elements in whole vectors."""
+    first = offset_of(rows, operand[1])
+    origin = (first + VECTOR - 1) // VECTOR * VECTOR
+    head = (origin - first).to(tl.int32)
+    return origin, head, (width - head) // VECTOR * VECTOR
+
+
+@triton.jit
+def edge_columns(head: Tile, body: Tile, VECTOR: tl.constexpr) -> Tile:
+    """The columns on either side of an aligned body, followed by some past the row's end."""
+    lane = tl.arange(0, 2 * VECTOR)[None, :]
+    return tl.where(lane < head, lane, lane + body)
+
+
+class Matrix:
+    """The first of `tensors` has the full shape and decides the order of the walk. The others broadcast to it."""
+
+    def __init__(self, tensors: Sequence[Tensor], dims: Sequence[int], in_order: bool = False) -> None:
+        lead = tensors[0]
+        operands = [tensor.broadcast_strides(lead.shape) for tensor in tensors]
+        inward = lead.order()[::-1]
+        along = sorted(dims, reverse=True) if in_order else [dim for dim in inward if dim in dims]
+        self.row_sizes, row_strides = merge(lead.shape, operands, [dim for dim in inward if dim not in dims])
+        self.column_sizes, column_strides = merge(lead.shape, operands, along)
+        self.height, self.width = math.prod(self.row_sizes), math.prod(self.column_sizes)
+        if self.height == 1:
+            row_strides = [[VECTOR_BYTES] for _ in tensors]  # Any stride will do, and this one spoils no alignment.
+        self._strides = dict(zip(tensors, zip(row_strides, column_strides)))
+        self._lead = lead
+        self.wide = needs_wide(*tensors)
+        self.small = self.height * self.width <= SMALL
+        self.vector = 1 if self.small else VECTOR_BYTES // lead.dtype.itemsize
+        # Whether neighbours in memory are in different rows, as when summing a matrix over its first dimension.
+        across = self.width == 1 or 0 < row_strides[0][0] < column_strides[0][0]
+        self.crosswise = across and self.height > 1 and not self.small
+
+    def _padding(self, sizes: Sequence[int]) -> list[int]:
+        """Small calls share kernels by having an even number of row dimensions."""
+        return [1] * (len(sizes) % 2 * self.small)
+
+    def _hinted(self, strides: list[int], inner: int | None) -> tuple[Any, ...]:
+        return (*strides, *self._padding(strides)) if self.small else stride_arguments(strides, self.vector, inner)
+
+    def operand(self, x: Tensor | Argument, per_row: bool = False) -> tuple[Any, ...]:
+        if isinstance(x, Argument):
+            return x, (), ()
+        rows, columns = self._strides[x]
+        whole = x.shape == self._lead.shape
+        return (
+            pointer(x, self.vector),
+            self._hinted(rows, 0 if self.crosswise or not whole else None) if whole or per_row or any(rows) else (),
+            self._hinted(columns, 0)[: len(columns)] if not per_row and (whole or any(columns)) else (),
+        )
+
+    def extents(self) -> tuple[Any, ...]:
+        """The height and the inner row sizes, then the width and the inner column sizes."""
+        by_row, by_column = (self.vector, 1) if self.crosswise else (1, self.vector)
+        return (
+            integer(self.height, by_row),
+            [integer(size, by_row) for size in (self.row_sizes + self._padding(self.row_sizes))[:-1]],
+            integer(self.width, by_column),
+            [integer(size, by_column) for size in self.column_sizes[:-1]],
+        )
+
+    def is_ragged(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether rows are contiguous and off the vector grid, in the same way for all of `tensors`."""
+        rows, columns = self._strides[self._lead]
+        return (
+            not self.small
+            and columns == [1]
+            and any(value % self.vector for value in (self.width, *rows))
+            and all(x.alignment == VECTOR_BYTES and self._strides[x] == (rows, columns) for x in tensors)
+        )
+
+    def tile(self, area: int, line: int = 128) -> tuple[int, int]:
+        """Rows and columns for a tile of `area` elements, in which memory is met in runs of at least `line` bytes."""
+        columns = power_of_two(self.width)
+        if self.small:
+            columns = next(size for size in (32, 256, 2048, 8192, SMALL) if size >= columns)
+        if self.crosswise:
+            run = line // self._lead.dtype.itemsize
+            area_left = area // min(run, power_of_two(self.height))
+            columns = min(columns, max(area_left, 1))
+        columns = min(columns, area)
+        return area // columns, columns
+
+
+def constants(*values: Any) -> tuple[Const, ...]:
+    return tuple(map(Const, values))

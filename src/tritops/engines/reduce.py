@@ -1,0 +1,205 @@
+"""Folds any dimensions of a tensor, reading it once, in an order that depends on its shape alone.
+
+A program takes a tile of rows and walks along them. When there are too few rows to fill the chip, several programs
+share each tile, and a second launch merges their states.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritops.engines.folds import Fold
+from tritops.engines.language import TYPES, Mask, Scalar, Tile, Tuple, convert, kernel, program, store, unravel
+from tritops.engines.layout import ceil_div, power_of_two
+from tritops.engines.matrix import Matrix, aligned_body, constants, edge_columns, locate, read
+from tritops.runtime.builder import Argument, Builder
+from tritops.runtime.specs import Tensor, dense_strides
+from tritops.runtime.variants import Const
+
+WARPS = 4
+VECTORS_PER_THREAD = 4  # For a state of one tile. Larger states get half as many, to stay in registers.
+PROGRAMS_PER_CORE = 6  # About as many as are resident at once.
+MIN_STEPS = 4  # Less work than this for a program does not pay for writing its state and reading it again.
+LINE = 256  # Bytes that a tile reads in one run, where its rows lie side by side.
+MIN_LINE = 32
+SHORT_ROW = 1024
+RAGGED_WIDTH = 128  # Narrower rows have too few whole vectors to be worth finding.
+
+
+@triton.jit
+def as_is(values: Tuple, extras: Tuple, options: Tuple) -> Tuple:
+    return values
+
+
+@triton.jit
+def first(values: Tuple, extras: Tuple, options: Tuple) -> Tile:
+    return values[0]
+
+
+class Reduction(NamedTuple):
+    """`term(values, extras, options)` feeds the fold, and `finish(state, extras, options)` gives a tuple of outputs.
+
+    The values are tiles of the inputs. The extras are numbers, or tensors with one element for each output.
+    """
+
+    fold: Fold
+    compute: torch.dtype
+    finish: Any = as_is
+    term: Any = first
+    options: tuple[Any, ...] = ()
+    through: torch.dtype | None = None  # The inputs are cast to this on their way to `compute`.
+
+
+@triton.jit
+def _absorb(
+    state: Tuple, values: Tuple, mask: Mask, position: Tile, seen: Scalar, extras: Tuple, options: Tuple, how: Tuple
+) -> Tuple:
+    """`how` holds the term, the step, the merge and two dtypes. Without a term the values are other programs' states."""
+    if how[0] is None:
+        new = how[2](*state, *values)
+        if len(state) == 1:
+            new = (new,)
+    else:
+        cast: Tuple = ()
+        for k in tl.static_range(len(values)):
+            cast = cast + (convert(convert(values[k], how[3]), how[4]),)
+        new = how[1](state, how[0](cast, extras, options), position, seen)
+    kept: Tuple = ()
+    for k in tl.static_range(len(state)):
+        kept = kept + (tl.where(mask, new[k], state[k]),)
+    return kept
+
+
+@functools.cache
+def _across(merge: Any) -> Any:
+    """`tl.reduce` takes its combining function only by name, not as an argument."""
+
+    @triton.jit
+    def across(state: Tuple) -> Tuple:
+        return tl.reduce(state, 1, merge, keep_dims=True)
+
+    return across
+
+
+@kernel
+def reduce(
+    outputs: Tuple,
+    inputs: Tuple,
+    extras: Tuple,
+    extents: Tuple,
+    splits: Scalar,
+    options: Tuple,
+    how: Tuple,
+    START: tl.constexpr,
+    ACROSS: tl.constexpr,
+    FINISH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    RAGGED: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """Without a FINISH the outputs are the states, indexed by split and row. RAGGED is the vector length, or 0."""
+    tile, split = unravel(program(WIDE), (tl.cdiv(extents[0], ROWS),))
+    row = tile * ROWS + tl.arange(0, ROWS)[:, None]
+    rows, row_mask = unravel(row, extents[1]), row < extents[0]
+    per_row: Tuple = ()
+    for k in tl.static_range(len(extras)):
+        per_row = per_row + (read(extras[k], rows, row_mask, None, None, ()),)
+    if RAGGED:
+        origin, head, body = aligned_body(inputs[0], rows, extents[2], RAGGED)
+    state = START(tl.zeros((ROWS, COLUMNS), how[4]))
+    # Splits take turns along the row, so that together they sweep memory in order.
+    for seen in range(tl.cdiv(tl.cdiv(extents[2], COLUMNS) - split, splits).to(tl.int32)):
+        column = (seen * splits + split) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        if RAGGED:
+            mask = row_mask & (column < body)
+            values = (tl.load(inputs[0][0] + (origin + column), mask),)
+            state = _absorb(state, values, mask, head + column, seen, per_row, options, how)
+        else:
+            values: Tuple = ()  # type: ignore[no-redef]
+            for k in tl.static_range(len(inputs)):
+                values = values + (read(inputs[k], rows, row_mask, column, column < extents[2], extents[3]),)
+            state = _absorb(state, values, row_mask & (column < extents[2]), column, seen, per_row, options, how)
+    folded = ACROSS(state)
+    if RAGGED:
+        edge = edge_columns(head, body, RAGGED)
+        on_edge = (edge < extents[2]) & (split == 0)
+        ends = (read(inputs[0], rows, row_mask, edge, on_edge, ()),)
+        rest = _absorb(START(tl.zeros(edge.shape, how[4])), ends, on_edge, edge, 0, per_row, options, how)
+        folded = _absorb(folded, ACROSS(rest), row_mask, None, 0, (), (), (None, None, how[2]))
+    if FINISH is None:
+        for k in tl.static_range(len(outputs)):
+            tl.store(outputs[k] + (split * extents[0] + row), folded[k], row_mask)
+    else:
+        results = FINISH(folded, per_row, options)
+        for k in tl.static_range(len(outputs)):
+            if len(outputs[k]) > 0:
+                store(locate(outputs[k], rows, None, ()), results[k], row_mask)
+
+
+def _tiling(plan: Builder, matrix: Matrix, states: int, itemsize: int) -> tuple[int, int, int]:
+    """A tile's rows and columns, and how many programs share its rows."""
+    device = plan.device
+    per_thread = 4 if matrix.small else min(matrix.vector, 8) * VECTORS_PER_THREAD // min(states, 2)
+    area, programs = device.lanes * WARPS * per_thread, device.cores * PROGRAMS_PER_CORE
+    if matrix.width <= max(programs, SHORT_ROW):  # This includes every merge of states.
+        # Narrow tiles give enough programs without a second launch.
+        line = min(max(power_of_two(matrix.height * itemsize // programs), MIN_LINE), LINE)
+        return *matrix.tile(area, line), 1
+    rows, columns = matrix.tile(area, LINE)
+    splits = min(programs // ceil_div(matrix.height, rows), matrix.width // (columns * MIN_STEPS))
+    return rows, columns, splits if splits > 2 else 1
+
+
+def apply(
+    plan: Builder,
+    reduction: Reduction,
+    outputs: Sequence[Tensor | None],
+    inputs: Sequence[Tensor],
+    dims: Sequence[int],
+    extras: Sequence[Tensor | Argument] = (),
+    in_order: bool = False,
+) -> None:
+    """The outputs and extras have the first input's shape with ones in `dims`. An output of None is dropped.
+
+    With `in_order`, a term's position is its row-major index within `dims`.
+    """
+    per_row = [x for x in (*outputs, *extras) if isinstance(x, Tensor)]
+    matrix = Matrix([*inputs, *per_row], dims, in_order)
+    dtypes = reduction.fold.dtypes(reduction.compute)
+    rows, columns, splits = _tiling(plan, matrix, len(dtypes), inputs[0].dtype.itemsize)
+    tiles, merging = ceil_div(matrix.height, rows), reduction.term is None
+    ragged = len(inputs) == 1 and not merging and matrix.width >= RAGGED_WIDTH and matrix.is_ragged(inputs)
+    states = [plan.empty((splits, matrix.height), dtype) for dtype in dtypes] if splits > 1 else None
+    fold, through = reduction.fold, reduction.through or reduction.compute
+    plan.launch(
+        reduce,
+        tiles * splits,
+        states or [() if x is None else matrix.operand(x, per_row=True) for x in outputs],
+        [matrix.operand(x) for x in inputs],
+        [matrix.operand(x, per_row=True) for x in extras],
+        matrix.extents(),
+        splits if states else Const(1),
+        constants(*reduction.options),
+        constants(reduction.term, fold.step, fold.merge, TYPES[through], TYPES[reduction.compute]),
+        warps=WARPS,
+        START=fold.start,
+        ACROSS=_across(fold.merge),
+        FINISH=None if states else reduction.finish,
+        ROWS=rows,
+        COLUMNS=columns,
+        RAGGED=matrix.vector * ragged,
+        WIDE=matrix.wide,
+    )
+    if states:
+        # The states' rows are in the first input's memory order, with the splits in place of the reduced dimensions.
+        shape = [1 if dim in dims else size for dim, size in enumerate(inputs[0].shape)]
+        strides = list(dense_strides(shape, inputs[0].order()))
+        shape[dims[0]], strides[dims[0]] = splits, matrix.height
+        apply(plan, reduction._replace(term=None), outputs, [x.view(shape, strides) for x in states], dims, extras)

@@ -1,0 +1,1 @@
+"""Benchmarks that run beside PyTorch: `python -m tritops.harness`."""

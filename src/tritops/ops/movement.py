@@ -1,0 +1,143 @@
+"""Copies, casts, fills, concatenation and ranges."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from tritops.engines import multi_tensor, pointwise
+from tritops.engines.language import Pointer, Scalar, kernel, program, store
+from tritops.engines.layout import broadcast, ceil_div, needs_wide, strides_like, suggested_order, wrap_dim
+from tritops.runtime.builder import Builder, integer, number
+from tritops.runtime.dtypes import FLOATS, LIMITS, NUMERIC, opmath
+from tritops.runtime.errors import require
+from tritops.runtime.registry import op
+from tritops.runtime.specs import Number, Tensor, dense_strides
+
+MAX_BATCHED_COPIES = 4  # Each is compiled into the kernel, so more would multiply its variants.
+
+
+@op("copy_", twins=True)
+def copy_(plan: Builder, target: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
+    require(broadcast([target, source]) == target.shape)
+    pointwise.check_overlap(target, [source])
+    return pointwise.copy(plan, target, source)
+
+
+@op("clone")
+def clone(plan: Builder, x: Tensor, memory_format: torch.memory_format | None) -> Tensor:
+    return pointwise.copy(plan, plan.output(x.shape, x.dtype, strides_like(x, memory_format)), x)
+
+
+@op("_to_copy")
+def to_copy(
+    plan: Builder,
+    x: Tensor,
+    dtype: torch.dtype | None,
+    layout: None,
+    device: None,
+    pin_memory: bool | None,
+    non_blocking: bool,
+    memory_format: torch.memory_format | None,
+) -> Tensor:
+    require(not pin_memory)
+    return pointwise.copy(plan, plan.output(x.shape, dtype or x.dtype, strides_like(x, memory_format)), x)
+
+
+@op("fill_.Scalar", "fill_.Tensor", host_scalars=True)
+def fill_(plan: Builder, x: Tensor, value: Tensor | Number) -> Tensor:
+    pointwise.check_overlap(x, [])
+    if isinstance(value, Tensor):
+        require(not value.shape)
+        return pointwise.copy(plan, x, value)
+    require(value.fits(x.dtype), "scalar out of range")
+    return pointwise.fill(plan, x, value)
+
+
+@op("zero_")
+def zero_(plan: Builder, x: Tensor) -> Tensor:
+    return pointwise.fill(plan, x, 0)
+
+
+def _copy_lists(plan: Builder, targets: Sequence[Tensor], sources: Sequence[Tensor] | None) -> None:
+    """Copy the sources, or zeros, with one launch for all the members of a dtype that are flat memory."""
+    lists = [targets] if sources is None else [targets, sources]
+    regular = []
+    for member in zip(*lists):
+        pointwise.check_overlap(member[0], member[1:])
+        if multi_tensor.is_regular(member):
+            regular.append(member)
+        elif sources is None:
+            pointwise.fill(plan, member[0], 0)
+        else:
+            copy_(plan, member[0], member[1], False)
+    for group in multi_tensor.group_by_dtype(*zip(*regular)):
+        columns = [list(column) for column in zip(*[regular[index] for index in group])]
+        maths = pointwise.uniform(pointwise.identity, 1, columns[-1][0].dtype if sources else torch.int64)
+        multi_tensor.apply(plan, maths, columns[:1], columns[1:] or [0])
+
+
+@op("_foreach_copy_", twins=True)
+def foreach_copy_(plan: Builder, targets: list[Tensor], sources: list[Tensor], non_blocking: bool) -> None:
+    multi_tensor.check_lists(targets, sources)
+    _copy_lists(plan, targets, sources)
+    plan.bump(targets)
+
+
+@op("_foreach_zero_")
+def foreach_zero_(plan: Builder, targets: list[Tensor]) -> None:
+    multi_tensor.check_lists(targets)
+    _copy_lists(plan, targets, None)
+    plan.bump(targets)
+
+
+@op("cat")
+def cat(plan: Builder, tensors: list[Tensor], dim: int) -> Tensor:
+    parts = [tensor for tensor in tensors if tensor.shape != (0,)]  # A legacy empty tensor joins anything.
+    require(parts and parts[0].ndim)
+    shape, dim = list(parts[0].shape), wrap_dim(dim, parts[0].ndim)
+    require(all(len(shape) == part.ndim for part in parts))
+    require(all(a == b or d == dim for part in parts for d, (a, b) in enumerate(zip(shape, part.shape))))
+    starts = [0, *itertools.accumulate(part.shape[dim] for part in parts)]
+    shape[dim] = starts[-1]
+    orders = {tuple(suggested_order(tensor)) for tensor in tensors}
+    dtype = functools.reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
+    result = plan.output(shape, dtype, dense_strides(shape, orders.pop() if len(orders) == 1 else None))
+    pairs = [(result.narrow(dim, start, part.shape[dim]), part) for start, part in zip(starts, parts) if part.numel]
+    if len(pairs) > MAX_BATCHED_COPIES:
+        plan.slower_if(not all(map(multi_tensor.is_regular, pairs)), "many interleaved parts")
+        _copy_lists(plan, *zip(*pairs))
+    elif pairs:
+        pointwise.copy_all(plan, pairs)
+    return result
+
+
+@kernel
+def arange(
+    result: Pointer, start: Scalar, step: Scalar, count: Scalar, BLOCK: tl.constexpr, WIDE: tl.constexpr
+) -> None:
+    index = program(WIDE) * BLOCK + tl.arange(0, BLOCK)
+    store(result + index, start + step * index.to(step.dtype), index < count)
+
+
+@op("arange", "arange.start", "arange.start_step", exact=("start", "end", "step"))
+def plan_arange(plan: Builder, *arguments: Any) -> Tensor:
+    *bounds, dtype, _, _, pin_memory = arguments
+    start, end, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    whole = all(isinstance(bound, int) for bound in bounds)
+    dtype = dtype or (torch.int64 if whole else plan.flags.default_dtype)
+    require(dtype in NUMERIC and not pin_memory and all(map(math.isfinite, bounds)) and (end - start) * step > 0)
+    require(whole or dtype in FLOATS, "fractional bounds")
+    require(all(LIMITS[dtype][0] <= bound <= LIMITS[dtype][1] for bound in (start, end)), "scalar out of range")
+    count = ceil_div(end - start, step) if dtype is torch.int64 else math.ceil((end - start) / step)
+    require(count < 2**62)
+    result, block = plan.empty((count,), dtype), plan.device.lanes * 32
+    terms = number(start, opmath(dtype)), number(step, opmath(dtype))
+    plan.launch(arange, ceil_div(count, block), result, *terms, integer(count, 8), BLOCK=block, WIDE=needs_wide(result))
+    return result

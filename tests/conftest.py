@@ -1,0 +1,42 @@
+import collections
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import tritops
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=30, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="all dtypes, samples and reference inputs of OpInfo")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate():
+    torch.manual_seed(0)
+    tritops.reset_stats()
+    yield
+    tritops.disable()
+
+
+def pytest_terminal_summary(terminalreporter):
+    outcomes = collections.Counter()
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        outcomes.update(dict(report.user_properties).get("outcomes", {}))
+    if outcomes:
+        share = outcomes["served"] / outcomes.total()
+        terminalreporter.write_line(f"OpInfo: {share:.1%} of {outcomes.total()} calls served; {dict(outcomes)}")
