@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import tritops
+from tritops.runtime.builder import Builder
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None, suppress_health_check=list(HealthCheck)
@@ -40,3 +41,17 @@ def pytest_terminal_summary(terminalreporter):
     if outcomes:
         share = outcomes["served"] / outcomes.total()
         terminalreporter.write_line(f"OpInfo: {share:.1%} of {outcomes.total()} calls served; {dict(outcomes)}")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The launches of every plan that is made during the test."""
+    recorded, finish = [], Builder.finish
+
+    def recording(builder, *arguments):
+        plan = finish(builder, *arguments)
+        recorded.extend(plan.launches)
+        return plan
+
+    monkeypatch.setattr(Builder, "finish", recording)
+    return recorded

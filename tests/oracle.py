@@ -13,6 +13,7 @@ from tritops.dispatch.selection import aten_ops
 from tritops.runtime.dtypes import ALL
 
 OVERLOADS = {op.qualified_name for op in aten_ops()}
+BAD_INDEX = "index out of bounds"  # Only a kernel can find this, and it says the same for every op.
 MARGIN = 2  # Where results are not close, ours may be this many times as far from the fp64 result as PyTorch's.
 
 
@@ -91,6 +92,13 @@ def attempt(function, arguments):
         return None, error
 
 
+def assert_same_error(ours, stock):
+    if ours and BAD_INDEX in str(ours):
+        assert stock, ours
+    else:
+        assert (type(ours), str(ours)) == (type(stock), str(stock)), (ours, stock)
+
+
 def check(overload, *args, real_tiles=False, **kwargs):
     """Run one overload both ways, compare everything, and return "served" or why the call was handed back."""
     name = overload._schema.name.removeprefix("aten::")
@@ -100,12 +108,12 @@ def check(overload, *args, real_tiles=False, **kwargs):
         ours, our_error = attempt(overload, mine)
     record = tritops.stats().get(name)
     stock, stock_error = attempt(overload, theirs)
-    if our_error and "index out of bounds" in str(our_error):
-        assert stock_error, our_error  # A kernel found a bad index, and its message is the same for all ops.
+    assert_same_error(our_error, stock_error)
+    if our_error:
+        assert not (record and record.served) or BAD_INDEX in str(our_error)
         return "raised"
-    assert (type(our_error), str(our_error)) == (type(stock_error), str(stock_error)), (our_error, stock_error)
     if record is None or record.handed_back:
-        return "raised" if stock_error else next(iter(record.reasons)) if record else "not dispatched"
+        return next(iter(record.reasons)) if record else "not dispatched"
 
     def exact(index):
         wide = in_fp64((args, kwargs))

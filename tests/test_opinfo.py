@@ -7,8 +7,8 @@ import re
 
 import pytest
 import torch
-from oracle import Oracle, replicate, tensors_in
-from support import DEVICE, ON_GPU
+from oracle import Oracle, assert_same_error, attempt, replicate, tensors_in
+from support import DEVICE, ON_GPU, on
 from torch.testing._internal import common_methods_invocations as tables
 from torch.utils import _pytree as pytree
 
@@ -145,8 +145,12 @@ def test_error_inputs(name):
     entry, oracle = ENTRIES[name], Oracle(tritops.list_ops())
     for case in entry.error_inputs(DEVICE):
         sample = case.sample_input
-        with pytest.raises(case.error_type), oracle:
-            entry.op(sample.input, *sample.args, **sample.kwargs)
+        arguments = (sample.input, *sample.args), sample.kwargs
+        with oracle:
+            attempt(entry.op, replicate(arguments))
+        expected = attempt(entry.op, replicate(arguments))[1]
+        with on(COVERS[entry.name]):
+            assert_same_error(attempt(entry.op, replicate(arguments))[1], expected)
     oracle.verify()
 
 

@@ -120,6 +120,17 @@ def _multiple_of(tile: Any, divisor: int) -> Any:
     return tile
 
 
+def _constant_operator(name: str) -> Callable[..., Any]:
+    """A constant on the left of a tile gives a tile, as it does when compiled."""
+    stock_operator = getattr(tl.constexpr, name)
+
+    def apply(constant: Any, other: Any) -> Any:
+        result = stock_operator(constant, other)
+        return result.value if isinstance(other, tl.tensor) else result
+
+    return apply
+
+
 @functools.cache
 def _patches() -> list[tuple[Any, str, Any]]:
     scope = stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
@@ -128,6 +139,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
     builder = stock.interpreter_builder
     patches |= {(type(builder), name): method for name, method in _BUILDER.items()}
     patches |= {(libdevice, name): _libdevice(name) for name in _LIBDEVICE}
+    patches |= {(tl.constexpr, name): _constant_operator(name) for name in ("__add__", "__sub__", "__mul__")}
     patches[builder, "options"] = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
     patches[stock.ReduceOps, "generic_reduce"] = _reduce
     patches[JITFunction, "__call__"] = lambda function, *arguments, **named: function.fn(*arguments, **named)
