@@ -80,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text; by default Python's language reference")
     parser.add_argument("--model", metavar="NAME", help="a pretrained model, such as openai-community/gpt2")
-    parser.add_argument("--steps", type=int, default=200 if ON_GPU else 20)
+    parser.add_argument("--steps", type=int, default=200 if ON_GPU else 12)
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be at least 1")

@@ -79,10 +79,15 @@ def test_list_ops():
 
 
 def test_no_override_removes_a_gradient():
-    for op in aten_ops():
-        table = torch._C._dispatch_dump_table(op.qualified_name)
-        autograd = [line for line in table.splitlines() if line.startswith(f"Autograd{DEVICE.upper()}:")]
-        assert not any("math kernel" in line for line in autograd), op.qualified_name
+    def autograd_kernel(op):
+        table = torch._C._dispatch_dump_table(op.qualified_name).splitlines()
+        return next(line for line in table if line.startswith(f"Autograd{DEVICE.upper()}:"))
+
+    composites = [op for op in aten_ops() if "[math kernel]" in autograd_kernel(op)]
+    with on():
+        assert all("[autograd kernel]" in autograd_kernel(op) for op in composites)
+    assert not {"rms_norm", "conv2d"} & set(tritops.list_ops())
+    assert "aten::where.ScalarOther" not in {op.qualified_name for op in aten_ops()}
 
 
 def test_import_is_light_and_no_accelerator_means_one_warning():
