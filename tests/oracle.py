@@ -14,6 +14,7 @@ from tritops.runtime.dtypes import ALL
 
 OVERLOADS = {op.qualified_name for op in aten_ops()}
 BAD_INDEX = "index out of bounds"  # Only a kernel can find this, and it says the same for every op.
+FORGETS_VERSION = ("_foreach_zero_", "_foreach_lerp_")  # On CUDA, PyTorch writes without advancing the counter.
 MARGIN = 2  # Where results are not close, ours may be this many times as far from the fp64 result as PyTorch's.
 
 
@@ -124,7 +125,9 @@ def check(overload, *args, real_tiles=False, **kwargs):
         assert layout(a) == layout(b), f"tensor {index} is {layout(a)}, not {layout(b)}"
         assert_as_accurate(a, b, lambda index=index: exact(index))
     for a, b in zip(tensors_in(mine), tensors_in(theirs)):
-        assert a._version == b._version, "version counters differ"
+        assert a._version == b._version or (name in FORGETS_VERSION and a._version == 2 == b._version + 1), (
+            "version counters differ"
+        )
         if a.nbytes < a.untyped_storage().nbytes() and a.numel():
             assert torch.equal(surroundings(a), surroundings(b)), "a neighbour was overwritten"
     return "served"

@@ -14,6 +14,10 @@ def aten_ops() -> list[Op]:
     return [op for op in OPS.values() if op.schema.name.startswith("aten::")]
 
 
+def own_ops() -> list[Op]:
+    return [op for op in OPS.values() if op.schema.name.startswith("tritops::")]
+
+
 def _matching(patterns: str | Iterable[str], names: set[str]) -> set[str]:
     found: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:

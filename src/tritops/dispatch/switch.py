@@ -67,6 +67,10 @@ def _apply(setting: Setting | None) -> Setting | None:
         return previous
 
 
+def current() -> Setting | None:
+    return _current
+
+
 def enable(
     include: Patterns = None,
     exclude: Patterns = None,

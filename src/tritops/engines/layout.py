@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from tritops.runtime.builder import INT32_LIMIT, integer
+from tritops.runtime.builder import INT32_LIMIT, Argument, bind, integer
 from tritops.runtime.errors import HandBack, require
 from tritops.runtime.specs import Shape, Tensor, dense_strides
-from tritops.runtime.variants import Const
+from tritops.runtime.variants import const
 
 # Up to this many elements a launch costs more than its work. Such calls get no hints, so that they share few kernels.
 SMALL = 1 << 15
-
-_ZERO, _ONE = Const(0), Const(1)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -55,9 +54,12 @@ def broadcast(tensors: Sequence[Tensor]) -> Shape:
 
 def result_strides(shape: Shape, tensors: Sequence[Tensor]) -> Shape:
     """The strides that TensorIterator gives a new output: the operands' order, with earlier ones deciding first."""
-    if len(shape) < 2 or all(tensor.shape == shape and tensor.is_contiguous() for tensor in tensors):
-        return dense_strides(shape)
+    plain = dense_strides(shape)
+    if len(shape) < 2 or all(tensor.strides == plain and tensor.shape == shape for tensor in tensors):
+        return plain
     if all(tensor.shape == shape for tensor in tensors):
+        if all(tensor.is_contiguous() for tensor in tensors):
+            return plain
         if len(shape) == 4 and all(tensor.is_contiguous(channels_last(4)) for tensor in tensors):
             return dense_strides(shape, channels_last(4))
         if tensors[0].is_dense() and all(tensor.strides == tensors[0].strides for tensor in tensors):
@@ -120,24 +122,32 @@ def merge(shape: Shape, operands: Sequence[Shape], dims: Sequence[int]) -> tuple
     for dim in dims:
         if shape[dim] == 1:
             continue
-        if kept and all(strides[dim] == strides[kept[-1]] * sizes[-1] for strides in operands):
-            sizes[-1] *= shape[dim]
+        for strides in operands:
+            if not kept or strides[dim] != strides[kept[-1]] * sizes[-1]:
+                sizes.append(shape[dim])
+                kept.append(dim)
+                break
         else:
-            sizes.append(shape[dim])
-            kept.append(dim)
+            sizes[-1] *= shape[dim]
     return sizes or [1], [[strides[dim] for dim in kept] or [1] for strides in operands]
 
 
-def stride_arguments(strides: Sequence[int], vector: int, inner: int | None = 0) -> tuple[Any, ...]:
-    """Strides with the hints that allow whole vectors: a unit `inner` stride, and others that `vector` divides."""
-    return tuple(
-        [
-            _ZERO if stride == 0 else _ONE if stride == 1 and dim == inner else integer(stride, vector)
-            for dim, stride in enumerate(strides)
-        ]
+@functools.lru_cache(1024)
+def _stride_arguments(strides: Shape, vector: int, inner: int | None) -> Argument:
+    return bind(
+        const(stride) if stride == 0 or (stride == 1 and dim == inner) else integer(stride, vector)
+        for dim, stride in enumerate(strides)
     )
+
+
+def stride_arguments(strides: Sequence[int], vector: int, inner: int | None = 0) -> Argument:
+    """Strides with the hints that allow whole vectors: a unit `inner` stride, and others that `vector` divides."""
+    return _stride_arguments(tuple(strides), vector, inner)
 
 
 def needs_wide(*tensors: Tensor) -> bool:
     """Whether an index or an offset into any of these can overflow 32 bits."""
-    return any(max(tensor.extent, tensor.numel) >= INT32_LIMIT for tensor in tensors)
+    for tensor in tensors:
+        if tensor.extent >= INT32_LIMIT or math.prod(tensor.shape) >= INT32_LIMIT:
+            return True
+    return False

@@ -13,13 +13,12 @@ import triton.language as tl
 
 from tritops.engines.language import Pointer, Scalar, Tile, Tuple, kernel, program, store, unravel, widen
 from tritops.engines.layout import ceil_div, needs_wide, stride_arguments
-from tritops.engines.matrix import constants
-from tritops.runtime.builder import Argument, Builder, integer
+from tritops.runtime.builder import Argument, Builder, constants, integer
 from tritops.runtime.specs import Tensor
 
 VECTOR = 8
-TILE = (128, 128, 64)
-WARPS = 4
+TILE = (128, 256, 64)
+WARPS = 8
 STAGES = 3
 GROUP = 16  # Tiles are walked in bands this many high, so that the operands of one wave stay in the L2 cache.
 PAD_TILE = (4, 512)
@@ -132,7 +131,7 @@ def product(
         depth,
         constants(*TILE),
         warps=WARPS,
-        stages=STAGES,
+        stages=min(STAGES, plan.device.shared_bytes // (2 * (TILE[0] + TILE[1]) * TILE[2])),
         GROUP=GROUP,
         WIDE=needs_wide(result, a, b, *(addend or ())[:1]),
     )

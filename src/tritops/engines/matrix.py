@@ -16,7 +16,6 @@ from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, offset_
 from tritops.engines.layout import SMALL, merge, needs_wide, power_of_two, stride_arguments
 from tritops.runtime.builder import Argument, integer, pointer
 from tritops.runtime.specs import VECTOR_BYTES, Tensor
-from tritops.runtime.variants import Const
 
 
 @triton.jit
@@ -67,7 +66,7 @@ class Matrix:
     """The first of `tensors` has the full shape and decides the order of the walk. The others broadcast to it."""
 
     def __init__(self, tensors: Sequence[Tensor], dims: Sequence[int], in_order: bool = False) -> None:
-        lead = tensors[0]
+        lead = self._lead = tensors[0]
         operands = [tensor.broadcast_strides(lead.shape) for tensor in tensors]
         inward = lead.order()[::-1]
         along = sorted(dims, reverse=True) if in_order else [dim for dim in inward if dim in dims]
@@ -75,33 +74,50 @@ class Matrix:
         self.column_sizes, column_strides = merge(lead.shape, operands, along)
         self.height, self.width = math.prod(self.row_sizes), math.prod(self.column_sizes)
         if self.height == 1:
-            row_strides = [[VECTOR_BYTES] for _ in tensors]  # Any stride will do, and this one spoils no alignment.
+            row_strides = [[VECTOR_BYTES]] * len(tensors)  # Any stride will do, and this one spoils no alignment.
         self._strides = dict(zip(tensors, zip(row_strides, column_strides)))
-        self._lead = lead
         self.wide = needs_wide(*tensors)
         self.small = self.height * self.width <= SMALL
         self.vector = 1 if self.small else VECTOR_BYTES // lead.dtype.itemsize
         # Whether neighbours in memory are in different rows, as when summing a matrix over its first dimension.
-        across = self.width == 1 or 0 < row_strides[0][0] < column_strides[0][0]
-        self.crosswise = across and self.height > 1 and not self.small
+        rows, columns = row_strides[0], column_strides[0]
+        self.crosswise = (self.width == 1 or 0 < rows[0] < columns[0]) and self.height > 1 and not self.small
+        run, (step, *others) = (
+            (self.row_sizes[0], rows + columns) if self.crosswise else (self.column_sizes[0], columns + rows)
+        )
+        # Whether the first tensor can be read in whole vectors.
+        self.on_grid = (
+            step == 1
+            and not self.small
+            and lead.alignment == VECTOR_BYTES
+            and math.gcd(run, *others) % self.vector == 0
+        )
 
     def _padding(self, sizes: Sequence[int]) -> list[int]:
         """Small calls share kernels by having an even number of row dimensions."""
         return [1] * (len(sizes) % 2 * self.small)
 
-    def _hinted(self, strides: list[int], inner: int | None) -> tuple[Any, ...]:
-        return (*strides, *self._padding(strides)) if self.small else stride_arguments(strides, self.vector, inner)
+    def _hinted(self, strides: list[int], inner: int | None, padding: Sequence[int] = ()) -> Any:
+        return (*strides, *padding) if self.small else stride_arguments(strides, self.vector, inner)
 
     def operand(self, x: Tensor | Argument, per_row: bool = False) -> tuple[Any, ...]:
         if isinstance(x, Argument):
             return x, (), ()
         rows, columns = self._strides[x]
         whole = x.shape == self._lead.shape
+        by_row = self._hinted(rows, 0 if self.crosswise or not whole else None, self._padding(rows))
         return (
             pointer(x, self.vector),
-            self._hinted(rows, 0 if self.crosswise or not whole else None) if whole or per_row or any(rows) else (),
-            self._hinted(columns, 0)[: len(columns)] if not per_row and (whole or any(columns)) else (),
+            by_row if whole or per_row or any(rows) else (),
+            self._hinted(columns, 0) if not per_row and (whole or any(columns)) else (),
         )
+
+    def mirrored(self, x: Tensor) -> tuple[Any, ...]:
+        """`operand`, with a single dimension of columns running from last to first."""
+        _, by_row, by_column = self.operand(x)
+        [stride] = self._strides[x][1]
+        last = pointer(x.view(x.shape, x.strides, (self.width - 1) * stride), self.vector)
+        return last, by_row, by_column and self._hinted([-stride], 0)
 
     def extents(self) -> tuple[Any, ...]:
         """The height and the inner row sizes, then the width and the inner column sizes."""
@@ -115,26 +131,27 @@ class Matrix:
 
     def is_ragged(self, tensors: Sequence[Tensor]) -> bool:
         """Whether rows are contiguous and off the vector grid, in the same way for all of `tensors`."""
-        rows, columns = self._strides[self._lead]
+        strides = self._strides[self._lead]
         return (
-            not self.small
-            and columns == [1]
-            and any(value % self.vector for value in (self.width, *rows))
-            and all(x.alignment == VECTOR_BYTES and self._strides[x] == (rows, columns) for x in tensors)
+            not (self.small or self.on_grid)
+            and strides[1] == [1]
+            and all(x.alignment == VECTOR_BYTES and self._strides[x] == strides for x in tensors)
         )
 
-    def tile(self, area: int, line: int = 128) -> tuple[int, int]:
-        """Rows and columns for a tile of `area` elements, in which memory is met in runs of at least `line` bytes."""
-        columns = power_of_two(self.width)
+    def columns(self) -> int:
+        """The power of two that holds a whole row."""
         if self.small:
-            columns = next(size for size in (32, 256, 2048, 8192, SMALL) if size >= columns)
+            return next(size for size in (32, 256, 2048, 8192, SMALL) if size >= self.width)
+        return power_of_two(self.width)
+
+    def tile(self, area: int, programs: int, line: int, steps: int = 1) -> tuple[int, int]:
+        """Rows and columns for a tile of `area` elements that takes at least `steps` steps along a row.
+
+        Rows that lie side by side are taken as many at a time as leaves `programs` programs, since a thread then has
+        its rows to itself, but never in runs of fewer than `line` bytes.
+        """
+        columns = min(max(self.columns() // steps, 1), area)
         if self.crosswise:
-            run = line // self._lead.dtype.itemsize
-            area_left = area // min(run, power_of_two(self.height))
-            columns = min(columns, max(area_left, 1))
-        columns = min(columns, area)
+            least = min(line // self._lead.dtype.itemsize, power_of_two(self.height))
+            columns = min(columns, max(area // max(power_of_two(self.height // programs + 1) // 2, least, 1), 1))
         return area // columns, columns
-
-
-def constants(*values: Any) -> tuple[Const, ...]:
-    return tuple(map(Const, values))

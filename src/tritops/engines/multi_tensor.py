@@ -22,7 +22,7 @@ from tritops.runtime.builder import Argument, Builder, pointer
 from tritops.runtime.errors import require
 from tritops.runtime.specs import Tensor
 from tritops.runtime.triton_private import parse_type
-from tritops.runtime.variants import Const
+from tritops.runtime.variants import const
 
 WARPS = 4
 ELEMENTS_PER_THREAD = 16  # Chunks of 2,048: long enough to hide the two table reads, short enough for small members.
@@ -32,7 +32,8 @@ TILES = tl.constexpr(0)  # The member's row has the address of a tensor.
 SINGLE = tl.constexpr(1)  # The row has the address of one element.
 NUMBER = tl.constexpr(2)  # The row has the value.
 SHARED = tl.constexpr(3)  # A kernel argument, the same for all members.
-UNUSED = tl.constexpr(4)
+POSITION = tl.constexpr(4)  # Each element's index within its tensor's memory.
+UNUSED = tl.constexpr(5)
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ def _read(row: Pointer, place: Tuple, index: Tile, mask: Mask) -> Tile:
         value = tl.load(_address(row, place, False))
     elif place[0] == NUMBER:
         value = tl.load((row + place[1]).to(tl.pointer_type(place[2])))
+    elif place[0] == POSITION:
+        value = index
     elif place[1].dtype.is_ptr():
         value = tl.load(place[1])
     else:
@@ -201,15 +204,15 @@ def apply(
     columns = [[pointer(tensor) for tensor in tensors] for tensors in tiles.values()]
 
     def place(index: int, x: list[Tensor] | Each | Operand | None) -> tuple[Any, ...]:
-        if x is None:
-            return (Const(UNUSED.value),)
+        if x is None or x is POSITION:
+            return (const((UNUSED if x is None else POSITION).value),)
         if isinstance(x, list):
-            return Const(TILES.value), Const(list(tiles).index(id(x))), TYPES[x[0].dtype]
+            return const(TILES.value), const(list(tiles).index(id(x))), TYPES[x[0].dtype]
         if not isinstance(x, Each):
-            return Const(SHARED.value), x if isinstance(x, Tensor) else maths.scalar(index, x)
+            return const(SHARED.value), x if isinstance(x, Tensor) else maths.scalar(index, x)
         columns.append([pointer(v) if isinstance(v, Tensor) else maths.scalar(index, v) for v in x.values])
         kind = columns[-1][0].word.type
-        return Const((SINGLE if "*" in kind else NUMBER).value), Const(len(columns) - 1), parse_type(kind.strip("*"))
+        return const((SINGLE if "*" in kind else NUMBER).value), const(len(columns) - 1), parse_type(kind.strip("*"))
 
     places = [place(0, x) for x in outputs], [place(index, x) for index, x in enumerate(inputs)]
     members = next(iter(tiles.values()))

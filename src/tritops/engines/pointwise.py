@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -26,11 +28,11 @@ from tritops.engines.language import (
     unravel,
 )
 from tritops.engines.layout import SMALL, ceil_div, merge, needs_wide, power_of_two, stride_arguments
-from tritops.runtime.builder import Argument, Builder, integer, number, pointer
+from tritops.runtime.builder import Argument, Builder, bind, constants, integer, number, pointer
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.specs import VECTOR_BYTES, Number, Tensor
-from tritops.runtime.variants import Const
+from tritops.runtime.variants import const
 
 WARPS = 4
 VECTORS_PER_THREAD = 2  # Enough bytes in flight to cover memory latency, at full occupancy.
@@ -40,7 +42,8 @@ TILE_SIDE = 64  # A transposed operand is read in squares whose rows are whole 1
 Operand = Tensor | Number | Argument | float
 
 
-class Maths(NamedTuple):
+@dataclass(frozen=True)
+class Maths:
     """A formula with its types. Input k is cast to `through[k]`, then to `compute[k]`."""
 
     formula: Any
@@ -48,9 +51,10 @@ class Maths(NamedTuple):
     compute: tuple[torch.dtype, ...]
     options: tuple[Any, ...] = ()  # Compile-time arguments, which follow the inputs.
 
-    @property
-    def constants(self) -> tuple[Any, ...]:
-        return tuple(map(TYPES.get, self.through)), tuple(map(TYPES.get, self.compute)), tuple(map(Const, self.options))
+    @functools.cached_property
+    def constants(self) -> Argument:
+        through, compute = ([TYPES[dtype] for dtype in dtypes] for dtypes in (self.through, self.compute))
+        return bind([through, compute, constants(*self.options)])
 
     def scalar(self, index: int, value: Number | Argument | float) -> Argument:
         if isinstance(value, Argument):
@@ -59,6 +63,7 @@ class Maths(NamedTuple):
         return number(value, torch.float64 if self.through[index] is torch.bool else self.compute[index])
 
 
+@functools.cache
 def uniform(formula: Any, inputs: int, dtype: torch.dtype, *options: Any) -> Maths:
     """A formula that takes all its inputs in one dtype."""
     return Maths(formula, (dtype,) * inputs, (dtype,) * inputs, options)
@@ -164,13 +169,13 @@ class Space:
         self.vector = 1 if self.small else VECTOR_BYTES // widest
         self.wide = needs_wide(*self.tensors)
 
-    def _operands(self, strides: dict[Tensor, tuple[Any, ...]]) -> tuple[Any, Any]:
-        def bind(index: int, x: Operand) -> tuple[Any, ...]:
+    def _operands(self, strides: dict[Tensor, Any]) -> tuple[Any, Any]:
+        def operand(index: int, x: Operand) -> tuple[Any, ...]:
             if isinstance(x, Tensor):
                 return pointer(x, self.vector), strides.get(x, ())
             return self.maths.scalar(index, x), ()
 
-        return [bind(0, x) for x in self.outputs], [bind(index, x) for index, x in enumerate(self.inputs)]
+        return [operand(0, x) for x in self.outputs], [operand(index, x) for index, x in enumerate(self.inputs)]
 
     def flat_walk(self, lanes: int) -> tuple[tuple[Any, ...], int]:
         """The argument of `run_block`, and the number of blocks."""
@@ -178,7 +183,7 @@ class Space:
         if self.small:
             padding = [1] * (-len(sizes) % SMALL_RANK if len(sizes) > 1 else 0)
             padded = {tensor: (*strides, *padding) for tensor, strides in self.strides.items()}
-            walk = *self._operands(padded), self.numel, (sizes + padding)[:-1], Const(lanes * WARPS * 2), False
+            walk = *self._operands(padded), self.numel, (sizes + padding)[:-1], const(lanes * WARPS * 2), False
             return walk, ceil_div(self.numel, lanes * WARPS * 2)
         block = lanes * WARPS * min(vector, 8) * VECTORS_PER_THREAD
         steps = [math.prod(sizes[:dim]) for dim in range(len(sizes))]
@@ -189,7 +194,7 @@ class Space:
         ragged = self.numel % vector > 0
         numel = integer(self.numel, vector)
         inner = [integer(size, 1 if dim else vector) for dim, size in enumerate(sizes[:-1])]
-        return (*self._operands(strides), numel, inner, Const(block), ragged), ceil_div(self.numel, block)
+        return (*self._operands(strides), numel, inner, const(block), ragged), ceil_div(self.numel, block)
 
     def crossing(self) -> int | None:
         """A dimension along which some input is contiguous, if the output runs along another."""

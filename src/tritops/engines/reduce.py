@@ -17,19 +17,21 @@ import triton.language as tl
 from tritops.engines.folds import Fold
 from tritops.engines.language import TYPES, Mask, Scalar, Tile, Tuple, convert, kernel, program, store, unravel
 from tritops.engines.layout import ceil_div, power_of_two
-from tritops.engines.matrix import Matrix, aligned_body, constants, edge_columns, locate, read
-from tritops.runtime.builder import Argument, Builder
-from tritops.runtime.specs import Tensor, dense_strides
-from tritops.runtime.variants import Const
+from tritops.engines.matrix import Matrix, aligned_body, edge_columns, locate, read
+from tritops.runtime.builder import Argument, Builder, constants
+from tritops.runtime.specs import VECTOR_BYTES, Tensor, dense_strides
+from tritops.runtime.variants import const
 
 WARPS = 4
-VECTORS_PER_THREAD = 4  # For a state of one tile. Larger states get half as many, to stay in registers.
-PROGRAMS_PER_CORE = 6  # About as many as are resident at once.
-MIN_STEPS = 4  # Less work than this for a program does not pay for writing its state and reading it again.
-LINE = 256  # Bytes that a tile reads in one run, where its rows lie side by side.
+LOADS = 4  # Vectors that a thread has in flight. They all go into one state, which so takes few registers.
+PROGRAMS_PER_CORE = 8
+MIN_STEPS = 2  # Less work than this for a program does not pay for writing its state and reading it again.
+MAX_UNSPLIT_STEPS = 8  # A second launch costs about as much as this many trips to memory.
+LINE = 128  # Bytes that a tile reads in one run, where its rows lie side by side.
 MIN_LINE = 32
-SHORT_ROW = 1024
-RAGGED_WIDTH = 128  # Narrower rows have too few whole vectors to be worth finding.
+SHORT_ROW = 2048  # Up to here one warp takes a row, and threads merge their states without a barrier.
+BACKWARDS = True
+RAGGED_WIDTH = 512  # Narrower rows have too few whole vectors to be worth finding.
 
 
 @triton.jit
@@ -60,7 +62,7 @@ class Reduction(NamedTuple):
 def _absorb(
     state: Tuple, values: Tuple, mask: Mask, position: Tile, seen: Scalar, extras: Tuple, options: Tuple, how: Tuple
 ) -> Tuple:
-    """`how` holds the term, the step, the merge and two dtypes. Without a term the values are other programs' states."""
+    """`how` holds the term, the step, the merge and two dtypes. Without a term the values are states."""
     if how[0] is None:
         new = how[2](*state, *values)
         if len(state) == 1:
@@ -74,6 +76,26 @@ def _absorb(
     for k in tl.static_range(len(state)):
         kept = kept + (tl.where(mask, new[k], state[k]),)
     return kept
+
+
+@triton.jit
+def _load(
+    inputs: Tuple,
+    rows: Tuple,
+    row_mask: Mask,
+    column: Tile,
+    extents: Tuple,
+    origin: Tile,
+    body: Tile,
+    RAGGED: tl.constexpr,
+) -> Tuple:
+    values: Tuple = ()
+    for k in tl.static_range(len(inputs)):
+        if RAGGED:
+            values = values + (tl.load(inputs[k][0] + (origin + column), row_mask & (column < body)),)
+        else:
+            values = values + (read(inputs[k], rows, row_mask, column, column < body, extents[3]),)
+    return values
 
 
 @functools.cache
@@ -101,6 +123,7 @@ def reduce(
     FINISH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    LOADS: tl.constexpr,
     RAGGED: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
@@ -113,19 +136,18 @@ def reduce(
         per_row = per_row + (read(extras[k], rows, row_mask, None, None, ()),)
     if RAGGED:
         origin, head, body = aligned_body(inputs[0], rows, extents[2], RAGGED)
+    else:
+        origin, head, body = 0, 0, extents[2]
     state = START(tl.zeros((ROWS, COLUMNS), how[4]))
     # Splits take turns along the row, so that together they sweep memory in order.
-    for seen in range(tl.cdiv(tl.cdiv(extents[2], COLUMNS) - split, splits).to(tl.int32)):
-        column = (seen * splits + split) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        if RAGGED:
-            mask = row_mask & (column < body)
-            values = (tl.load(inputs[0][0] + (origin + column), mask),)
-            state = _absorb(state, values, mask, head + column, seen, per_row, options, how)
-        else:
-            values: Tuple = ()  # type: ignore[no-redef]
-            for k in tl.static_range(len(inputs)):
-                values = values + (read(inputs[k], rows, row_mask, column, column < extents[2], extents[3]),)
-            state = _absorb(state, values, row_mask & (column < extents[2]), column, seen, per_row, options, how)
+    for step in range(tl.cdiv(tl.cdiv(extents[2], LOADS * COLUMNS) - split, splits).to(tl.int32)):
+        start = (step * splits + split) * (LOADS * COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+        loaded: Tuple = ()
+        for k in tl.static_range(LOADS):
+            loaded = loaded + (_load(inputs, rows, row_mask, start + k * COLUMNS, extents, origin, body, RAGGED),)
+        for k in tl.static_range(LOADS):
+            column = start + k * COLUMNS
+            state = _absorb(state, loaded[k], column < body, head + column, step * LOADS + k, per_row, options, how)
     folded = ACROSS(state)
     if RAGGED:
         edge = edge_columns(head, body, RAGGED)
@@ -143,18 +165,40 @@ def reduce(
                 store(locate(outputs[k], rows, None, ()), results[k], row_mask)
 
 
-def _tiling(plan: Builder, matrix: Matrix, states: int, itemsize: int) -> tuple[int, int, int]:
-    """A tile's rows and columns, and how many programs share its rows."""
-    device = plan.device
-    per_thread = 4 if matrix.small else min(matrix.vector, 8) * VECTORS_PER_THREAD // min(states, 2)
-    area, programs = device.lanes * WARPS * per_thread, device.cores * PROGRAMS_PER_CORE
-    if matrix.width <= max(programs, SHORT_ROW):  # This includes every merge of states.
-        # Narrow tiles give enough programs without a second launch.
-        line = min(max(power_of_two(matrix.height * itemsize // programs), MIN_LINE), LINE)
-        return *matrix.tile(area, line), 1
-    rows, columns = matrix.tile(area, LINE)
-    splits = min(programs // ceil_div(matrix.height, rows), matrix.width // (columns * MIN_STEPS))
-    return rows, columns, splits if splits > 2 else 1
+class _Tiling(NamedTuple):
+    rows: int
+    columns: int
+    loads: int
+    warps: int
+    splits: int  # Programs that share a tile of rows.
+
+
+def _tiling(plan: Builder, matrix: Matrix, ragged: bool, merging: bool) -> _Tiling:
+    device, programs = plan.device, plan.device.cores * PROGRAMS_PER_CORE
+    if matrix.small:
+        return _Tiling(*matrix.tile(device.lanes * WARPS * 4, programs, LINE), 1, WARPS, 1)
+    short = matrix.width <= SHORT_ROW
+    warps = 1 if short and not matrix.crosswise and not merging else WARPS
+    area = device.lanes * warps * (matrix.vector if matrix.on_grid or ragged else 2)
+    loads = min(LOADS * (1 if matrix.on_grid or ragged else 2), power_of_two(matrix.width))
+    if not matrix.crosswise:  # A step along a row still takes whole sectors.
+        loads = min(loads, max(matrix.columns() // (2 * matrix.vector), 1))
+    # Short rows get narrow tiles, which give enough programs without a second launch.
+    rows, columns = matrix.tile(area, programs, MIN_LINE if short else LINE, loads)
+    steps = matrix.width // (columns * loads)
+    splits = min(programs // ceil_div(matrix.height, rows), steps // MIN_STEPS)
+    return _Tiling(
+        rows, columns, loads, warps, splits if splits > 2 and steps > MAX_UNSPLIT_STEPS and not merging else 1
+    )
+
+
+def _states(plan: Builder, dtypes: Sequence[torch.dtype], count: int) -> list[Tensor]:
+    """Room for each part of `count` states, in one allocation."""
+    pitch = ceil_div(count, VECTOR_BYTES) * VECTOR_BYTES * max(dtype.itemsize for dtype in dtypes)
+    register = plan.empty((len(dtypes), pitch), torch.uint8).register
+    return [
+        Tensor(dtype, (count,), (1,), register, offset=k * pitch // dtype.itemsize) for k, dtype in enumerate(dtypes)
+    ]
 
 
 def apply(
@@ -173,27 +217,30 @@ def apply(
     per_row = [x for x in (*outputs, *extras) if isinstance(x, Tensor)]
     matrix = Matrix([*inputs, *per_row], dims, in_order)
     dtypes = reduction.fold.dtypes(reduction.compute)
-    rows, columns, splits = _tiling(plan, matrix, len(dtypes), inputs[0].dtype.itemsize)
-    tiles, merging = ceil_div(matrix.height, rows), reduction.term is None
+    merging = reduction.term is None
     ragged = len(inputs) == 1 and not merging and matrix.width >= RAGGED_WIDTH and matrix.is_ragged(inputs)
-    states = [plan.empty((splits, matrix.height), dtype) for dtype in dtypes] if splits > 1 else None
+    rows, columns, loads, warps, splits = _tiling(plan, matrix, ragged, merging)
+    states = _states(plan, dtypes, splits * matrix.height) if splits > 1 else None
+    # What the last kernel wrote last is still in the L2 cache, and the next kernel starts where this one ends.
+    backwards = BACKWARDS and states and matrix.crosswise and len(matrix.column_sizes) == 1 and not in_order
     fold, through = reduction.fold, reduction.through or reduction.compute
     plan.launch(
         reduce,
-        tiles * splits,
+        ceil_div(matrix.height, rows) * splits,
         states or [() if x is None else matrix.operand(x, per_row=True) for x in outputs],
-        [matrix.operand(x) for x in inputs],
+        [matrix.mirrored(x) if backwards else matrix.operand(x) for x in inputs],
         [matrix.operand(x, per_row=True) for x in extras],
         matrix.extents(),
-        splits if states else Const(1),
+        splits if states else const(1),
         constants(*reduction.options),
         constants(reduction.term, fold.step, fold.merge, TYPES[through], TYPES[reduction.compute]),
-        warps=WARPS,
+        warps=warps,
         START=fold.start,
         ACROSS=_across(fold.merge),
         FINISH=None if states else reduction.finish,
         ROWS=rows,
         COLUMNS=columns,
+        LOADS=loads,
         RAGGED=matrix.vector * ragged,
         WIDE=matrix.wide,
     )

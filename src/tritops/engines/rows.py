@@ -13,8 +13,8 @@ import triton.language as tl
 
 from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, kernel, program, store, unravel, widen
 from tritops.engines.layout import ceil_div, power_of_two
-from tritops.engines.matrix import Matrix, aligned_body, constants, edge_columns, locate, read
-from tritops.runtime.builder import Argument, Builder
+from tritops.engines.matrix import Matrix, aligned_body, edge_columns, locate, read
+from tritops.runtime.builder import Argument, Builder, constants
 from tritops.runtime.dtypes import opmath
 from tritops.runtime.specs import Tensor
 
@@ -22,11 +22,12 @@ PER_THREAD = 16  # Elements of each operand that a thread holds.
 MIN_WARPS = 4
 RESIDENT_WARPS = 16  # With twice PER_THREAD, the most that fits the register file.
 STREAM_WARPS = 32  # Few, large programs keep the rows in flight within the L2 cache.
-STREAM_BYTES_PER_THREAD = 32
+STREAM_BYTES_PER_THREAD = 64
 RAGGED_RESIDENT = 4096  # Past this, two passes of whole vectors beat one of single elements.
-SUMS_PER_THREAD = 16
-SUMS_THREADS_PER_CORE = 512  # Running sums take most of a thread's registers, so this many are resident.
-SUMS_STAGES = 3
+ONE_WARP_WIDTH = 1024  # Single elements would spread even a short row over all warps, at a barrier for each statistic.
+SUMS_PER_THREAD = 8  # Twice this where a row needs it.
+SUMS_THREADS_PER_CORE = 512
+SUMS_STAGES = 4  # Rows that are on their way into shared memory while one is worked on.
 
 
 class RowOp(NamedTuple):
@@ -108,7 +109,7 @@ def summing(
     STAGES: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """`resident` for every n-th tile, keeping column sums of the formula's last two results, which are zero off the rows."""
+    """`resident` for every n-th tile, with column sums of the formula's last two results."""
     first = tl.zeros((shape[0], shape[1]), partials.dtype.element_ty)
     second = first
     for turn in tl.range(
@@ -207,24 +208,28 @@ def apply(plan: Builder, op: RowOp, outputs: Sequence[Tensor], inputs: Sequence[
     full = [x for x in (*inputs, outputs[0]) if isinstance(x, Tensor) and x.shape == outputs[0].shape]
     ragged = matrix.width > RAGGED_RESIDENT and matrix.is_ragged(full)
     named = {"SUMMARISE": op.summarise, "FORMULA": op.formula}
-    columns = matrix.tile(most, line=32)[1]
-    if columns >= matrix.width and not ragged:
-        least = min(64 // itemsize, most // columns) if matrix.crosswise else 1
+    programs, columns = plan.device.cores * 2, matrix.columns()
+    least = 32 // itemsize if matrix.crosswise else 1  # Rows that make up one sector.
+    if columns * least <= most and not ragged:
         per_thread = 4 if matrix.small else per_thread
-        rows = max(lanes * MIN_WARPS * per_thread // columns, least)
-        warps = min(rows * columns // (lanes * per_thread), RESIDENT_WARPS)
+        narrow = not (matrix.small or matrix.on_grid or matrix.crosswise) and columns <= ONE_WARP_WIDTH
+        rows = max(
+            lanes * (1 if narrow else MIN_WARPS) * per_thread // columns,
+            min(2 * least, most // columns) if least > 1 else 1,
+        )
+        warps = 1 if narrow else min(rows * columns // (lanes * per_thread), RESIDENT_WARPS)
         chosen, extra = resident, {}
     else:
-        per_thread = min(STREAM_BYTES_PER_THREAD // itemsize, per_thread)
+        per_thread = min(STREAM_BYTES_PER_THREAD // itemsize, 2 * PER_THREAD // (len(full) - 1))
         warps = 8 if matrix.crosswise else min(STREAM_WARPS, power_of_two(matrix.width // (4 * lanes * per_thread)))
-        rows, columns = matrix.tile(lanes * warps * per_thread, line=64)
+        rows, columns = matrix.tile(lanes * warps * per_thread, programs, line=32)
         chosen, extra = streaming, {"MERGE": op.merge, "RAGGED": matrix.vector * ragged}
     arguments = *operands, constants(*op.options), constants(rows, columns)
     plan.launch(chosen, ceil_div(matrix.height, rows), *arguments, warps=warps, **named, **extra, WIDE=matrix.wide)
 
 
 def can_sum(plan: Builder, result: Tensor) -> bool:
-    return result.shape[-1] * opmath(result.dtype).itemsize <= plan.device.lanes * RESIDENT_WARPS * SUMS_PER_THREAD * 4
+    return result.shape[-1] * opmath(result.dtype).itemsize <= plan.device.lanes * RESIDENT_WARPS * SUMS_PER_THREAD * 8
 
 
 def apply_with_sums(plan: Builder, op: RowOp, result: Tensor, inputs: Sequence[Tensor | Argument]) -> Tensor:
@@ -232,10 +237,15 @@ def apply_with_sums(plan: Builder, op: RowOp, result: Tensor, inputs: Sequence[T
     matrix, operands = _matrix([result], inputs, 1)
     lanes, dtype = plan.device.lanes, opmath(result.dtype)
     per_thread = SUMS_PER_THREAD * 4 // dtype.itemsize
-    columns = max(power_of_two(matrix.width), 32)
-    rows = max(lanes * MIN_WARPS * per_thread // columns, 1)
-    warps = rows * columns // (lanes * per_thread)
-    programs = min(ceil_div(matrix.height, rows), plan.device.cores * max(SUMS_THREADS_PER_CORE // (lanes * warps), 1))
+    columns = max(matrix.columns(), 32)
+    narrow = not (matrix.small or matrix.on_grid) and columns <= ONE_WARP_WIDTH // 4
+    rows = max(lanes * (1 if narrow else MIN_WARPS) * per_thread // columns, 1)
+    warps = min(rows * columns // (lanes * per_thread), RESIDENT_WARPS)
+    # Only whole vectors can be fetched ahead; without that it takes twice the threads to cover the latency.
+    per_core = max(SUMS_THREADS_PER_CORE * (1 if matrix.on_grid else 2) // (lanes * warps), 1)
+    programs = min(ceil_div(matrix.height, rows), plan.device.cores * per_core)
+    stage_bytes = per_core * rows * (2 * columns * result.dtype.itemsize + 16)
+    stages = min(SUMS_STAGES, 1 + plan.device.shared_bytes * 3 // 4 // stage_bytes) if matrix.on_grid else 1
     partials = plan.empty((programs, 2, matrix.width), dtype)
     plan.launch(
         summing,
@@ -247,7 +257,7 @@ def apply_with_sums(plan: Builder, op: RowOp, result: Tensor, inputs: Sequence[T
         warps=warps,
         SUMMARISE=op.summarise,
         FORMULA=op.formula,
-        STAGES=SUMS_STAGES,
+        STAGES=stages,
         WIDE=matrix.wide,
     )
     return partials

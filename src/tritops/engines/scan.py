@@ -39,7 +39,7 @@ def cumsum(
 def running_sum(plan: Builder, result: Tensor, source: Tensor, dim: int, compute: torch.dtype) -> None:
     matrix = Matrix([source, result], [dim])
     area = plan.device.lanes * WARPS * PER_THREAD * 4 // max(compute.itemsize, 4)
-    rows, columns = matrix.tile(area, line=64)
+    rows, columns = matrix.tile(area, plan.device.cores * 2, line=8)
     plan.slower_if(matrix.height == 1 and matrix.width > 4 * area, "one long row")
     plan.launch(
         cumsum,

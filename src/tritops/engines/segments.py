@@ -18,7 +18,8 @@ from tritops.runtime.errors import require
 from tritops.runtime.specs import VECTOR_BYTES, Tensor
 
 SEGMENT = tl.constexpr(16)
-MAX_INDICES = 1 << 16  # The sort compares all pairs, which past this costs more than PyTorch's radix sort.
+MIN_INDICES = 3072  # Up to here PyTorch needs no sort, and only two launches.
+MAX_INDICES = 1 << 15  # The sort compares all pairs, which past this costs more than PyTorch's radix sort.
 RANK_ROWS = 16
 SUM_ROWS = 4
 SUM_WARPS = 4
@@ -110,6 +111,7 @@ def sum_by_index(plan: Builder, result: Tensor, grad: Tensor, indices: Tensor, p
     (rows, width), count, lanes = result.shape, indices.numel, plan.device.lanes
     require(2 * rows < INT32_LIMIT and count < INT32_LIMIT, "too many rows")
     plan.slower_if(count > MAX_INDICES, "many indices")
+    plan.slower_if(count <= MIN_INDICES, "few indices")
     keys, order = plan.empty((count,), torch.int32), plan.empty((count,), torch.int32)
     runs = plan.empty((rows + 1, 2), torch.int32)
     partials = plan.empty((count // SEGMENT.value, width), opmath(grad.dtype))

@@ -29,12 +29,13 @@ from tritops.engines.layout import ceil_div, channels_last, needs_wide, stride_a
 from tritops.runtime.builder import INT32_LIMIT, Builder, integer
 from tritops.runtime.errors import require
 from tritops.runtime.specs import VECTOR_BYTES, Tensor
-from tritops.runtime.variants import Const
+from tritops.runtime.variants import const
 
 WARPS = 4
-UNROLLED_LOADS = 32  # Loads that a thread has in flight; more would spill registers.
+UNROLLED_LOADS = 16  # Loads that a thread has in flight; more would spill registers.
 MAX_COVER = 32  # The windows that may share an element, each of which is an unrolled load in the backward kernels.
-SLAB_PER_THREAD = 96  # Elements zeroed between two barriers: small enough to be in cache still for the scatter.
+SCATTER_WARPS = 8
+SLAB_PER_THREAD = 64  # Elements zeroed before the barrier: all programs' slabs must still be in the L2 cache after it.
 
 
 class Axis(NamedTuple):
@@ -64,8 +65,8 @@ class Axis(NamedTuple):
 
     def arguments(self) -> tuple[Any, ...]:
         if self.size == self.count == 1 and not self.taps:
-            return Const(1), Const(1)
-        return (self.size, self.count, *map(Const, self[2:])) if self.taps else (self.size, self.count)
+            return const(1), const(1)
+        return (self.size, self.count, *map(const, self[2:])) if self.taps else (self.size, self.count)
 
 
 @triton.jit
@@ -214,7 +215,7 @@ def max_pool_scatter(
     BLOCK: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """A program owns the contiguous slab under `span` layers of windows. It zeroes it, then fills in what was chosen."""
+    """A program owns the contiguous slab under `span` layers of windows. It zeroes it, then adds what was chosen."""
     first = program(WIDE) * span
     last = tl.minimum(first + span, layers)
     begin, end = _layer_offset(first, axes, area), _layer_offset(last, axes, area)
@@ -242,8 +243,8 @@ def max_pool_scatter(
 def _walk(shape: Sequence[int], order: Sequence[int], vector: int) -> tuple[Any, ...]:
     """The numel, sizes and ranks of `_place`, for dimensions in `order` from outermost to innermost."""
     inner = list(reversed(order))
-    sizes = [Const(1) if shape[dim] == 1 else integer(shape[dim], vector if dim == 1 else 1) for dim in inner[:-1]]
-    return integer(math.prod(shape), vector), sizes, [Const(inner.index(dim)) for dim in range(5)]
+    sizes = [const(1) if shape[dim] == 1 else integer(shape[dim], vector if dim == 1 else 1) for dim in inner[:-1]]
+    return integer(math.prod(shape), vector), sizes, [const(inner.index(dim)) for dim in range(5)]
 
 
 def _strided(tensor: Tensor, vector: int) -> tuple[Any, ...]:
@@ -276,9 +277,9 @@ def maxima(plan: Builder, values: Tensor, indices: Tensor, source: Tensor, axes:
         *[_strided(tensor, vector) for tensor in (values, indices, source)],
         *_walk(values.shape, channels_last(5) if source.strides[1] == 1 else range(5), vector),
         [axis.arguments() for axis in axes],
-        [Const(step) if axis.longest == step else axis.longest for axis, step in zip(axes, unroll)],
-        [Const(axis.dilation) for axis in axes],
-        [Const(step) for step in unroll],
+        [const(step) if axis.longest == step else axis.longest for axis, step in zip(axes, unroll)],
+        [const(axis.dilation) for axis in axes],
+        [const(step) for step in unroll],
         warps=WARPS,
         BLOCK=block,
         WIDE=needs_wide(values, source),
@@ -290,8 +291,11 @@ def gradient(plan: Builder, result: Tensor, grad: Tensor, indices: Tensor, axes:
     _check(axes)
     require(math.prod(axis.cover for axis in axes) <= MAX_COVER, "windows overlap too much")
     threads, wide = plan.device.lanes * WARPS, needs_wide(result, grad, indices)
-    windows = [axis.arguments() for axis in axes], [Const(axis.cover) for axis in axes]
-    if not result.is_contiguous() or axes[0].dilation > 1:
+    windows = [axis.arguments() for axis in axes], [const(axis.cover) for axis in axes]
+    layers, slab = math.prod(grad.shape[:3]), plan.device.lanes * SCATTER_WARPS * SLAB_PER_THREAD
+    few = layers < plan.device.cores and result.numel > layers * slab
+    plan.slower_if(few and not axes[0].taps and result.numel > plan.device.cores * slab, "few planes")
+    if few or not result.is_contiguous() or axes[0].dilation > 1:
         vector = _vector(result)
         plan.launch(
             max_pool_gather,
@@ -306,9 +310,8 @@ def gradient(plan: Builder, result: Tensor, grad: Tensor, indices: Tensor, axes:
             WIDE=wide,
         )
         return
-    layers, vector = math.prod(grad.shape[:3]), VECTOR_BYTES // result.dtype.itemsize
-    span = max(1, min(threads * SLAB_PER_THREAD * layers // result.numel, layers // plan.device.cores))
-    plan.slower_if(layers < plan.device.cores and result.numel > layers * threads * SLAB_PER_THREAD * 4, "few planes")
+    threads, vector = plan.device.lanes * SCATTER_WARPS, VECTOR_BYTES // result.dtype.itemsize
+    span = max(1, min(slab * layers // result.numel, layers // plan.device.cores))
     plan.launch(
         max_pool_scatter,
         ceil_div(layers, span),
@@ -320,8 +323,8 @@ def gradient(plan: Builder, result: Tensor, grad: Tensor, indices: Tensor, axes:
         span,
         integer(axes[1].size * axes[2].size, vector),
         *windows,
-        warps=WARPS,
+        warps=SCATTER_WARPS,
         ZEROS=threads * vector,
-        BLOCK=threads * 2,
+        BLOCK=threads,
         WIDE=wide,
     )

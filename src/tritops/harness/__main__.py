@@ -51,6 +51,8 @@ SUITES: dict[str, Callable[[], Iterable[Row]]] = {
     "sweep": lambda: _calls(calls.sweep(), rounds=3),
     "lists": lists.ops,
     "lists-moving": lambda: lists.ops(moving=True),
+    "steps": lists.steps,
+    "steps-moving": lambda: lists.steps(moving=True),
     "models": models.steps,
     "losses": lambda: map(models.losses, models.WORKLOADS),
     "lists-device": lambda: lists.ops(timing.on_device),  # Last, because it attaches the profiler.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torchvision
 
+from tritops import optim
 from tritops.harness.timing import Row, Work, compare, wall
 
 
@@ -73,3 +74,28 @@ def ops(clock: Callable[[Work, int], float] = wall, moving: bool = False) -> Ite
             yield compare(
                 f"{name}, {label}", work, None, passes * state.nbytes, clock, rounds=5 if clock is wall else 1
             )
+
+
+def _whole_step(state: Parameters, ours: bool) -> Work:
+    """Unscale, clip to 1 and update. The scale stays 1, so that repeated unscaling leaves the gradients in range."""
+    scaler = (optim.GradScaler if ours else torch.amp.GradScaler)(init_scale=1.0, growth_interval=1 << 30)
+    scaler.scale(state.params[0].new_ones(()))
+    optimizer = optim.AdamW(state.params, max_grad_norm=1.0) if ours else torch.optim.AdamW(state.params, fused=True)
+
+    def step() -> None:
+        if not ours:
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(state.params, 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+
+    return state.stepping(step)
+
+
+def steps(moving: bool = False) -> Iterator[Row]:
+    for label, counts in sizes().items():
+        state = Parameters(counts, moving)
+        yield compare(f"tritops.optim, {label}", _whole_step(state, False), _whole_step(state, True), 8 * state.nbytes)
+        for name, fused in () if moving else (("AdamW()", None), ("AdamW(fused=True)", True)):
+            step = torch.optim.AdamW(state.params, fused=fused).step
+            yield compare(f"{name} under enable(), {label}", step, None, 7 * state.nbytes)

@@ -53,8 +53,8 @@ def adam_update(
         peak = larger(peak, square)
     else:
         peak = square
-    spread = divide(square_root(peak), square_root(corrections[1])) + eps
-    return param - divide(divide(lr, corrections[0]) * mean, spread), mean, square, peak
+    spread = square_root(peak) * libdevice.rsqrt(corrections[1]) + eps
+    return param - lr / corrections[0] * (mean / spread), mean, square, peak
 
 
 @triton.jit

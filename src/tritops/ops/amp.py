@@ -26,7 +26,7 @@ def raise_flag(targets: Tuple, x: Tile, mask: Mask) -> None:
     bad = ~is_finite(x)
     if mask is not None:
         bad &= mask
-    tl.store(targets[0], 1, tl.max(bad.to(tl.int32)) > 0)
+    tl.store(tl.broadcast_to(targets[0], x.shape), 1, bad)
 
 
 @triton.jit

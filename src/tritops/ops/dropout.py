@@ -41,6 +41,7 @@ def dropout(
 def native_dropout(plan: Builder, x: Tensor, p: Number, train: bool | None) -> tuple[Tensor, Tensor]:
     require(x.dtype in FLOATS and p.within(0, 1))
     require(train is not False and not p.equals(1), "nothing to draw")
+    plan.slower_if(not x.is_dense(), "gaps")
     result, kept = (plan.output(x.shape, dtype, strides_like(x)) for dtype in (x.dtype, torch.bool))
     source = x if x.is_dense() else pointwise.copy(plan, result, x)
     block, vector = plan.device.lanes * 4 * PER_THREAD, VECTOR_BYTES // x.dtype.itemsize

@@ -12,13 +12,12 @@ import triton.language as tl
 
 from tritops.engines import multi_tensor
 from tritops.engines.language import INFINITY, Mask, Pointer, Scalar, Tile, Tuple, kernel, larger, square_root, store
-from tritops.engines.pointwise import Operand, uniform
+from tritops.engines.pointwise import uniform
 from tritops.runtime.builder import Builder
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.registry import op
 from tritops.runtime.specs import Number, Tensor
-from tritops.runtime.variants import Const
 
 FOLD_PER_THREAD = 16  # The largest member's partials are folded by one program, so it takes them in long strides.
 
@@ -81,14 +80,6 @@ def foreach_norm_fold(
     )
 
 
-def partial_norms(plan: Builder, tensors: list[Tensor], order: str, dtype: torch.dtype, scale: Operand = 1.0) -> Tensor:
-    """For a list of one dtype, each chunk's sum of squares or magnitudes, or its maximum."""
-    partials = plan.empty((int(multi_tensor.first_chunks(plan, tensors)[-1]),), dtype)
-    sink = multi_tensor.Sink(keep_partial, (partials, Const(order)))
-    multi_tensor.apply(plan, uniform(norm_term, 2, dtype, order), [], [tensors, scale], sink)
-    return partials
-
-
 def fold_members(plan: Builder, norms: Tensor, partials: Tensor, first: np.ndarray, order: str) -> None:
     warps = 8 if np.diff(first).max() > 4 * plan.device.lanes * FOLD_PER_THREAD else 1
     block = plan.device.lanes * warps * FOLD_PER_THREAD
@@ -106,8 +97,11 @@ def _each(plan: Builder, tensors: Sequence[Tensor], order: str, dtype: torch.dty
         members = [tensors[index] for index in group]
         norms = plan.empty((len(group),), dtype or members[0].dtype)
         require(torch.promote_types(members[0].dtype, norms.dtype) is norms.dtype)
-        partials = partial_norms(plan, members, order, opmath(norms.dtype))
-        fold_members(plan, norms, partials, multi_tensor.first_chunks(plan, members), order)
+        first = multi_tensor.first_chunks(plan, members)
+        partials = plan.empty((int(first[-1]),), opmath(norms.dtype))
+        sink = multi_tensor.Sink(keep_partial, (partials, order))
+        multi_tensor.apply(plan, uniform(norm_term, 2, partials.dtype, order), [], [members, 1.0], sink)
+        fold_members(plan, norms, partials, first, order)
         results |= {index: plan.detach(norms.view((), (), position)) for position, index in enumerate(group)}
     return [results[index] for index in range(len(tensors))]
 

@@ -20,6 +20,7 @@ from tritops.runtime.errors import require
 from tritops.runtime.registry import op
 from tritops.runtime.specs import Number, Tensor, dense_strides
 
+GAPPED_FILL = 1 << 22  # Past the L2 cache, partly written sectors cost us more than they cost PyTorch.
 MAX_BATCHED_COPIES = 4  # Each is compiled into the kernel, so more would multiply its variants.
 
 
@@ -53,6 +54,7 @@ def to_copy(
 @op("fill_.Scalar", "fill_.Tensor", host_scalars=True)
 def fill_(plan: Builder, x: Tensor, value: Tensor | Number) -> Tensor:
     pointwise.check_overlap(x, [])
+    plan.slower_if(x.numel > GAPPED_FILL and not x.is_dense(), "gaps")
     if isinstance(value, Tensor):
         require(not value.shape)
         return pointwise.copy(plan, x, value)
@@ -62,6 +64,7 @@ def fill_(plan: Builder, x: Tensor, value: Tensor | Number) -> Tensor:
 
 @op("zero_")
 def zero_(plan: Builder, x: Tensor) -> Tensor:
+    plan.slower_if(x.numel > GAPPED_FILL and not x.is_dense(), "gaps")
     return pointwise.fill(plan, x, 0)
 
 

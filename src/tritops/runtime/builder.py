@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -27,32 +27,33 @@ from tritops.runtime.plan import (
 )
 from tritops.runtime.signature import Flags, float_bits
 from tritops.runtime.specs import VECTOR_BYTES, Number, Shape, Tensor, dense_strides
-from tritops.runtime.variants import Const, Word, variant_of
+from tritops.runtime.variants import Const, const, variant_of, word
 
 INT32_LIMIT = 2**31 - 2**24  # Leaves room for the masked lanes of a last tile, whose indices must not wrap.
 
-word = functools.cache(Word)
-_NUMBER_SLOTS = {torch.float32: (Word("fp32"), FLOAT32), torch.float64: (Word("fp64"), FLOAT64)}
-_INT64 = Word("i64")
+_INT64 = word("i64", 1)
+_NUMBER_SLOTS = {torch.float32: (word("fp32", 1), FLOAT32), torch.float64: (word("fp64", 1), FLOAT64)}
+_POINTER_TYPES = {dtype: "*" + name for dtype, name in TRITON_NAMES.items()}
 
 
-class Argument(NamedTuple):
-    """A run-time argument of a kernel, and the slot that fills it."""
+@dataclass(slots=True, eq=False)
+class Argument:
+    """A run-time argument of a kernel, or a tuple of arguments, with the slots that fill it."""
 
-    word: Word
-    slot: tuple[int, int, int]
+    word: Any
+    slots: Sequence[int]
 
 
 def integer(value: int, divisor: int = 1, wide: bool = False) -> Argument:
     """An integer argument. The compiler is told about `divisor` if it does divide the value."""
-    kind = "i64" if wide or abs(value) >= INT32_LIMIT else "i32"
+    kind = "i64" if wide or not -INT32_LIMIT < value < INT32_LIMIT else "i32"
     return Argument(word(kind, 1 if value % divisor else divisor), (CONSTANT, 0, value))
 
 
 def pointer(tensor: Tensor, vector: int = VECTOR_BYTES) -> Argument:
     """A tensor's address, with a hint that allows accesses of up to `vector` elements."""
     itemsize = tensor.dtype.itemsize
-    kind = word("*" + TRITON_NAMES[tensor.dtype], min(tensor.alignment, vector * itemsize))
+    kind = word(_POINTER_TYPES[tensor.dtype], min(tensor.alignment, vector * itemsize))
     return Argument(kind, (ADDRESS, tensor.register, tensor.offset * itemsize))
 
 
@@ -75,22 +76,34 @@ def _float32_bits(value: float) -> int:
     return ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value
 
 
-def _bind(value: Any, slots: list[int]) -> Any:
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return tuple([_bind(item, slots) for item in value])
-    if kind is Tensor:
-        value = pointer(value)
-    elif kind is int:
-        value = integer(value)
-    elif kind is not Argument:
-        return value if kind is Const else Const(value)
-    slots += value.slot
-    return value.word
+def bind(values: Iterable[Any]) -> Argument:
+    """A tuple of arguments, which can be kept and used again. Tensors, ints and Arguments are passed at run time,
+    tuples and lists nest, and all else is constant."""
+    slots: list[int] = []
+    return Argument(_bind(values, slots), slots)
+
+
+def constants(*values: Any) -> Argument:
+    return Argument(tuple(map(const, values)), ())
+
+
+def _bind(values: Iterable[Any], slots: list[int]) -> tuple[Any, ...]:
+    words = []
+    for value in values:
+        kind = type(value)
+        if kind is tuple or kind is list:
+            words.append(_bind(value, slots) if value else ())
+        elif kind is Argument or kind is Tensor or kind is int:
+            bound = value if kind is Argument else pointer(value) if kind is Tensor else integer(value)
+            slots += bound.slots
+            words.append(bound.word)
+        else:
+            words.append(value if kind is Const else const(value))
+    return tuple(words)
 
 
 class Builder:
-    """Collects allocations and launches. Nothing runs until the planner has returned, so it may hand back at any time."""
+    """Collects allocations and launches. Nothing runs until the planner returns, so it may hand back at any time."""
 
     def __init__(self, device: Device, flags: Flags, registers: int, outs: Sequence[Tensor], everything: bool) -> None:
         self.device = device
@@ -134,7 +147,7 @@ class Builder:
 
     def table(self, data: bytes = b"", arguments: Iterable[Argument] = ()) -> Argument:
         """A pointer to int64 words on the device. They are uploaded again only when they change."""
-        slots = [part for argument in arguments for part in argument.slot]
+        slots = [part for argument in arguments for part in argument.slots]
         self._tables.append(Table(data + bytes(-len(data) % 8), slots))
         return Argument(word("*i64", VECTOR_BYTES), (TABLE, len(self._tables) - 1, 0))
 
@@ -148,20 +161,17 @@ class Builder:
         self._bumps += [tensor.register for tensor in tensors]
 
     def launch(
-        self, kernel: Any, programs: int, *arguments: Any, warps: int = 4, stages: int = 1, **constants: Any
+        self, kernel: Any, programs: int, *arguments: Any, warps: int = 4, stages: int = 1, **named: Any
     ) -> None:
-        """Run `programs` programs. Tensors, ints and Arguments are passed at run time; tuples nest; the rest is constant.
-
-        The keyword constants are the kernel's last parameters, in order.
-        """
+        """Run `programs` programs. The arguments are as for `bind`, then come the named constants, in order."""
         if not programs:
             return
         require(programs <= self.device.max_programs, "too many programs")
         slots: list[int] = []
-        parameters = _bind(arguments, slots) + tuple(map(Const, constants.values()))
-        if list(constants) != kernel.arg_names[len(arguments) :]:
+        parameters = _bind(arguments, slots) + tuple(map(const, named.values()))
+        if list(named) != kernel.arg_names[len(arguments) :]:
             raise TypeError(f"{kernel.__name__} takes {kernel.arg_names}")
-        variant = variant_of(kernel, parameters, min(warps, self.device.max_warps), stages)
+        variant = variant_of(const(kernel), parameters, min(warps, self.device.max_warps), stages)
         self._launches.append(Launch(variant, programs, slots))
 
     def finish(self, counter: int, results: Sequence[Tensor | Sequence[Tensor] | None]) -> Plan:

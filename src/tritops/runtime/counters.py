@@ -2,13 +2,14 @@
 
 import collections
 import ctypes
+import functools
 import os
 import threading
 from dataclasses import dataclass, field
 
 _CAPACITY = 1 << 16  # Reasons are fixed phrases, so ops times reasons stays far below this.
 
-native_counts = (ctypes.c_int64 * _CAPACITY)()  # native.cpp adds to these atomically.
+native_counts = (ctypes.c_int64 * _CAPACITY)()  # native.cpp adds to these under its mutex.
 _python_counts: collections.Counter[int] = collections.Counter()
 _at_reset: dict[int, int] = {}
 _ids: dict[tuple[str, str | None], int] = {}
@@ -28,6 +29,7 @@ class OpStats:
         return sum(self.reasons.values())
 
 
+@functools.cache
 def counter_for(name: str, reason: str | None = None) -> int:
     with _lock:
         return _ids.setdefault((name, reason), len(_ids))

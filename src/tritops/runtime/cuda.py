@@ -53,13 +53,15 @@ def _primary_context(index: int) -> c_void_p:
 def _outside_capture(index: int) -> Iterator[None]:
     """Allow driver calls on a device that are no part of a graph that this thread may be capturing."""
     mode = c_int(_RELAXED_CAPTURE)
+    had_context = _create("cuCtxGetCurrent")
     _call("cuCtxPushCurrent_v2", _primary_context(index))
     _call("cuThreadExchangeStreamCaptureMode", byref(mode))
     try:
         yield
     finally:
         _call("cuThreadExchangeStreamCaptureMode", byref(mode))
-        _create("cuCtxPopCurrent_v2")
+        if had_context:  # Otherwise the thread keeps this one, as it would after any call of the CUDA runtime.
+            _create("cuCtxPopCurrent_v2")
 
 
 def verified_abi(variant: Variant, compiled: Any) -> Handle:

@@ -27,7 +27,6 @@ namespace {
 
 using Word = int64_t;
 using Words = std::vector<Word>;
-using Scratch = c10::SmallVector<Word, 96>;
 
 enum Tag : Word { NONE, TENSOR, NUMBER, EXACT, INTEGER, LIST, STRING, DEVICE, REFUSED };
 enum Refusal : Word { ACCEPTED = -1, BAD_ARGUMENT, BAD_DTYPE, NOT_PLAIN, DEVICES_DIFFER, OVERLAP };
@@ -42,7 +41,7 @@ struct Host {
   Status (*launch)(Word op, Word variant, Word device, Word programs, const Word* words, Word length, void* stream);
   Status (*keep)(Word op, Word device, const Word* words, Word length, Word* address);
   void (*interrupt)();
-  std::atomic<Word>* counts;
+  Word* counts;
   const double* landmarks;
   Word landmark_count, dtype_mask, cache_words, copies_per_table;
   int (*current_stream)(int device, void** stream);
@@ -70,8 +69,9 @@ Word bits_of(Float value) {
   return word;
 }
 
-template <class Vector>
-std::string_view bytes_of(const Vector& words) {
+size_t scatter(uint64_t address) { return address * 0x9E3779B97F4A7C15 >> 32; }
+
+std::string_view bytes_of(const Words& words) {
   return {reinterpret_cast<const char*>(words.data()), words.size() * sizeof(Word)};
 }
 
@@ -92,7 +92,7 @@ struct Launch { Word variant, programs, function, context, threads, shared_bytes
 struct Result { Word is_list; Words registers; };
 
 // Never written after its upload, and used on one stream only, so the allocator's stream order makes it safe to drop.
-struct TableCopy { void* stream; Scratch words; c10::DataPtr memory; };
+struct TableCopy { void* stream; Words words; c10::DataPtr memory; };
 struct Table { Words data, slots; std::vector<std::shared_ptr<TableCopy>> recent; };
 
 struct Plan {
@@ -114,43 +114,68 @@ struct Plan {
   }
 };
 
+using Original = std::shared_ptr<const c10::SafeKernelFunction>;
+
+// Made once for an overload on a device type, and never freed.
 struct Op {
-  Word id;
+  c10::OperatorHandle handle;
   Words roles;
-  std::optional<c10::SafeKernelFunction> original;  // PyTorch lacks a few kernels on the CPU.
+  std::atomic<Word> id;
+  Original original;  // Guarded by the mutex. Null for the few kernels that PyTorch lacks on the CPU.
 };
 
 using Plans = std::unordered_map<std::string_view, std::shared_ptr<Plan>>;
 
 struct State {
-  std::mutex mutex;
-  std::unordered_map<c10::OperatorHandle, std::shared_ptr<const Op>> ops[2];  // On the CPU, and on CUDA.
+  static constexpr size_t OPS = 1 << 14;
+  std::atomic<Op*> ops[2][OPS] = {};  // On the CPU and on CUDA: open-addressed tables that are read without the mutex.
   std::unordered_map<Word, std::unique_ptr<torch::Library>> registrations;
+  std::mutex mutex;
   Plans young, old;  // Plans that go unused for a whole generation are dropped, which bounds memory.
   Word weight = 0;
+
+  std::atomic<Op*>& entry(const c10::OperatorHandle& handle, bool cuda) {
+    for (size_t at = scatter(std::hash<c10::OperatorHandle>()(handle));; at++)
+      if (Op* op = ops[cuda][at % OPS]; !op || op->handle == handle) return ops[cuda][at % OPS];
+  }
 };
 State& state = *new State;
 
-std::shared_ptr<Plan> find_plan(const Scratch& signature) {
+std::shared_ptr<Plan> make_plan(const Words& signature) {
   std::shared_ptr<Plan> plan;
-  {
-    std::lock_guard lock(state.mutex);
-    if (auto hit = state.young.find(bytes_of(signature)); hit != state.young.end()) return hit->second;
-    if (auto hit = state.old.find(bytes_of(signature)); hit != state.old.end()) plan = hit->second;
-  }
-  if (!plan) {
+  Plans dropped;
+  std::unique_lock lock(state.mutex);
+  if (auto hit = state.old.find(bytes_of(signature)); hit != state.old.end()) {
+    plan = hit->second;
+  } else {
+    lock.unlock();
     check_python(host->plan(signature[0], signature.data() + 1, signature.size() - 1, &plan));
     TORCH_CHECK(plan, "tritops: planning was interrupted");
-    plan->signature.assign(signature.begin(), signature.end());
+    plan->signature = signature;
+    lock.lock();
   }
-  Plans dropped;
-  std::lock_guard lock(state.mutex);
   if (state.weight > host->cache_words) {
     dropped = std::exchange(state.old, std::exchange(state.young, {}));
     state.weight = 0;
   }
   state.weight += plan->weight + signature.size();
   return state.young.emplace(bytes_of(plan->signature), plan).first->second;
+}
+
+// A plan to replay, or else the kernel to hand the call back to. Either way the call is counted.
+std::pair<std::shared_ptr<Plan>, Original> look_up(const Op& op, const Words& signature) {
+  std::shared_ptr<Plan> made;
+  std::unique_lock lock(state.mutex);
+  auto hit = state.young.find(bytes_of(signature));
+  const auto& plan = hit != state.young.end() ? hit->second : made;
+  if (!plan) {
+    lock.unlock();
+    made = make_plan(signature);
+    lock.lock();
+  }
+  host->counts[plan->counter]++;
+  if (plan->served) return {plan, nullptr};
+  return {nullptr, op.original};
 }
 
 // ---- Signatures
@@ -174,29 +199,52 @@ bool is_plain(const Tensor& tensor) {
   return !tensor.numel() || tensor.storage().nbytes();
 }
 
-struct Operand { c10::TensorImpl* impl; Word address; bool written; };
+// A long list's tensors are cache misses, and each one's storage is another.
+void prefetch(c10::ArrayRef<c10::IValue> items, size_t i) {
+  if (i + 8 >= items.size() || !items[i + 8].isTensor() || !items[i + 4].isTensor()) return;
+  auto* far = reinterpret_cast<const char*>(items[i + 8].unsafeToTensorImpl());
+  for (size_t line = 0; line < sizeof(c10::TensorImpl); line += 64) __builtin_prefetch(far + line);
+  __builtin_prefetch(items[i + 4].unsafeToTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+}
+
+struct Operand {
+  c10::TensorImpl* impl;
+  Word address;
+  const void* storage;
+  bool written, shared = false;
+  Operand(c10::TensorImpl* impl, Word address, const void* storage = nullptr, bool written = true)
+      : impl(impl), address(address), storage(storage), written(written) {}
+};
+
 struct Number { Kind kind; Word integer; double real; };
 
 // One call, split into its signature and the registers that a plan reads.
 struct Call {
   c10::DeviceType device_type;
-  Word device = -1;
-  bool writes = false;
-  Scratch words;
-  c10::SmallVector<Operand, 12> tensors;
-  c10::SmallVector<Number, 8> numbers;
+  Word device;
+  bool writes;
+  Words words;
+  std::vector<Operand> tensors;
+  std::vector<Number> numbers;
+  std::vector<uint32_t> seen;
+  std::vector<std::array<Word, 3>> spans;
+  Words evaluated;
 
-  Call(const Op& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType type) : device_type(type) {
+  void encode(const Op& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType type) {
     auto& context = at::globalContext();
     Word flags = context.deterministicAlgorithms() | allows_tf32(context) << 1;
+    device_type = type, device = -1, writes = false;
+    tensors.clear(), numbers.clear();
     words = {op.id, flags | Word(c10::get_default_dtype_as_scalartype()) << 8, 0};
     Refusal refusal = ACCEPTED;
     for (size_t i = 0; i < arguments.size() && refusal == ACCEPTED; i++) refusal = add(arguments[i], op.roles[i]);
     if (refusal == ACCEPTED && writes) refusal = add_twins();
     if (refusal == ACCEPTED && device < 0) refusal = DEVICES_DIFFER;
     words[2] = device;
-    if (refusal != ACCEPTED) words = {op.id, 0, 0, REFUSED | refusal << 8};
+    if (refusal != ACCEPTED) words = {words[0], 0, 0, REFUSED | refusal << 8};
   }
+
+  void append(Word first, Word second) { words.push_back(first), words.push_back(second); }
 
   Refusal add(const c10::IValue& value, Word role) {
     if (value.isTensor() && value.toTensor().defined()) return add_tensor(value.toTensor(), role);
@@ -207,11 +255,14 @@ struct Call {
     } else if (value.isInt() || value.isBool()) {
       Word integer = value.isInt() ? value.toInt() : value.toBool();
       if (role & ROLE_NUMBER) add_number({value.isInt() ? KIND_INT : KIND_BOOL, integer, double(integer)}, role);
-      else words.append({INTEGER, integer});
+      else append(INTEGER, integer);
     } else if (value.isList()) {
-      words.push_back(LIST | Word(value.toListRef().size()) << 8);
-      for (const auto& item : value.toListRef())
-        if (Refusal refusal = add(item, role); refusal != ACCEPTED) return refusal;
+      auto items = value.toListRef();
+      words.push_back(LIST | Word(items.size()) << 8);
+      for (size_t i = 0; i < items.size(); i++) {
+        prefetch(items, i);
+        if (Refusal refusal = add(items[i], role); refusal != ACCEPTED) return refusal;
+      }
     } else if (value.isString()) {
       words.push_back(STRING | Word(value.toStringRef().size()) << 8);
       for (unsigned char byte : value.toStringRef()) words.push_back(byte);
@@ -233,14 +284,14 @@ struct Call {
 
   void add_number(Number number, Word role, Word host_dtype = -1) {
     if (role & ROLE_EXACT)
-      return words.append({EXACT | number.kind << 8, number.kind == KIND_FLOAT ? bits_of(number.real) : number.integer});
+      return append(EXACT | number.kind << 8, number.kind == KIND_FLOAT ? bits_of(number.real) : number.integer);
     Word index = std::lower_bound(host->landmarks, host->landmarks + host->landmark_count, number.real) - host->landmarks;
     Word place = std::isnan(number.real) ? 2 * host->landmark_count : 2 * index + (host->landmarks[index] == number.real);
     words.push_back(NUMBER | number.kind << 8 | place << 16 | (host_dtype + 1) << 24);
     numbers.push_back(number);
   }
 
-  Refusal add_tensor(const at::Tensor& tensor, Word role) {
+  [[gnu::flatten]] Refusal add_tensor(const at::Tensor& tensor, Word role) {
     auto* impl = tensor.unsafeGetTensorImpl();
     auto dtype = tensor.scalar_type();
     bool written = role & ROLE_WRITTEN, wrapped = impl->is_wrapped_number();
@@ -255,7 +306,7 @@ struct Call {
     if (!claim(tensor.device())) return DEVICES_DIFFER;
     Word address = Word(written ? impl->mutable_data() : impl->data());
     writes |= written;
-    tensors.push_back({impl, address, written});
+    tensors.emplace_back(impl, address, tensor.numel() ? impl->unsafe_storage().data() : nullptr, written);
     words.push_back(TENSOR | Word(dtype) << 8 | Word(address % 16 == 0) << 16 | tensor.dim() << 24);
     for (Word size : tensor.sizes()) words.push_back(size);
     for (Word stride : tensor.strides()) words.push_back(stride);
@@ -263,27 +314,24 @@ struct Call {
   }
 
   // Sorting a long list costs more than its launch, so only tensors that share a storage are sorted.
-  c10::SmallVector<bool, 12> shared_storages() const {
-    size_t mask = 31;
+  void mark_shared_storages() {
+    size_t mask = 15;
     while (mask < 2 * tensors.size()) mask = 2 * mask + 1;
-    c10::SmallVector<std::pair<const void*, size_t>, 32> seen(mask + 1);
-    c10::SmallVector<bool, 12> shared(tensors.size(), false);
+    seen.assign(mask + 1, 0);
     for (size_t i = 0; i < tensors.size(); i++) {
-      if (!tensors[i].impl->numel()) continue;
-      const void* storage = tensors[i].impl->unsafe_storage().data();
-      size_t at = (uint64_t(storage) * 0x9E3779B97F4A7C15 >> 32) & mask;
-      while (seen[at].first && seen[at].first != storage) at = (at + 1) & mask;
-      if (seen[at].first) shared[i] = shared[seen[at].second] = true;
-      else seen[at] = {storage, i};
+      if (!tensors[i].storage) continue;
+      size_t at = scatter(uint64_t(tensors[i].storage)) & mask;
+      while (seen[at] && tensors[seen[at] - 1].storage != tensors[i].storage) at = (at + 1) & mask;
+      if (seen[at]) tensors[i].shared = tensors[seen[at] - 1].shared = true;
+      else seen[at] = i + 1;
     }
-    return shared;
   }
 
   Refusal add_twins() {
-    c10::SmallVector<std::array<Word, 3>, 8> spans;
-    auto shared = shared_storages();
+    mark_shared_storages();
+    spans.clear();
     for (size_t i = 0; i < tensors.size(); i++) {
-      if (!shared[i]) continue;
+      if (!tensors[i].shared) continue;
       auto* impl = tensors[i].impl;
       Word extent = 1;
       for (Word d = 0; d < impl->dim(); d++) extent += (impl->sizes()[d] - 1) * impl->strides()[d];
@@ -299,7 +347,7 @@ struct Call {
       }
       if (last - first < 2 || !written) continue;
       if (spans[first][0] != spans[last - 1][0] || spans[first][1] != spans[last - 1][1]) return OVERLAP;
-      for (size_t i = first; i < last; i++) words.append({spans[i][2], spans[first][2]});
+      for (size_t i = first; i < last; i++) append(spans[i][2], spans[first][2]);
     }
     return ACCEPTED;
   }
@@ -307,26 +355,40 @@ struct Call {
 
 // ---- Replay
 
-// The driver launches in the thread's current context, which a new thread lacks and PyTorch switches lazily.
+// Calls are recycled, since fresh buffers for a long list would cost page faults every time. A nested call finds the
+// spare one taken, and makes its own.
+struct Lease {
+  static inline thread_local std::unique_ptr<Call> spare;
+  std::unique_ptr<Call>& home = spare;
+  std::unique_ptr<Call> call = home ? std::move(home) : std::make_unique<Call>();
+  ~Lease() { home = std::move(call); }
+};
+
+// The driver launches in the thread's current context, which PyTorch switches lazily. A thread that has none keeps the
+// one that it is given here, as it would after any call of the CUDA runtime.
 struct ContextGuard {
-  void* pushed = nullptr;
+  void* current = nullptr;
   explicit ContextGuard(void* context) {
-    void* current = nullptr;
     if (context) check_driver(host->cuCtxGetCurrent(&current));
-    if (current != context) check_driver(host->cuCtxPushCurrent(pushed = context));
+    if (current == context) current = nullptr;
+    else check_driver(host->cuCtxPushCurrent(context));
   }
   ~ContextGuard() {
-    if (pushed) host->cuCtxPopCurrent(&pushed);
+    if (current) host->cuCtxPopCurrent(&current);
   }
 };
+
+c10::Allocator* allocator_for(bool cuda) {
+  return cuda ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
+}
 
 struct Replay {
   Plan& plan;
   Call& call;
   bool cuda = call.device_type == c10::kCUDA;
   c10::DispatchKeySet keys{cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU};
-  c10::Allocator* allocator = cuda ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
   void* stream = nullptr;
+  int captured = 0;
   c10::SmallVector<at::Tensor, 6> owned;
   c10::SmallVector<std::shared_ptr<TableCopy>, 4> copies;  // Another thread may evict one before our launch is queued.
   c10::SmallVector<Word, 4> tables;
@@ -336,12 +398,15 @@ struct Replay {
     for (Word index : plan.bumps) call.tensors[index].impl->bump_version();
     c10::OptionalDeviceGuard device_guard;
     if (cuda) {
-      device_guard.reset_device(c10::Device(c10::kCUDA, call.device));
+      c10::Device device(c10::kCUDA, call.device);
+      if (c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice() != device) device_guard.reset_device(device);
       check_driver(host->current_stream(call.device, &stream));
     }
     for (const auto& allocation : plan.allocations) allocate(allocation);
     if (plan.launches.empty()) return;
     ContextGuard context_guard(reinterpret_cast<void*>(plan.launches[0].context));
+    if (cuda && stream && (plan.random || !plan.tables.empty()))  // The default stream is never captured.
+      check_driver(host->cuStreamIsCapturing(stream, &captured));
     if (plan.random) draw();
     for (auto& table : plan.tables) tables.push_back(place(table));
     for (const auto& launch : plan.launches) start(launch);
@@ -350,24 +415,18 @@ struct Replay {
   void allocate(const Allocation& wanted) {
     auto dtype = c10::ScalarType(wanted.dtype);
     if (wanted.base < 0) {
-      owned.push_back(at::detail::empty_strided_generic(wanted.shape, wanted.strides, allocator, keys, dtype));
+      owned.push_back(at::detail::empty_strided_generic(wanted.shape, wanted.strides, allocator_for(cuda), keys, dtype));
     } else {
       c10::Storage storage = call.tensors[wanted.base].impl->storage();
       owned.push_back(at::detail::make_tensor_base<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype)));
       owned.back().unsafeGetTensorImpl()->set_sizes_and_strides(wanted.shape, wanted.strides, wanted.offset);
     }
-    call.tensors.push_back({owned.back().unsafeGetTensorImpl(), Word(owned.back().const_data_ptr()), true});
-  }
-
-  bool capturing() const {
-    int status = 0;
-    if (cuda && stream) check_driver(host->cuStreamIsCapturing(stream, &status));  // The default stream never is.
-    return status;
+    call.tensors.emplace_back(owned.back().unsafeGetTensorImpl(), Word(owned.back().const_data_ptr()));
   }
 
   // Take one Philox offset from the generator, or have it draw a seed where the host cannot know its state.
   void draw() {
-    if (!cuda || capturing()) {
+    if (!cuda || captured) {
       allocate({Word(c10::kLong), -1, 0, {}, {}});
       random[2] = Word(owned.back().random_().const_data_ptr());
       return;
@@ -379,9 +438,9 @@ struct Replay {
     generator.set_offset(random[1] + 4);
   }
 
-  Scratch evaluate(const Words& slots) const {
-    Scratch words;
-    words.resize_for_overwrite(slots.size() / 3);
+  Words& evaluate(const Words& slots) const {
+    Words& words = call.evaluated;
+    words.resize(slots.size() / 3);
     for (size_t i = 0; i < words.size(); i++) {
       Word kind = slots[3 * i], index = slots[3 * i + 1], value = slots[3 * i + 2];
       if (kind == ADDRESS) words[i] = call.tensors[index].address + value;
@@ -401,8 +460,7 @@ struct Replay {
 
   // The device address of a table that holds this call's words.
   Word place(Table& table) {
-    Scratch words = evaluate(table.slots);
-    bool captured = capturing();
+    const Words& words = evaluate(table.slots);
     if (!captured) {
       std::lock_guard lock(state.mutex);
       for (auto copy = table.recent.begin(); copy != table.recent.end(); copy++) {
@@ -418,7 +476,7 @@ struct Replay {
       check_python(host->keep(call.words[0], call.device, content.data(), content.size(), &address));
       return address;
     }
-    auto copy = copies.emplace_back(new TableCopy{stream, std::move(words), upload(bytes_of(content))});
+    auto copy = copies.emplace_back(new TableCopy{stream, words, upload(bytes_of(content))});
     std::shared_ptr<TableCopy> evicted;
     std::lock_guard lock(state.mutex);
     table.recent.insert(table.recent.begin(), copy);
@@ -431,7 +489,7 @@ struct Replay {
 
   c10::DataPtr upload(std::string_view bytes) {
     constexpr size_t PIECE = 64 << 10;  // The driver queues this much pageable memory without waiting for the stream.
-    c10::DataPtr memory = allocator->allocate(bytes.size());
+    c10::DataPtr memory = allocator_for(cuda)->allocate(bytes.size());
     if (!cuda) std::memcpy(memory.get(), bytes.data(), bytes.size());
     for (size_t at = 0; cuda && at < bytes.size(); at += PIECE)
       check_driver(host->cuMemcpyHtoDAsync(Word(memory.get()) + at, &bytes[at], std::min(PIECE, bytes.size() - at), stream));
@@ -439,10 +497,10 @@ struct Replay {
   }
 
   void start(const Launch& launch) {
-    Scratch words = evaluate(launch.slots);
+    Words& words = evaluate(launch.slots);
     if (!launch.function)
       return check_python(host->launch(call.words[0], launch.variant, call.device, launch.programs, words.data(), words.size(), stream));
-    words.append(launch.scratch_pointers, 0);
+    words.resize(words.size() + launch.scratch_pointers);
     c10::SmallVector<void*, 96> pointers;
     for (Word& word : words) pointers.push_back(&word);  // A 32-bit parameter reads the low half.
     check_driver(host->cuLaunchKernel(reinterpret_cast<void*>(launch.function), launch.programs, 1, 1, launch.threads, 1, 1,
@@ -466,23 +524,21 @@ struct Replay {
 // It has no state of its own: the dispatcher swaps kernels while other threads run them.
 template <c10::DeviceType TYPE>
 void kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  std::shared_ptr<const Op> op;
-  {
-    std::lock_guard lock(state.mutex);
-    op = state.ops[TYPE == c10::kCUDA].at(handle);
-  }
-  Call call(*op, torch::jit::last(*stack, op->roles.size()), TYPE);
-  std::shared_ptr<Plan> plan = find_plan(call.words);
-  host->counts[plan->counter].fetch_add(1, std::memory_order_relaxed);
-  if (!plan->served) {
-    TORCH_CHECK_NOT_IMPLEMENTED(op->original, handle.operator_name(), " has no kernel for this call on ", TYPE);
-    return op->original->callBoxed(handle, keys, stack);
+  const Op& op = *state.entry(handle, TYPE == c10::kCUDA);
+  std::optional<Lease> lease(std::in_place);
+  Call& call = *lease->call;
+  call.encode(op, torch::jit::last(*stack, op.roles.size()), TYPE);
+  auto [plan, original] = look_up(op, call.words);
+  if (!plan) {
+    lease.reset();
+    TORCH_CHECK_NOT_IMPLEMENTED(original, handle.operator_name(), " has no kernel for this call on ", TYPE);
+    return original->callBoxed(handle, keys, stack);
   }
   Replay replay{*plan, call};
   replay.run();
   c10::SmallVector<c10::IValue, 4> results;
   for (const auto& wanted : plan->results) results.push_back(replay.result(wanted));
-  torch::jit::drop(*stack, op->roles.size());
+  torch::jit::drop(*stack, op.roles.size());
   for (auto& result : results) stack->push_back(std::move(result));
 }
 
@@ -509,12 +565,15 @@ void tritops_fail(const char* message) { python_error = message; }
 const char* tritops_install(Word id, const char* name, const char* overload, const Word* roles, Word count, bool cuda) try {
   auto key = cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
   auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-  std::optional<c10::SafeKernelFunction> original;
-  if (handle.hasComputedKernelForDispatchKey(key)) original.emplace(handle.getComputedKernelForDispatchKey(key));
-  auto op = std::make_shared<const Op>(Op{id, Words(roles, roles + count), std::move(original)});
+  Original original;
+  if (handle.hasComputedKernelForDispatchKey(key))
+    original = std::make_shared<c10::SafeKernelFunction>(handle.getComputedKernelForDispatchKey(key));
+  auto& entry = state.entry(handle, cuda);
+  if (!entry) entry = new Op{handle, Words(roles, roles + count)};
   {
     std::lock_guard lock(state.mutex);
-    state.ops[cuda][handle].swap(op);
+    entry.load()->id = id;
+    entry.load()->original.swap(original);
   }
   Silence silence;  // Overriding a kernel is the point, and PyTorch warns about it.
   c10::WarningUtils::WarningHandlerGuard guard(&silence);

@@ -37,7 +37,7 @@ class Target:
         device = self.platform.describe(index)
         builder = Builder(device, Flags.decode(signature[0]), len(decoded.tensors), outs, self.everything)
         results = op.planner(builder, *inputs)
-        returns = len(op.schema.returns)
+        returns = op.returns
         plan = builder.finish(counter_for(op.name), [results] if returns == 1 else results if returns else [])
         for launch in plan.launches:
             self.platform.prepare(launch.variant, index)

@@ -52,6 +52,10 @@ class Op:
         return sum(not argument.is_out for argument in self.schema.arguments)
 
     @functools.cached_property
+    def returns(self) -> int:
+        return len(self.schema.returns)
+
+    @functools.cached_property
     def roles(self) -> tuple[int, ...]:
         return tuple(
             int(
@@ -75,6 +79,23 @@ def register(schema: torch.FunctionSchema, planner: Planner, **traits: Any) -> N
 def leaves(name: str) -> list[torch.FunctionSchema]:
     """The overloads of an operator that may be overridden: replacing a composite would remove its gradient."""
     return [schema for schema in torch_private.schemas(name) if torch_private.is_leaf(schema)]
+
+
+_own = torch.library.Library("tritops", "DEF")
+
+
+def own_op(schema: str, fallback: Callable[..., Any], **traits: Any) -> Callable[[AnyPlanner], AnyPlanner]:
+    """Define `torch.ops.tritops.<name>`. `fallback` answers on a device with no backend, and takes the hand-backs."""
+    name = _own.define(schema)
+    _own.impl(name, fallback, "CompositeExplicitAutograd")
+    for key in ("Autograd", "ADInplaceOrView"):  # Their default handlers would walk every list again.
+        _own.impl(name, torch.library.fallthrough_kernel, key)
+
+    def decorate(planner: AnyPlanner) -> AnyPlanner:
+        register(torch_private.schemas(f"tritops::{name}")[0], planner, **traits)
+        return planner
+
+    return decorate
 
 
 def _inputs(schema: torch.FunctionSchema) -> list[tuple[str, str]]:

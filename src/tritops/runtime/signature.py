@@ -7,6 +7,7 @@ then the twins. An argument begins with a word whose low byte is a Tag; the byte
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -45,6 +46,7 @@ class Flags(NamedTuple):
     default_dtype: torch.dtype
 
     @staticmethod
+    @functools.cache
     def decode(word: int) -> Flags:
         if word >> 8 not in BY_CODE:
             raise HandBack("unsupported dtype")

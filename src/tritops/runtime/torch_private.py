@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.amp.grad_scaler import OptState
 
 _C: Any = torch._C
 
@@ -88,3 +89,23 @@ def with_numbers_as_tensors(call: Callable[[], Any]) -> Any:
         return _relayed.result
     finally:
         _relayed.call = _relayed.result = None
+
+
+def pending_scale(scaler: Any, optimizer: torch.optim.Optimizer) -> torch.Tensor | None:
+    """A GradScaler's scale, unless it has already unscaled or stepped this optimizer since its last update."""
+    scale, _ = scaler._check_scale_growth_tracker("step")
+    return scale if scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY else None
+
+
+def record_step(scaler: Any, optimizer: torch.optim.Optimizer, found_inf: torch.Tensor) -> None:
+    """Tell a GradScaler's next `update` that an optimizer has stepped, and whether it overflowed."""
+    state = {"stage": OptState.STEPPED, "found_inf_per_device": {found_inf.device: found_inf}}
+    scaler._per_optimizer_states[id(optimizer)].update(state)
+
+
+def find_overflow(scaler: Any, optimizer: torch.optim.Optimizer) -> torch.Tensor:
+    """Non-zero if a gradient is not finite, checking them unless `unscale_` has."""
+    if pending_scale(scaler, optimizer) is not None:
+        scaler._check_inf_per_device(optimizer)
+    first, *rest = scaler._found_inf_per_device(optimizer).values()
+    return sum((found.to(first.device) for found in rest), first)

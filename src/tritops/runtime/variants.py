@@ -7,20 +7,33 @@ import itertools
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 
-class Const(NamedTuple):
-    """A compile-time constant. As a tuple it hashes fast; test for it before testing for `tuple`."""
+# Both kinds of leaf are interned and hash by identity, which makes finding a variant a matter of comparing pointers.
+@dataclass(frozen=True, eq=False, slots=True)
+class Const:
+    """A compile-time constant."""
 
     value: Any
 
 
-class Word(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Word:
     """A run-time argument, by its Triton type. The compiler may assume that `divisor` divides its value."""
 
     type: str
-    divisor: int = 1
+    divisor: int
+
+
+word = functools.cache(Word)
+_constants: dict[Any, Const] = {}
+
+
+def const(value: Any) -> Const:
+    kind = type(value)
+    key = (kind, value) if kind is int or kind is str or kind is float else id(value)
+    return _constants.get(key) or _constants.setdefault(key, Const(value))
 
 
 _FORMATS = {"i32": "i4x", "i64": "q", "fp32": "f4x", "fp64": "d"}
@@ -70,7 +83,7 @@ _ids = itertools.count()
 
 
 @functools.cache
-def variant_of(kernel: Any, parameters: tuple[Any, ...], warps: int, stages: int) -> Variant:
-    variant = Variant(next(_ids), kernel, parameters, warps, stages)
+def variant_of(kernel: Const, parameters: tuple[Any, ...], warps: int, stages: int) -> Variant:
+    variant = Variant(next(_ids), kernel.value, parameters, warps, stages)
     VARIANTS[variant.id] = variant
     return variant

@@ -1,0 +1,79 @@
+"""Stands in for `amp_C`, `apex.multi_tensor_apply` and the FusedAdam and FusedSGD of `apex.optimizers`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tritops.compat import optimizers
+from tritops.compat.multi_tensor import (
+    multi_tensor_adam,
+    multi_tensor_adam_capturable,
+    multi_tensor_adam_capturable_master,
+    multi_tensor_adam_param_remainder,
+    multi_tensor_l2norm,
+    multi_tensor_scale,
+    multi_tensor_scale_tensor,
+    multi_tensor_sgd,
+    multi_tensor_unscale_l2norm,
+)
+from tritops.compat.optimizers import FusedSGD
+
+__all__ = [
+    "FusedAdam",
+    "FusedSGD",
+    "MultiTensorApply",
+    "multi_tensor_adam",
+    "multi_tensor_adam_capturable",
+    "multi_tensor_adam_capturable_master",
+    "multi_tensor_adam_param_remainder",
+    "multi_tensor_applier",
+    "multi_tensor_l2norm",
+    "multi_tensor_scale",
+    "multi_tensor_scale_tensor",
+    "multi_tensor_sgd",
+    "multi_tensor_unscale_l2norm",
+]
+
+
+class MultiTensorApply:
+    available = True
+
+    def __init__(self, chunk_size: int) -> None:
+        self.chunk_size = chunk_size
+
+    def __call__(self, op: Callable[..., Any], noop_flag_buffer: torch.Tensor, tensor_lists: Any, *args: Any) -> Any:
+        return op(self.chunk_size, noop_flag_buffer, tensor_lists, *args)
+
+
+multi_tensor_applier = MultiTensorApply(65536)
+
+
+class FusedAdam(optimizers.Adam):
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+    ) -> None:
+        if master_weights and not capturable:
+            raise RuntimeError("master_weights needs capturable=True")
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+        }
+        super().__init__(params, defaults, amsgrad, adam_w_mode, capturable, master_weights)
+        self.set_grad_none = set_grad_none

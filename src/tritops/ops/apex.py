@@ -1,0 +1,210 @@
+"""The multi-tensor kernels of Apex and TransformerEngine, with their flags. Arithmetic is fp32.
+
+`tritops.compat` gives them their public names.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NoReturn
+
+import torch
+import triton
+import triton.language as tl
+
+from tritops.engines import multi_tensor, pointwise
+from tritops.engines.language import Mask, Scalar, Tile, Tuple, is_finite
+from tritops.engines.pointwise import Maths, uniform
+from tritops.ops import list_norms
+from tritops.ops.adam import adam_update, bias_correction
+from tritops.ops.amp import is_single, raise_flag, unscale
+from tritops.ops.sgd import sgd_direction
+from tritops.runtime.builder import Builder, number, pointer
+from tritops.runtime.dtypes import HALVES
+from tritops.runtime.errors import require
+from tritops.runtime.registry import own_op
+from tritops.runtime.specs import Number, Tensor
+
+DTYPES = HALVES | {torch.float32}
+
+
+def _refuse(flag: torch.Tensor, *arguments: Any) -> NoReturn:
+    """PyTorch has no such kernels to hand back to, so say why ours did not take the call."""
+    lists = [value for value in arguments if isinstance(value, list) and value]
+    tensors = [flag, *(tensor for tensors in lists for tensor in tensors)]
+    tensors += [value for value in arguments if isinstance(value, torch.Tensor)]
+    if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
+        raise ValueError(f"the tensors and noop_flag must be on one device, not on {sorted(devices)}")
+    if flag.dtype is not torch.int32 or flag.numel() != 1:
+        raise ValueError(f"noop_flag must be one int32, not {flag.numel()} of {flag.dtype}")
+    if odd := {str(x.dtype) for tensors in lists for x in tensors if x.dtype not in DTYPES | {torch.int16}}:
+        raise ValueError(f"the lists must hold float32, float16 or bfloat16, not {sorted(odd)}")
+    raise RuntimeError(
+        f"tritops cannot run this multi-tensor op on {flag.device}: either the device has no backend, or a list has "
+        "the wrong dtype for its place, or the tensors are not plain and dense, or they overlap"
+    )
+
+
+def _groups(flag: Tensor, *lists: list[Tensor], integers: list[Tensor] | None = None) -> list[list[list[Tensor]]]:
+    """The lists, split so that each has one dtype. Contiguous members need only agree in size, not in shape."""
+    used = list(filter(None, lists))
+    multi_tensor.check_lists(*used)
+    require(is_single(flag, torch.int32) and all(x.dtype in DTYPES for xs in used if xs is not integers for x in xs))
+    members = [
+        [x.view((x.numel,)) for x in member] if all(x.is_contiguous() for x in member) else member
+        for member in zip(*used)
+    ]
+    split = []
+    for group in multi_tensor.group_by_dtype(*used):
+        columns = iter(zip(*[members[index] for index in group]))
+        split.append([list(next(columns)) if tensors else [] for tensors in lists])
+    return split
+
+
+@own_op(
+    "apex_scale_(Tensor(a!) flag, Tensor[] sources, Tensor(b!)[] targets, Tensor? factor_tensor, float factor) -> ()",
+    _refuse,
+    twins=True,
+)
+def plan_scale(
+    plan: Builder, flag: Tensor, sources: list[Tensor], targets: list[Tensor], tensor: Tensor | None, factor: Number
+) -> None:
+    require(flag.twin is None and (tensor is None or (tensor.numel == 1 and tensor.twin is None)))
+    for source, target in _groups(flag, sources, targets):
+        require(all(a.twin is None or a.twin != b.twin or a.strides == b.strides for a, b in zip(source, target)))
+        sink = multi_tensor.Sink(raise_flag, (flag,))
+        multi_tensor.apply(plan, uniform(unscale, 2, torch.float32), [target], [source, tensor or factor], sink)
+
+
+@triton.jit
+def _keep_and_flag(targets: Tuple, terms: Tile, mask: Mask) -> None:
+    energy = list_norms.fold(terms, mask, "2")
+    tl.store(targets[0] + tl.program_id(0), energy)
+    tl.store(targets[1], 1, ~is_finite(energy))
+
+
+@own_op("apex_l2norm(Tensor(a!) flag, Tensor[] tensors, Tensor? factor, bool each) -> (Tensor, Tensor)", _refuse)
+def plan_l2norm(
+    plan: Builder, flag: Tensor, tensors: list[Tensor], factor: Tensor | None, each: bool
+) -> tuple[Tensor, Tensor]:
+    require(_groups(flag, tensors) and (factor is None or factor.numel == 1))
+    first = multi_tensor.first_chunks(plan, tensors)
+    partials, done = plan.empty((int(first[-1]),), torch.float32), 0
+    for _, run in itertools.groupby(
+        tensors, lambda tensor: tensor.dtype
+    ):  # Runs keep the partials in the list's order.
+        members = list(run)
+        sink = multi_tensor.Sink(_keep_and_flag, (pointer(partials.narrow(0, int(first[done]), 1), 1), flag))
+        multi_tensor.apply(
+            plan, uniform(list_norms.norm_term, 2, torch.float32, "2"), [], [members, factor or 1.0], sink
+        )
+        done += len(members)
+    total, norms = plan.empty((1,), torch.float32), plan.empty((len(tensors) * each,), torch.float32)
+    list_norms.fold_members(plan, total, partials, first[[0, -1]], "2")
+    list_norms.fold_members(plan, norms, partials, first, "2")
+    return total, norms
+
+
+@triton.jit
+def apex_adam(
+    remainder: Tile,
+    weight: Tile,
+    grad: Tile,
+    mean: Tile,
+    square: Tile,
+    step: Scalar,
+    factor: Scalar,
+    lr: Scalar,
+    rate1: Scalar,
+    rate2: Scalar,
+    decay: Scalar,
+    eps: Scalar,
+    DECAY: tl.constexpr,
+    CORRECTED: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> Tuple:
+    """With SPLIT, the fp32 weight is a bf16 parameter, rounded to nearest, plus a signed remainder in its low bits."""
+    if SPLIT:
+        weight = (weight.to(tl.int32, bitcast=True) + remainder).to(tl.float32, bitcast=True)
+    corrections = tl.full((), 1, tl.float32), tl.full((), 1, tl.float32)
+    if CORRECTED:
+        corrections = bias_correction(rate1, step), bias_correction(rate2, step)
+    grad *= factor
+    weight, mean, square, _ = adam_update(
+        weight, grad, mean, square, square, corrections, lr, rate1, rate2, decay, eps, DECAY, False
+    )
+    param = weight
+    if SPLIT:
+        bits = weight.to(tl.int32, bitcast=True)
+        remainder = bits << 16 >> 16
+        param = tl.where(weight == weight, (bits - remainder).to(tl.float32, bitcast=True), weight)
+    return param, weight, remainder, mean, square, grad
+
+
+@own_op(
+    "apex_adam_(Tensor flag, Tensor(a!)[] grads, Tensor(b!)[] params, Tensor(c!)[] means, Tensor(d!)[] squares, "
+    "Tensor(e!)[] masters, Tensor(f!)[] remainders, Tensor? lr_tensor, Tensor? step_tensor, Tensor? factor, float lr, "
+    "float step, float beta1, float beta2, float eps, float decay, bool decoupled, bool corrected) -> ()",
+    _refuse,
+)
+def plan_adam(plan: Builder, flag: Tensor, *arguments: Any) -> None:
+    """With a `factor` it is the capturable form, which writes the unscaled gradients back and obeys the flag."""
+    lists, (lr_tensor, step_tensor, factor) = arguments[:6], arguments[6:9]
+    lr, step, beta1, beta2, eps, decay, decoupled, corrected = arguments[9:]
+    require(all(x is None or x.numel == 1 for x in (lr_tensor, step_tensor, factor)))
+    rates = [number(beta, torch.float32, complement=True) for beta in (beta1, beta2)]
+    scalars = [step_tensor or step, factor or 1.0, lr_tensor or lr, *rates, decay, eps]
+    types = (torch.int32,) + (torch.float32,) * 11
+    for grads, params, means, squares, masters, remainders in _groups(flag, *lists, integers=lists[5]):
+        require(not remainders or (params[0].dtype, remainders[0].dtype) == (torch.bfloat16, torch.int16))
+        options = None if decay.equals(0) else "decoupled" if decoupled else "l2", corrected, bool(remainders)
+        multi_tensor.apply(
+            plan,
+            Maths(apex_adam, types, types, options),
+            [params, masters or None, remainders or None, means, squares, grads if factor else None],
+            [remainders or 0, masters or params, grads, means, squares, *scalars],
+            skip=flag if factor else None,
+        )
+
+
+@triton.jit
+def apex_sgd(
+    param: Tile,
+    grad: Tile,
+    velocity: Tile,
+    factor: Scalar,
+    lr: Scalar,
+    momentum: Scalar,
+    intake: Scalar,
+    decay: Scalar,
+    is_first: Scalar,
+    DECAY: tl.constexpr,
+    MOMENTUM: tl.constexpr,
+    NESTEROV: tl.constexpr,
+) -> Tuple:
+    grad *= factor
+    if DECAY == "before":
+        grad += decay * param
+    if MOMENTUM:
+        grad, velocity = sgd_direction(grad, velocity, is_first != 0, momentum, intake, NESTEROV)
+    if DECAY == "after":
+        grad += decay * param
+    param -= lr * grad
+    return param, param, velocity
+
+
+@own_op(
+    "apex_sgd_(Tensor flag, Tensor[] grads, Tensor(a!)[] params, Tensor(b!)[] velocities, Tensor(c!)[] copies, float decay, "
+    "float momentum, float dampening, float lr, bool nesterov, bool is_first, bool decay_after, float factor) -> ()",
+    _refuse,
+)
+def plan_sgd(plan: Builder, flag: Tensor, *arguments: Any) -> None:
+    decay, momentum, dampening, lr, nesterov, is_first, decay_after, factor = arguments[4:]
+    groups, skip = _groups(flag, *arguments[:4]), plan.empty(flag.shape, torch.bool)
+    pointwise.copy(plan, skip, flag)  # Any value but zero skips this op, where the engine skips for 1 alone.
+    options = None if decay.equals(0) else "after" if decay_after else "before", not momentum.equals(0), nesterov
+    scalars = [factor, lr, momentum, number(dampening, torch.float32, complement=True), decay, float(is_first)]
+    for grads, params, velocities, copies in groups:
+        outputs = [params, copies or None, velocities if options[1] else None]
+        maths = uniform(apex_sgd, 9, torch.float32, *options)
+        multi_tensor.apply(plan, maths, outputs, [params, grads, velocities, *scalars], skip=skip)

@@ -1,0 +1,113 @@
+"""The ops of step.py in PyTorch's own, for devices that have no backend. These too never wait for the device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritops.runtime.dtypes import opmath
+
+CLIP_EPS = 1e-6  # As in `torch.nn.utils.clip_grad_norm_`.
+
+
+def measure(grads: Sequence[Tensor], scale: Tensor | None) -> Tensor:
+    rows = []
+    for grad in grads:
+        unscaled = grad.to(opmath(grad.dtype)) / (1 if scale is None else scale.reshape(()))
+        rows.append(torch.stack([unscaled.square().sum(), (~grad.isfinite()).any()]))
+    return torch.stack(rows).sum(0)
+
+
+def _begin(
+    like: Tensor,
+    measured: Tensor | None,
+    scale: Tensor | None,
+    found_inf: Tensor | None,
+    check: bool,
+    max_norm: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    one = like.new_ones((), dtype=torch.float32)
+    norm, skipped = one.new_empty(0), one == 0 if found_inf is None else found_inf.reshape(()) != 0
+    factor = one if scale is None else 1 / scale.reshape(())
+    if measured is not None:
+        norm, skipped = measured[0].sqrt(), skipped | ((measured[1] != 0) & check)
+        if max_norm is not None:
+            factor = factor * (max_norm / (norm + CLIP_EPS)).clamp(max=1)
+    return norm, skipped, factor
+
+
+def clip(grads: Sequence[Tensor], measured: Tensor, max_norm: float) -> Tensor:
+    norm, _, factor = _begin(measured, measured, None, None, False, max_norm)
+    for grad in grads:
+        grad.mul_(factor)
+    return norm
+
+
+def _round_at_random(x: Tensor, step: Tensor, shift: int) -> Tensor:
+    low = (1 << 32) - 1
+    bits = (torch.arange(x.numel(), device=x.device) * 0x9E3779B1 + step.long() * 0x7FEB352D) & low
+    bits = ((bits ^ bits >> 16) * 0x85EBCA6B) & low
+    bits = ((bits ^ bits >> 13) * 0xC2B2AE35) & low
+    noise = ((bits ^ bits >> 16) >> shift & 0xFFFF).int().view(x.shape)
+    return torch.where(x.isnan(), x, ((x.float().view(torch.int32) + noise) >> 16 << 16).view(torch.float32))
+
+
+def _update(
+    rule: Callable[..., Sequence[Tensor]], lists: Sequence[Sequence[Tensor]], begin: Sequence[Any], stochastic: bool
+) -> tuple[Tensor, Tensor]:
+    """`rule(step, weight, grad, *moments)` gives the new weight and moments."""
+    params, grads, masters, steps, *moments = lists
+    moments = [tensors for tensors in moments if tensors]
+    for param, *others in zip(params, grads, *moments, strict=True):
+        if any(other.shape != param.shape for other in others):
+            raise ValueError(f"a parameter of shape {tuple(param.shape)} has a gradient or state of another shape")
+    norm, skipped, factor = _begin(params[0], *begin)
+    for param, grad, weight, step, *state in zip(params, grads, masters or params, steps, *moments):
+        dtype = opmath(param.dtype)
+        step.add_(~skipped)
+        new_weight, *new_state = rule(
+            step, weight.to(dtype), grad.to(dtype) * factor.to(dtype), *(x.to(dtype) for x in state)
+        )
+        if stochastic:
+            new_state = [_round_at_random(x, step, 16 * (index > 0)) for index, x in enumerate(new_state)]
+        for old, new in zip((weight, *state), (new_weight, *new_state)):
+            old.copy_(torch.where(skipped, old, new))
+        if masters:
+            param.copy_(torch.where(skipped, param, weight))
+    torch.autograd.graph.increment_version(params)
+    return norm, skipped
+
+
+def adam(*arguments: Any) -> tuple[Tensor, Tensor]:
+    lr_tensor, lr, beta1, beta2, decay, eps, decoupled, maximize, stochastic = arguments[12:]
+    lr = lr if lr_tensor is None else lr_tensor.reshape(())
+
+    def rule(step: Tensor, weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, *peak: Tensor) -> list[Tensor]:
+        grad = -grad if maximize else grad
+        if decay:
+            weight, grad = (weight * (1 - lr * decay), grad) if decoupled else (weight, grad + decay * weight)
+        state = [mean.lerp(grad, 1 - beta1), beta2 * square + (1 - beta2) * grad * grad]
+        state += [torch.maximum(old, state[1]) for old in peak]
+        first, second = (-torch.expm1(step.to(grad.dtype) * math.log(beta or 1e-300)) for beta in (beta1, beta2))
+        return [weight - lr / first * state[0] / ((state[-1] / second).sqrt() + eps), *state]
+
+    return _update(rule, arguments[:7], arguments[7:12], stochastic)
+
+
+def sgd(*arguments: Any) -> tuple[Tensor, Tensor]:
+    lr_tensor, lr, momentum, dampening, decay, nesterov, maximize, stochastic = arguments[10:]
+    lr = lr if lr_tensor is None else lr_tensor.reshape(())
+
+    def rule(step: Tensor, weight: Tensor, grad: Tensor, *velocity: Tensor) -> list[Tensor]:
+        grad = -grad if maximize else grad
+        grad = grad + decay * weight if decay else grad
+        state = [torch.where(step == 1, grad, momentum * old + (1 - dampening) * grad) for old in velocity]
+        if state:
+            grad = grad + momentum * state[0] if nesterov else state[0]
+        return [weight - lr * grad, *state]
+
+    return _update(rule, arguments[:5], arguments[5:10], stochastic)

@@ -1,0 +1,51 @@
+"""Adam, AdamW and SGD.
+
+Each takes the arguments of its torch.optim namesake, and three more by keyword:
+
+    max_grad_norm: Clip the gradients of all groups together to this 2-norm, as `clip_grad_norm_` would.
+    master_weights: Keep fp32 weights, and by default fp32 moments, for fp16 and bf16 parameters.
+    moment_dtype: torch.float32, or torch.bfloat16 with stochastic rounding. By default that of the weights.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritops.optim.base import Fused, Group
+
+
+class _FusedAdam(Fused):
+    _required = ("lr", "betas", "eps", "weight_decay")
+
+    def _moment_keys(self, group: Group) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group.get("amsgrad") else 2]
+
+    def _update(self, ops: Any, group: Group, lists: list[list[Tensor]], begin: list[Any]) -> tuple[Tensor, Tensor]:
+        numbers = *map(float, group["betas"]), group["weight_decay"], group["eps"]
+        options = group["decoupled_weight_decay"], group["maximize"], self.moment_dtype is torch.bfloat16
+        return ops.optim_adam_.default(*[*lists, []][:7], *begin, *numbers, *options)
+
+
+class Adam(_FusedAdam, torch.optim.Adam):  # type: ignore[misc]
+    """`torch.optim.Adam` with `max_grad_norm`, `master_weights` and `moment_dtype`."""
+
+
+class AdamW(_FusedAdam, torch.optim.AdamW):  # type: ignore[misc]
+    """`torch.optim.AdamW` with `max_grad_norm`, `master_weights` and `moment_dtype`."""
+
+
+class SGD(Fused, torch.optim.SGD):  # type: ignore[misc]
+    """`torch.optim.SGD` with `max_grad_norm`, `master_weights` and `moment_dtype`."""
+
+    _required = ("lr", "momentum", "dampening", "weight_decay")
+
+    def _moment_keys(self, group: Group) -> tuple[str, ...]:
+        return ("momentum_buffer",) if group["momentum"] else ()
+
+    def _update(self, ops: Any, group: Group, lists: list[list[Tensor]], begin: list[Any]) -> tuple[Tensor, Tensor]:
+        numbers = group["momentum"], group["dampening"], float(group["weight_decay"])
+        options = group["nesterov"], group["maximize"], self.moment_dtype is torch.bfloat16
+        return ops.optim_sgd_.default(*[*lists, []][:5], *begin, *numbers, *options)

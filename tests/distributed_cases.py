@@ -1,0 +1,112 @@
+"""Run on each rank by test_distributed.py. Every case compares with the same training in one process."""
+
+import copy
+import sys
+from math import inf
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import tritops
+from tritops import optim
+
+DEVICE, RANK, WORLD, STORE = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def reference_step(optimizer, params):
+    norm = nn.utils.clip_grad_norm_(params, 0.5)
+    optimizer.step()
+    optimizer.zero_grad()
+    return norm
+
+
+def train_wrapped(wrap):
+    """The last layer has one row, so its shard is empty on the second rank, and the first one's are uneven."""
+    torch.manual_seed(0)
+    single = nn.Sequential(nn.Linear(7, 5), nn.Tanh(), nn.Linear(5, 1)).to(DEVICE)
+    model = wrap(copy.deepcopy(single))
+    stock, ours = torch.optim.AdamW(single.parameters(), 0.1), optim.AdamW(model.parameters(), 0.1, max_grad_norm=0.5)
+    scaler = optim.GradScaler(DEVICE, 4.0)
+    for batch in torch.randn(3, WORLD, 4, 7, device=DEVICE):
+        single(batch).square().mean().backward()
+        scaler.scale(model(batch[RANK]).square().mean()).backward()
+        scaler.step(ours), scaler.update(), ours.zero_grad()
+        torch.testing.assert_close(ours.grad_norm, reference_step(stock, list(single.parameters())))
+    torch.testing.assert_close(list(map(whole, model.parameters())), list(single.parameters()))
+
+
+def mixed_placements(mesh):
+    """Replicated, sharded and plain parameters, a gradient in partial sums, and an overflow on the last rank alone."""
+    torch.manual_seed(0)
+    singles, grads = ([torch.randn(3, 2, device=DEVICE) for _ in range(4)] for _ in range(2))
+    layouts = [Replicate(), Shard(0)], [Shard(1), Replicate()], [Replicate(), Replicate()]
+    params = [*(distribute_tensor(x.clone(), mesh, layout) for x, layout in zip(singles, layouts)), singles[3].clone()]
+    ours, scaler = optim.Adam(params, 0.1, max_grad_norm=0.5), optim.GradScaler(DEVICE, 1.0, backoff_factor=0.999999999)
+    scaler.scale(grads[0])
+    for overflows in (True, False):
+        for param, grad, layout in zip(params, grads, layouts[:2]):
+            param.grad = distribute_tensor(grad.clone(), mesh, layout)
+        params[2].grad = DTensor.from_local(grads[2] / WORLD, mesh, [Replicate(), Partial()])
+        params[3].grad = grads[3].clone()
+        if overflows and RANK == WORLD - 1:
+            params[0].grad.to_local()[0] = inf
+        scaler.step(ours), scaler.update()
+        assert ours.step_skipped == overflows
+    for single, grad in zip(singles, grads):
+        single.grad = grad
+    torch.testing.assert_close(ours.grad_norm, reference_step(torch.optim.Adam(singles, 0.1), singles))
+    torch.testing.assert_close(list(map(whole, params)), singles)
+
+
+def sharded_state(mesh, kind, **options):
+    param = distribute_tensor(torch.ones(4, 2, device=DEVICE), mesh, [Shard(0)])
+    param.grad, optimizer = torch.ones_like(param), kind([param], 0.1, **options)
+    optimizer.step()
+    torch.testing.assert_close(param.full_tensor(), torch.full((4, 2), 0.9, device=DEVICE))
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    optimizer.step()
+    torch.testing.assert_close(param.full_tensor(), torch.full((4, 2), 0.8, device=DEVICE))
+    assert optimizer.state[param]["exp_avg"].to_local().shape == (4 // WORLD, 2)
+
+
+def stock_optimizer_on_bucket_views():
+    results = []
+    for switch in (tritops.enabled([]), tritops.enabled()):
+        torch.manual_seed(0)
+        model = nn.parallel.DistributedDataParallel(nn.Linear(7, 3).to(DEVICE), gradient_as_bucket_view=True)
+        optimizer = torch.optim.Adam(model.parameters(), 0.1, fused=True)
+        with switch:
+            for batch in torch.randn(3, WORLD, 4, 7, device=DEVICE):
+                model(batch[RANK]).square().mean().backward()
+                optimizer.step(), optimizer.zero_grad()
+        results.append(list(model.parameters()))
+    torch.testing.assert_close(*results)
+
+
+def main():
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", f"file://{STORE}", rank=RANK, world_size=WORLD)
+    line, grid = init_device_mesh(DEVICE, (WORLD,)), init_device_mesh(DEVICE, (1, WORLD))
+    train_wrapped(lambda model: nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True))
+    train_wrapped(lambda model: fully_shard(model, mesh=line))
+    mixed_placements(grid)
+    sharded_state(line, optim.Adam)
+    with tritops.enabled("_fused_adam_"):
+        sharded_state(line, torch.optim.Adam, fused=True)
+    stock_optimizer_on_bucket_views()
+    stats = tritops.stats()
+    assert all(
+        stats[name].served and not stats[name].handed_back for name in ("optim_measure", "optim_adam_", "_fused_adam_")
+    )
+    dist.destroy_process_group()
+    print("all cases agree")
+
+
+main()
