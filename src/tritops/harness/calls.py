@@ -196,3 +196,7 @@ def sweep(seed: int = 0, each: int = 6) -> Cases:
         for _ in range(each):
             (description, x), dim = _swept_input(choose), choose.choice((0, 1, 2, 2))
             yield f"{name}, {description}, dim {dim}", make(x, dim)
+    choose = random.Random(seed)
+    for _ in range(each):
+        m, n, k = (choose.choice((512, 1024, 2048, 8192)) + choose.choice((0, 1, 1, 2)) for _ in range(3))
+        yield f"mm, [{m}, {k}] by [{k}, {n}]", partial(torch.mm, randn(m, k), randn(n, k).t())

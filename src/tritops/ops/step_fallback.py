@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,7 +15,13 @@ from tritops.runtime.dtypes import opmath
 CLIP_EPS = 1e-6  # As in `torch.nn.utils.clip_grad_norm_`.
 
 
+def check_dense(grads: Iterable[Tensor]) -> None:
+    if set(map(attrgetter("layout"), grads)) - {torch.strided}:
+        raise RuntimeError("tritops.optim does not support sparse gradients; torch.optim.SparseAdam does")
+
+
 def measure(grads: Sequence[Tensor], scale: Tensor | None) -> Tensor:
+    check_dense(grads)
     rows = []
     for grad in grads:
         unscaled = grad.to(opmath(grad.dtype)) / (1 if scale is None else scale.reshape(()))
@@ -61,6 +68,7 @@ def _update(
 ) -> tuple[Tensor, Tensor]:
     """`rule(step, weight, grad, *moments)` gives the new weight and moments."""
     params, grads, masters, steps, *moments = lists
+    check_dense(grads)
     moments = [tensors for tensors in moments if tensors]
     for param, *others in zip(params, grads, *moments, strict=True):
         if any(other.shape != param.shape for other in others):

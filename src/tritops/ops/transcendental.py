@@ -145,7 +145,7 @@ def trunc(x: Tile) -> Tile:
 
 @rounding
 def round_(x: Tile) -> Tile:
-    return libdevice.rint(x)
+    return libdevice.nearbyint(x)
 
 
 @rounding

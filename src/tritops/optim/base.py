@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from tritops.dispatch import own
-from tritops.optim import buckets, shards
-from tritops.optim.buckets import Bucket
+from tritops.ops.step_fallback import check_dense
+from tritops.optim import shards
+from tritops.optim.buckets import Bucket, Sorting
 from tritops.optim.shards import Placement
-from tritops.runtime.dtypes import FLOATS, HALVES
+from tritops.runtime.dtypes import HALVES
 
 CHECKPOINT_VERSION = 1
 _VERSION_KEY = "tritops_version"
@@ -21,6 +22,7 @@ _MASTER = "master_param"
 _OPTIONS = ("max_grad_norm", "master_weights", "moment_dtype")
 
 Group = dict[str, Any]
+Work = list[tuple[Bucket, list[list[Tensor]]]]
 
 
 class Fused(torch.optim.Optimizer):
@@ -35,7 +37,8 @@ class Fused(torch.optim.Optimizer):
     grad_norm: Tensor | None = None
     step_skipped: Tensor | None = None
     _step_supports_amp_scaling = True  # Any GradScaler then leaves unscaling and skipping to `step`.
-    _sorted: tuple[list[object], list[Bucket]] = ([], [])
+    _sorting: Sorting | None = None
+    _required: tuple[str, ...] = ()  # Settings that tell this optimizer's checkpoints from another's.
 
     def __init__(
         self,
@@ -67,34 +70,37 @@ class Fused(torch.optim.Optimizer):
         master = {_MASTER: torch.float32} if self.master_weights and param.dtype in HALVES else {}
         return dict.fromkeys(self._moment_keys(group), self.moment_dtype or master.get(_MASTER, param.dtype)) | master
 
-    def _complete(self, bucket: Bucket) -> None:
-        for param in bucket.owners:
-            state = self.state[param]
-            if "step" not in state:
-                state["step"] = torch.zeros((), dtype=torch.float32, device=bucket.placement.device)
-            for key, dtype in self._dtypes(param, self.param_groups[bucket.group]).items():
-                if state.get(key) is None:
-                    state[key] = param.detach().to(dtype) if key == _MASTER else torch.zeros_like(param, dtype=dtype)
-        bucket.states = [self.state[param] for param in bucket.owners]
+    def _sort(self) -> Sorting:
+        """Sort the parameters, which raises if they are not supported, and only then make the state that they lack."""
+        sorting = Sorting(self)
+        for bucket in sorting.buckets:
+            for param in bucket.owners:
+                state = self.state[param]
+                if "step" not in state:
+                    state["step"] = torch.zeros((), dtype=torch.float32, device=bucket.placement.device)
+                for key, dtype in self._dtypes(param, self.param_groups[bucket.group]).items():
+                    if key not in state:
+                        state[key] = (
+                            param.detach().to(dtype) if key == _MASTER else torch.zeros_like(param, dtype=dtype)
+                        )
+        sorting.adopt_state(self)
+        return sorting
 
-    def _gather(self) -> list[tuple[Bucket, list[list[Tensor]]]]:
-        """Each bucket with its lists. Whatever is wrong with the gradients is raised before any state is made."""
-        seen, sorted_buckets = self._sorted
-        is_stale = not buckets.same(seen, buckets.witnesses(self))
-        if is_stale:
-            sorted_buckets = buckets.sort(self)
-        grads = [bucket.grads() for bucket in sorted_buckets]
-        if unsupported := {first.dtype for first, *_ in grads if first.dtype not in FLOATS}:
-            raise RuntimeError(f"tritops.optim supports real floating-point parameters, not {unsupported.pop()}")
+    def _gather(self, sorting: Sorting | None) -> Work | None:
+        """Each bucket with its lists, or None if the sorting no longer holds."""
+        if sorting is None or (grads := sorting.current_grads(self)) is None:
+            return None
         work = []
-        for bucket, gradients in zip(sorted_buckets, grads):
+        for bucket in sorting.buckets:
             dtypes = self._dtypes(bucket.owners[0], self.param_groups[bucket.group])
-            if is_stale or not dtypes.keys() <= bucket.states[0].keys():
-                self._complete(bucket)
-            masters = bucket.state(_MASTER) if dtypes.pop(_MASTER, None) else []
-            work.append((bucket, [bucket.params(), gradients, masters, bucket.steps(), *map(bucket.state, dtypes)]))
-        if is_stale:
-            self._sorted = buckets.witnesses(self), sorted_buckets
+            try:
+                masters = bucket.state(_MASTER) if dtypes.pop(_MASTER, None) else []
+                state = [bucket.state(key) for key in ("step", *dtypes)]
+            except KeyError:
+                return None
+            work.append((bucket, [bucket.params(), bucket.grads(grads), masters, *state]))
+        if len(work) > 1:  # One bucket's op refuses for itself, before it writes.
+            check_dense(chain.from_iterable(lists[1] for _, lists in work))
         return work
 
     @torch.compiler.disable
@@ -109,7 +115,10 @@ class Fused(torch.optim.Optimizer):
         return loss
 
     def _step(self, scale: Tensor | None, found_inf: Tensor | None) -> None:
-        ops, work = own.ops(), self._gather()
+        ops, work = own.ops(), self._gather(self._sorting)
+        if work is None:
+            self._sorting = self._sort()
+            work = self._gather(self._sorting) or []
         check = scale is not None or found_inf is not None
         self.grad_norm = self.step_skipped = measured = None
         if work and (check or self.max_grad_norm is not None):
@@ -145,6 +154,7 @@ class Fused(torch.optim.Optimizer):
         restored = self._restore(state_dict)
         super().load_state_dict(state_dict | {"state": {}})
         self.state.update(restored)
+        self._sorting = None  # It holds the old state.
 
     def _restore(self, checkpoint: dict[str, Any]) -> dict[Tensor, dict[str, Any]]:
         if (version := checkpoint.get(_VERSION_KEY, 0)) > CHECKPOINT_VERSION:
@@ -164,8 +174,6 @@ class Fused(torch.optim.Optimizer):
             for (name, group), param in zip(names, params)
             if (saved := checkpoint["state"].get(name))
         }
-
-    _required: tuple[str, ...] = ()  # Settings that tell this optimizer's checkpoints from another's.
 
     def _restore_one(self, name: object, saved: dict[str, Any], param: Tensor, group: Group) -> dict[str, Any]:
         # torch.optim's SGD counts no steps, but has taken one if it has a buffer.

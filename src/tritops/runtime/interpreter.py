@@ -27,10 +27,11 @@ _ABSENT = object()
 
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in "sin cos tan sinh cosh tanh exp exp2 expm1 log log2 log10 log1p".split()},
-    **{name: getattr(np, name) for name in "sqrt rint trunc fmod hypot copysign".split()},
+    **{name: getattr(np, name) for name in "sqrt trunc fmod hypot copysign".split()},
     **{f"a{name}": getattr(np, f"arc{name}") for name in "sin cos tan sinh cosh tanh tan2".split()},
     **{name: np.vectorize(getattr(math, name), otypes=[np.float64]) for name in ("erf", "erfc")},
     "pow": np.power,
+    "nearbyint": np.rint,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
 

@@ -48,6 +48,11 @@ def allows_tf32() -> bool:
     return _C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
+def boxed_list(tensors: list[torch.Tensor]) -> Any:
+    """A list in the dispatcher's own form, which an op takes without converting each member again."""
+    return _C.ScriptList(tensors)
+
+
 def cxx11_abi() -> bool:
     return _C._GLIBCXX_USE_CXX11_ABI
 
