@@ -28,7 +28,7 @@ def unscale(grads, inverse_scale, flag=0.0):
 def members(draw, dtypes=(torch.float32, torch.float16, torch.float64)):
     """Empty, misaligned, transposed and gapped members, around the length of a chunk."""
     tensors = []
-    for size in draw(st.lists(st.sampled_from([0, 1, 6, 2046, 2048, 2050, 6144]), min_size=1, max_size=5)):
+    for size in draw(st.lists(st.sampled_from([0, 1, 6, 1022, 1024, 1026, 3072]), min_size=1, max_size=5)):
         base = randn(2 * size + 4, dtype=draw(st.sampled_from(dtypes)))
         layouts = base[:size], base[1 : size + 1], base[: 2 * size : 2], base[: size // 2 * 2].view(2, size // 2).t()
         tensors.append(layouts[draw(st.integers(0, 3))])

@@ -75,9 +75,8 @@ def samples_of(entry, dtype, full):
         both = (entry.sample_inputs(DEVICE, dtype, num_input_tensors=[3], noncontiguous=gaps) for gaps in (False, True))
         samples = list(itertools.chain(*both))
     else:
-        samples = list(
-            (entry.reference_inputs if full else entry.sample_inputs)(DEVICE, dtype, requires_grad=differentiable)
-        )
+        samples = list(entry.sample_inputs(DEVICE, dtype, requires_grad=differentiable))
+        samples += entry.reference_inputs(DEVICE, dtype) if full and entry.reference_inputs_func else ()
     return samples if full else samples[:: -(-len(samples) // QUICK_SAMPLES) or 1]
 
 

@@ -17,7 +17,8 @@ NAMES = {
     "torch": """
         _C._jit_get_schemas_for_operator _C._dispatch_has_kernel _C._dispatch_has_kernel_for_dispatch_key
         _C._dispatch_has_computed_kernel_for_dispatch_key _C._get_fp32_precision_getter _C._GLIBCXX_USE_CXX11_ABI
-        _C.ScriptList _C._DisableTorchDispatch _C._dynamo.eval_frame.set_code_exec_strategy _C._dynamo.eval_frame._FrameExecStrategy
+        _C.ScriptList _C._DisableTorchDispatch
+        _C._dynamo.eval_frame.set_code_exec_strategy _C._dynamo.eval_frame._FrameExecStrategy
         Tensor._python_dispatch Tensor._is_zerotensor library.Library._destroy amp.GradScaler._check_inf_per_device
         amp.GradScaler._check_scale_growth_tracker amp.GradScaler._found_inf_per_device amp.grad_scaler.OptState
     """,

@@ -101,7 +101,7 @@ def test_import_is_light_and_no_accelerator_means_one_warning():
             warnings.simplefilter("always")
             tritops.enable(), tritops.enable()
         torch.ones(2) + 1
-        print([str(warning.message) for warning in caught if warning.category is tritops.TritopsWarning], tritops.stats())
+        print([str(warning.message) for warning in caught], tritops.stats())
         """,
         TRITOPS_BACKEND="",
         CUDA_VISIBLE_DEVICES="",

@@ -1,6 +1,7 @@
 """NVIDIA GPUs."""
 
 import functools
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ def is_present() -> bool:
 
 @functools.cache
 def describe(index: int) -> Device:
-    properties = torch.cuda.get_device_properties(index)
+    properties: Any = torch.cuda.get_device_properties(index)
     return Device(properties.multi_processor_count, 32, 32, properties.shared_memory_per_block_optin)
 
 

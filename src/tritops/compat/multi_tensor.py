@@ -77,7 +77,7 @@ def multi_tensor_adam_param_remainder(chunk_size: int, noop_flag: Tensor, tensor
 
 
 def multi_tensor_adam_capturable(chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, *settings: Any) -> None:
-    """`multi_tensor_adam` with tensors for `lr` and `step`, then `inv_scale`. Unscales g in place; skips if the flag is 1."""
+    """`multi_tensor_adam` with tensors for `lr` and `step`, then `inv_scale`. Unscales g, or skips on a flag of 1."""
     _adam(noop_flag, [*checked(tensor_lists, 4), [], []], settings[-1], *settings[:-1])
 
 

@@ -105,7 +105,7 @@ class Adam(Base):
         self.state.update(restored)
 
     @torch.no_grad()
-    def step(self, closure: Closure = None, grad_scaler: Any = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Closure = None, grad_scaler: Any = None) -> Any:
         loss, groups = self._begin(closure)
         for group, pairs in zip(self.param_groups, groups):
             if not pairs:
@@ -176,7 +176,7 @@ class FusedSGD(Base):
         self.wd_after_momentum, self.set_grad_none = wd_after_momentum, set_grad_none
 
     @torch.no_grad()
-    def step(self, closure: Closure = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Closure = None) -> Any:
         loss, groups = self._begin(closure)
         for group, pairs in zip(self.param_groups, groups):
             by_age: dict[bool, list[list[Tensor]]] = {}
@@ -187,6 +187,6 @@ class FusedSGD(Base):
                 by_age.setdefault(is_first, []).append([grad, param, state["momentum_buffer"]])
             settings = [group[key] for key in ("weight_decay", "momentum", "dampening", "lr", "nesterov")]
             for is_first, members in by_age.items():
-                arguments = *settings, is_first, self.wd_after_momentum, 1.0
+                arguments: tuple[Any, ...] = *settings, is_first, self.wd_after_momentum, 1.0
                 multi_tensor.multi_tensor_sgd(0, _clear_flag(members[0][0]), _columns(members), *arguments)
         return loss

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -12,7 +12,8 @@ import triton.language as tl
 from tritops.engines.language import INFINITY, Scalar, Tile, Tuple, larger, smaller
 
 
-class Fold(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Fold:
     """A state is a tuple of tiles.
 
     `start(zeros)` is the empty state. `step(state, term, position, seen)` takes in one more term, where each lane has
@@ -22,7 +23,7 @@ class Fold(NamedTuple):
     start: Any
     step: Any
     merge: Any
-    dtypes: Callable[[torch.dtype], tuple[torch.dtype, ...]] = lambda dtype: (dtype,)
+    parts: tuple[torch.dtype | None, ...] = (None,)  # The state's dtypes, with None for that of the terms.
 
 
 @triton.jit
@@ -163,10 +164,10 @@ def merge_moments(count_a: Tile, mean_a: Tile, spread_a: Tile, count_b: Tile, me
 
 
 SUM = Fold(_zero, _add_term, _add)
-TWO_SUMS = Fold(_two_zeros, _add_pair_term, _add_pairs, lambda dtype: (dtype, dtype))
+TWO_SUMS = Fold(_two_zeros, _add_pair_term, _add_pairs, (None, None))
 PRODUCT = Fold(_one, _multiply_term, _multiply)
 MAXIMUM = Fold(_lowest, _larger_term, larger)
 MINIMUM = Fold(_highest, _smaller_term, smaller)
-ARGMAX = Fold(_lowest_at_first, _argmax_term, _argmax, lambda dtype: (dtype, torch.int32))
-ARGMIN = Fold(_highest_at_first, _argmin_term, _argmin, lambda dtype: (dtype, torch.int32))
-MOMENTS = Fold(_no_moments, _moments_term, merge_moments, lambda dtype: (dtype,) * 3)
+ARGMAX = Fold(_lowest_at_first, _argmax_term, _argmax, (None, torch.int32))
+ARGMIN = Fold(_highest_at_first, _argmin_term, _argmin, (None, torch.int32))
+MOMENTS = Fold(_no_moments, _moments_term, merge_moments, (None,) * 3)

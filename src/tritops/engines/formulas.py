@@ -169,7 +169,7 @@ def _plan_lists(formula: Formula, in_place: bool, plan: Builder, *given: Any) ->
             pointwise.apply(plan, maths, [outputs[-1]], formula.inputs(member))
     for (maths, *_), members in groups.items():
         columns = zip(formula.inputs(arguments), zip(*[inputs for _, inputs in members]))
-        inputs = [
+        inputs: list[Any] = [
             x if not isinstance(x, list) else list(column) if type(column[0]) is Tensor else multi_tensor.Each(column)
             for x, column in columns
         ]

@@ -24,8 +24,9 @@ from tritops.runtime.specs import Tensor
 from tritops.runtime.triton_private import parse_type
 from tritops.runtime.variants import const
 
+CHUNK_PER_LANE = 32  # Chunks of 1,024: long enough to hide the two table reads, short enough for small members.
 WARPS = 4
-ELEMENTS_PER_THREAD = 16  # Chunks of 2,048: long enough to hide the two table reads, short enough for small members.
+READING_WARPS = 2  # With nothing to write, a thread needs twice the loads in flight.
 
 # How a kernel finds an operand.
 TILES = tl.constexpr(0)  # The member's row has the address of a tensor.
@@ -143,7 +144,7 @@ def lists(
 
 def first_chunks(plan: Builder, tensors: Sequence[Tensor]) -> np.ndarray:
     """Where each member's chunks begin, and last of all how many chunks there are."""
-    chunk = plan.device.lanes * WARPS * ELEMENTS_PER_THREAD
+    chunk = plan.device.lanes * CHUNK_PER_LANE
     return np.cumsum([0, *(-(-tensor.numel // chunk) for tensor in tensors)], dtype=np.int64)
 
 
@@ -231,11 +232,11 @@ def apply(
             maths.constants,
             sink.targets if sink else (),
             skip,
-            warps=WARPS,
+            warps=WARPS if outputs else READING_WARPS,
             FORMULA=maths.formula,
             SINK=sink.function if sink else None,
             COLUMNS=len(columns),
-            CHUNK=plan.device.lanes * WARPS * ELEMENTS_PER_THREAD,
+            CHUNK=plan.device.lanes * CHUNK_PER_LANE,
         )
     for original, staged in restore:
         pointwise.copy(plan, original, staged)

@@ -285,7 +285,7 @@ def copy_all(plan: Builder, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Copy a few (target, source) pairs, in one launch if the sources have one dtype and need no transposing."""
     maths = uniform(identity, 1, pairs[0][1].dtype)
     spaces = [Space(maths, [target], [source]) for target, source in pairs]
-    if len(pairs) == 1 or any(space.crossing() or space.inputs[0].dtype is not maths.compute[0] for space in spaces):
+    if len(pairs) == 1 or len({source.dtype for _, source in pairs}) > 1 or any(map(Space.crossing, spaces)):
         for target, source in pairs:
             copy(plan, target, source)
         return

@@ -29,8 +29,8 @@ MIN_STEPS = 2  # Less work than this for a program does not pay for writing its 
 MAX_UNSPLIT_STEPS = 8  # A second launch costs about as much as this many trips to memory.
 LINE = 128  # Bytes that a tile reads in one run, where its rows lie side by side.
 MIN_LINE = 32
-SHORT_ROW = 2048  # Up to here one warp takes a row, and threads merge their states without a barrier.
-BACKWARDS = True
+MIN_PER_THREAD = 16  # With less, starting programs takes longer than running them.
+SHORT_ROW = 1024  # Up to here one warp takes a row, and threads merge their states without a barrier.
 RAGGED_WIDTH = 512  # Narrower rows have too few whole vectors to be worth finding.
 
 
@@ -99,8 +99,9 @@ def _load(
 
 
 @functools.cache
-def _across(merge: Any) -> Any:
+def _across(fold: Fold) -> Any:
     """`tl.reduce` takes its combining function only by name, not as an argument."""
+    merge = fold.merge
 
     @triton.jit
     def across(state: Tuple) -> Tuple:
@@ -177,12 +178,12 @@ def _tiling(plan: Builder, matrix: Matrix, ragged: bool, merging: bool) -> _Tili
     device, programs = plan.device, plan.device.cores * PROGRAMS_PER_CORE
     if matrix.small:
         return _Tiling(*matrix.tile(device.lanes * WARPS * 4, programs, LINE), 1, WARPS, 1)
-    short = matrix.width <= SHORT_ROW
+    short = merging or matrix.width <= SHORT_ROW
     warps = 1 if short and not matrix.crosswise and not merging else WARPS
-    area = device.lanes * warps * (matrix.vector if matrix.on_grid or ragged else 2)
     loads = min(LOADS * (1 if matrix.on_grid or ragged else 2), power_of_two(matrix.width))
     if not matrix.crosswise:  # A step along a row still takes whole sectors.
         loads = min(loads, max(matrix.columns() // (2 * matrix.vector), 1))
+    area = device.lanes * warps * max(matrix.vector if matrix.on_grid or ragged else 2, MIN_PER_THREAD // loads)
     # Short rows get narrow tiles, which give enough programs without a second launch.
     rows, columns = matrix.tile(area, programs, MIN_LINE if short else LINE, loads)
     steps = matrix.width // (columns * loads)
@@ -192,8 +193,9 @@ def _tiling(plan: Builder, matrix: Matrix, ragged: bool, merging: bool) -> _Tili
     )
 
 
-def _states(plan: Builder, dtypes: Sequence[torch.dtype], count: int) -> list[Tensor]:
+def _states(plan: Builder, reduction: Reduction, count: int) -> list[Tensor]:
     """Room for each part of `count` states, in one allocation."""
+    dtypes = [dtype or reduction.compute for dtype in reduction.fold.parts]
     pitch = ceil_div(count, VECTOR_BYTES) * VECTOR_BYTES * max(dtype.itemsize for dtype in dtypes)
     register = plan.empty((len(dtypes), pitch), torch.uint8).register
     return [
@@ -216,13 +218,12 @@ def apply(
     """
     per_row = [x for x in (*outputs, *extras) if isinstance(x, Tensor)]
     matrix = Matrix([*inputs, *per_row], dims, in_order)
-    dtypes = reduction.fold.dtypes(reduction.compute)
     merging = reduction.term is None
     ragged = len(inputs) == 1 and not merging and matrix.width >= RAGGED_WIDTH and matrix.is_ragged(inputs)
     rows, columns, loads, warps, splits = _tiling(plan, matrix, ragged, merging)
-    states = _states(plan, dtypes, splits * matrix.height) if splits > 1 else None
+    states = _states(plan, reduction, splits * matrix.height) if splits > 1 else None
     # What the last kernel wrote last is still in the L2 cache, and the next kernel starts where this one ends.
-    backwards = BACKWARDS and states and matrix.crosswise and len(matrix.column_sizes) == 1 and not in_order
+    backwards = states and matrix.crosswise and len(matrix.column_sizes) == 1 and not in_order
     fold, through = reduction.fold, reduction.through or reduction.compute
     plan.launch(
         reduce,
@@ -236,7 +237,7 @@ def apply(
         constants(reduction.term, fold.step, fold.merge, TYPES[through], TYPES[reduction.compute]),
         warps=warps,
         START=fold.start,
-        ACROSS=_across(fold.merge),
+        ACROSS=_across(fold),
         FINISH=None if states else reduction.finish,
         ROWS=rows,
         COLUMNS=columns,

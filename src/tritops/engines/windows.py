@@ -34,15 +34,15 @@ from tritops.runtime.variants import const
 WARPS = 4
 UNROLLED_LOADS = 16  # Loads that a thread has in flight; more would spill registers.
 MAX_COVER = 32  # The windows that may share an element, each of which is an unrolled load in the backward kernels.
-SCATTER_WARPS = 8
-SLAB_PER_THREAD = 64  # Elements zeroed before the barrier: all programs' slabs must still be in the L2 cache after it.
+SCATTER_WARPS = 16
+SLAB_PER_THREAD = 32  # Elements zeroed before the barrier: all programs' slabs must still be in the L2 cache after it.
 
 
 class Axis(NamedTuple):
-    """How `count` windows lie along `size` elements. Without a `taps` they adapt, to cover it evenly."""
+    """How windows lie along `size` elements. Without a `taps` they adapt, to cover it evenly."""
 
     size: int
-    count: int
+    windows: int
     taps: int = 0
     stride: int = 1
     padding: int = 0
@@ -53,20 +53,20 @@ class Axis(NamedTuple):
         """At least as many elements as any window has."""
         if self.taps:
             return self.taps
-        step = math.gcd(self.size, self.count)
-        return ceil_div(self.size + self.count - step, self.count)
+        step = math.gcd(self.size, self.windows)
+        return ceil_div(self.size + self.windows - step, self.windows)
 
     @property
     def cover(self) -> int:
         """At least as many windows as share any element."""
         if self.taps:
             return ceil_div((self.taps - 1) * self.dilation + 1, self.stride)
-        return Axis(self.count, self.size).longest
+        return Axis(self.windows, self.size).longest
 
     def arguments(self) -> tuple[Any, ...]:
-        if self.size == self.count == 1 and not self.taps:
+        if self.size == self.windows == 1 and not self.taps:
             return const(1), const(1)
-        return (self.size, self.count, *map(const, self[2:])) if self.taps else (self.size, self.count)
+        return (self.size, self.windows, *map(const, self[2:])) if self.taps else (self.size, self.windows)
 
 
 @triton.jit
@@ -260,7 +260,7 @@ def _vector(tensor: Tensor) -> int:
 
 def _check(axes: Sequence[Axis]) -> None:
     require(math.prod(axis.size for axis in axes) < INT32_LIMIT, "volume too large")
-    require(all(axis.size * (axis.count + 1) < INT32_LIMIT for axis in axes), "volume too large")
+    require(all(axis.size * (axis.windows + 1) < INT32_LIMIT for axis in axes), "volume too large")
 
 
 def maxima(plan: Builder, values: Tensor, indices: Tensor, source: Tensor, axes: Sequence[Axis]) -> None:

@@ -65,7 +65,7 @@ def small() -> Cases:
         "_fused_adamw_",
         partial(torch._fused_adamw_, *states, [], [scale] * 4, **settings, amsgrad=False, maximize=False),
     )
-    yield "hand-back: complex add", partial(torch.add, x.cfloat(), y.cfloat())
+    yield "hand-back: complex add", partial(torch.add, x.to(torch.cfloat), y.to(torch.cfloat))
     yield "hand-back: aligned mm", partial(torch.mm, x, y.t())
 
 

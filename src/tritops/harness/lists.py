@@ -48,7 +48,12 @@ class Parameters:
 
     def stepping(self, step: Work) -> Work:
         """`step`, after the gradients have moved. The time to reassign them counts on both sides."""
-        return step if len(self._places) == 1 else lambda: (self._assign(), step())
+
+        def moved_step() -> None:
+            self._assign()
+            step()
+
+        return step if len(self._places) == 1 else moved_step
 
 
 def _ops(state: Parameters) -> Iterator[tuple[str, Work, int]]:

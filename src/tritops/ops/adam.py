@@ -123,7 +123,7 @@ def _plan_adam(
         plan,
         uniform(fused_adam, 12, dtype, *options),
         [params, means, squares, peaks if amsgrad else None, grads if scale else None],
-        [*inputs, lr, *rates, decay, eps],  # type: ignore[list-item]
+        [*inputs, lr, *rates, decay, eps],
         skip=found_inf,
     )
 

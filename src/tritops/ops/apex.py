@@ -194,8 +194,9 @@ def apex_sgd(
 
 
 @own_op(
-    "apex_sgd_(Tensor flag, Tensor[] grads, Tensor(a!)[] params, Tensor(b!)[] velocities, Tensor(c!)[] copies, float decay, "
-    "float momentum, float dampening, float lr, bool nesterov, bool is_first, bool decay_after, float factor) -> ()",
+    "apex_sgd_(Tensor flag, Tensor[] grads, Tensor(a!)[] params, Tensor(b!)[] velocities, Tensor(c!)[] copies, "
+    "float decay, float momentum, float dampening, float lr, bool nesterov, bool is_first, bool decay_after, "
+    "float factor) -> ()",
     _refuse,
 )
 def plan_sgd(plan: Builder, flag: Tensor, *arguments: Any) -> None:

@@ -20,6 +20,8 @@ from tritops.runtime.errors import require
 from tritops.runtime.registry import op
 from tritops.runtime.specs import Number, Shape, Tensor, dense_strides
 
+HOST_BOUND_BYTES = 8 << 20
+
 
 @triton.jit
 def _statistics(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
@@ -85,6 +87,13 @@ class Channels:
         self.dims = [0, *range(2, x.ndim)]
         self.count = x.numel // x.shape[1]
 
+    def leave_resident_to_cudnn(self, tensors: int) -> None:
+        """With channels last, cuDNN reads once what fits in registers and shared memory. Under a few megabytes its
+        time on the host outweighs that."""
+        device, nbytes = self.plan.device, self.x.numel * self.x.dtype.itemsize
+        fits = HOST_BOUND_BYTES < nbytes <= 2 * device.cores * device.shared_bytes // tensors
+        self.plan.slower_if(self.cudnn and fits and not self.x.is_contiguous(), "cuDNN keeps it on the chip")
+
     def spread(self, vector: Tensor) -> Tensor:
         return vector.view((1, *vector.shape, *[1] * (self.x.ndim - 2)), (0, *vector.strides, *[0] * (self.x.ndim - 2)))
 
@@ -127,6 +136,7 @@ def _forward(
         pointwise.apply(plan, uniform(batch_norm_frozen, 6, compute), [result], [x, *running, scale, shift, epsilon])
         return [result, *saved]
     require(mean.dtype is compute, "statistics in half precision")
+    call.leave_resident_to_cudnn(1)
     factor = call.scratch()
     outputs = [mean, rstd, factor, *[vector if isinstance(vector, Tensor) else None for vector in running]]
     extras = [number(call.count, compute), epsilon, number(momentum, compute), scale, *running]
@@ -168,11 +178,13 @@ def backward(
     statistics = list(filter(None, (saved_mean, saved_rstd) if training else (running_mean, running_variance)))
     require(len(statistics) == 2 and all(v.shape == x.shape[1:2] and v.dtype in FLOATS for v in statistics))
     require(grad.shape == x.shape and grad.dtype is x.dtype and (weight or not any(wanted[1:])))
+    call.leave_resident_to_cudnn(2)
     compute, (mean, rstd) = call.compute, map(call.spread, statistics)
     require(not training or mean.dtype is rstd.dtype is compute, "statistics in half precision")
     if not training:
-        inputs, (mean, rstd) = [mean, rstd, number(eps, compute)], (call.scratch(), call.scratch())
-        pointwise.apply(plan, uniform(batch_norm_saved, 3, compute), [mean, rstd], inputs)
+        saved = [call.scratch(), call.scratch()]
+        pointwise.apply(plan, uniform(batch_norm_saved, 3, compute), saved, [mean, rstd, number(eps, compute)])
+        mean, rstd = saved
     result = plan.output(x.shape, x.dtype, call.strides(x)) if wanted[0] else None
     sums = [plan.output(x.shape[1:2], call.dtype) if needed else None for needed in wanted[1:]]
     factors = [call.scratch() for _ in range(3)]

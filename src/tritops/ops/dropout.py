@@ -5,10 +5,21 @@ from __future__ import annotations
 import torch
 import triton.language as tl
 
-from tritops.engines import pointwise
 from tritops.engines.formulas import formula
-from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, kernel, program, store, widen
-from tritops.engines.layout import ceil_div, needs_wide, strides_like
+from tritops.engines.language import (
+    Mask,
+    Pointer,
+    Scalar,
+    Tile,
+    Tuple,
+    kernel,
+    offset_of,
+    program,
+    store,
+    unravel,
+    widen,
+)
+from tritops.engines.layout import ceil_div, merge, needs_wide, stride_arguments, strides_like
 from tritops.engines.philox import random_bits
 from tritops.runtime.builder import Builder, integer, number, pointer
 from tritops.runtime.dtypes import FLOATS, opmath
@@ -23,7 +34,7 @@ PER_THREAD = 8
 def dropout(
     result: Pointer,
     kept: Pointer,
-    x: Pointer,
+    x: Tuple,
     numel: Scalar,
     keep: Scalar,
     state: Tuple,
@@ -32,7 +43,7 @@ def dropout(
 ) -> None:
     index = program(WIDE) * BLOCK + tl.arange(0, BLOCK)
     uniform = (random_bits(state, BLOCK) >> 8).to(tl.float32) * (1 / 2**24)
-    values = widen(tl.load(x + index, index < numel))
+    values = widen(tl.load(x[0] + offset_of(unravel(index, x[1]), x[2]), index < numel))
     store(result + index, values * (uniform < keep).to(values.dtype) * (1 / keep), index < numel)
     store(kept + index, uniform < keep, index < numel)
 
@@ -41,14 +52,15 @@ def dropout(
 def native_dropout(plan: Builder, x: Tensor, p: Number, train: bool | None) -> tuple[Tensor, Tensor]:
     require(x.dtype in FLOATS and p.within(0, 1))
     require(train is not False and not p.equals(1), "nothing to draw")
-    plan.slower_if(not x.is_dense(), "gaps")
     result, kept = (plan.output(x.shape, dtype, strides_like(x)) for dtype in (x.dtype, torch.bool))
-    source = x if x.is_dense() else pointwise.copy(plan, result, x)
+    sizes, [strides] = merge(x.shape, [x.strides], result.order()[::-1])
     block, vector = plan.device.lanes * 4 * PER_THREAD, VECTOR_BYTES // x.dtype.itemsize
     plan.launch(
         dropout,
         ceil_div(x.numel, block),
-        *[pointer(tensor, vector) for tensor in (result, kept, source)],
+        result,
+        pointer(kept, vector),
+        (x, [integer(size, vector) for size in sizes[:-1]], stride_arguments(strides, vector)),
         integer(x.numel, vector),
         number(p, opmath(x.dtype), complement=True),
         plan.random_state(),

@@ -83,7 +83,7 @@ def _copy_lists(plan: Builder, targets: Sequence[Tensor], sources: Sequence[Tens
     for group in multi_tensor.group_by_dtype(*zip(*regular)):
         columns = [list(column) for column in zip(*[regular[index] for index in group])]
         maths = pointwise.uniform(pointwise.identity, 1, columns[-1][0].dtype if sources else torch.int64)
-        multi_tensor.apply(plan, maths, columns[:1], columns[1:] or [0])
+        multi_tensor.apply(plan, maths, columns[:1], [columns[1] if sources else 0])
 
 
 @op("_foreach_copy_", twins=True)

@@ -30,7 +30,7 @@ def _volume(tensor: Tensor, rank: int) -> Tensor:
 
 def _forward(plan: Builder, x: Tensor, axes: Sequence[Axis], order: Sequence[int] | None) -> tuple[Tensor, Tensor]:
     rank = len(axes)
-    shape = (*x.shape[:-rank], *(axis.count for axis in axes))
+    shape = (*x.shape[:-rank], *(axis.windows for axis in axes))
     values, indices = (plan.output(shape, dtype, dense_strides(shape, order)) for dtype in (x.dtype, torch.int64))
     if values.numel:
         windows.maxima(plan, _volume(values, rank), _volume(indices, rank), _volume(x, rank), _three(axes))
@@ -41,7 +41,7 @@ def _backward(
     plan: Builder, grad: Tensor, x: Tensor, indices: Tensor, axes: Sequence[Axis], order: Sequence[int] | None
 ) -> Tensor:
     rank = len(axes)
-    require(grad.shape == indices.shape == (*x.shape[:-rank], *(axis.count for axis in axes)))
+    require(grad.shape == indices.shape == (*x.shape[:-rank], *(axis.windows for axis in axes)))
     require(grad.dtype is x.dtype and indices.dtype is torch.int64)
     result = plan.output(x.shape, x.dtype, dense_strides(x.shape, order))
     if not grad.numel:

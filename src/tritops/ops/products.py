@@ -13,7 +13,9 @@ from tritops.runtime.registry import op
 from tritops.runtime.specs import Number, Tensor
 
 MIN_SIDE = 512  # With a shorter side, padding an operand takes as long as the product that it speeds up.
-MIN_TILES_PER_CORE = 1  # With fewer, cuBLAS wins by splitting the sum among cores.
+# By the alignment of the worst operand, in elements: the fewest tiles a core and multiply-adds at which we win. cuBLAS
+# runs at a sixth of its speed for single elements and a third for pairs, but fills the chip by splitting the sum.
+WORTHWHILE = {1: (1 / 3, 2e9), 2: (1, 1e10)}
 
 
 def _result(plan: Builder, a: Tensor, b: Tensor) -> Tensor:
@@ -21,9 +23,11 @@ def _result(plan: Builder, a: Tensor, b: Tensor) -> Tensor:
     require(a.dtype in HALVES, "PyTorch is faster: not half precision")
     require(a.numel and b.numel, "empty")
     result = plan.output((a.shape[0], b.shape[1]), a.dtype)
-    plan.slower_if(min(map(matmul.alignment, (a, b, result))) > 1, "aligned")
-    tiles = result.numel // (matmul.TILE[0] * matmul.TILE[1])
-    plan.slower_if(min(*a.shape, *b.shape) < MIN_SIDE or tiles < MIN_TILES_PER_CORE * plan.device.cores, "small")
+    alignment = min(map(matmul.alignment, (a, b, result)))
+    plan.slower_if(alignment not in WORTHWHILE, "aligned")
+    tiles, work = WORTHWHILE.get(alignment, (0, 0))
+    too_few = result.numel < tiles * plan.device.cores * matmul.TILE[0] * matmul.TILE[1]
+    plan.slower_if(too_few or min(*a.shape, *b.shape) < MIN_SIDE or result.numel * a.shape[1] < work, "small")
     return result
 
 

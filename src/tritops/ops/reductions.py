@@ -43,11 +43,16 @@ class Over:
         """A result for each of the dtypes that is not None."""
         positions = reduction.fold in (folds.ARGMAX, folds.ARGMIN)
         require(not positions or self.count < INT32_LIMIT, "too many positions")
-        outputs = [dtype and self._plan.output(self._shape, dtype) for dtype in dtypes]
+        outputs = [self._plan.output(self._shape, dtype) if dtype else None for dtype in dtypes]
         views = [output and output.view(self._kept) for output in outputs]
         reduce.apply(self._plan, reduction, views, [self._x], self._dims, extras, in_order=positions)
         results = list(filter(None, outputs))
         return results if len(results) > 1 else results[0]
+
+
+def _all_by_default(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Dimensions, keepdim and dtype, for overloads that may take only the last."""
+    return (None, False, *arguments)[-3:]
 
 
 def _accumulated(plan: Builder, x: Tensor, dtype: torch.dtype | None) -> tuple[torch.dtype, torch.dtype]:
@@ -58,7 +63,7 @@ def _accumulated(plan: Builder, x: Tensor, dtype: torch.dtype | None) -> tuple[t
 
 
 def _total(fold: Fold, plan: Builder, x: Tensor, *arguments: Any) -> Tensor:
-    dims, keepdim, dtype = (None, False, *arguments)[-3:]
+    dims, keepdim, dtype = _all_by_default(arguments)
     dtype, compute = _accumulated(plan, x, dtype)
     return Over(plan, x, dims, keepdim).fold(Reduction(fold, compute, through=dtype), dtype)
 
@@ -74,7 +79,7 @@ def _average(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
 
 @op("mean", "mean.dim")
 def mean(plan: Builder, x: Tensor, *arguments: Any) -> Tensor:
-    dims, keepdim, dtype = (None, False, *arguments)[-3:]
+    dims, keepdim, dtype = _all_by_default(arguments)
     dtype = dtype or x.dtype
     require(dtype in FLOATS)
     over, compute = Over(plan, x, dims, keepdim), opmath(dtype)

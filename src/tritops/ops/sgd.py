@@ -83,6 +83,6 @@ def plan_sgd(
         plan,
         uniform(fused_sgd, 9, dtype, *options),
         [params, velocities or None, grads if scale else None],
-        [params, grads, velocities or 0.0, *scalars],  # type: ignore[list-item]
+        [params, grads, velocities or 0.0, *scalars],
         skip=found_inf,
     )

@@ -39,7 +39,7 @@ def measure(grad: Tile, scale: Scalar) -> Tuple:
 
 @triton.jit
 def _keep_energy(targets: Tuple, result: Tuple, mask: Mask) -> None:
-    """A chunk's sum of squares, negated if it has a gradient that is not finite. Finite ones can overflow the sum too."""
+    """A chunk's sum of squares, negated if a gradient is not finite. Finite ones can overflow the sum too."""
     unscaled, grad = result
     if mask is not None:
         unscaled, grad = tl.where(mask, unscaled, 0), tl.where(mask, grad, 0)
@@ -155,7 +155,7 @@ def plan_clip(plan: Builder, grads: list[Tensor], measured: Tensor, max_norm: Nu
 
 @triton.jit
 def _noise(position: Tile, step: Scalar) -> Tile:
-    """32 well-mixed bits that depend on nothing but a checkpoint's contents, so that replicas and resumed runs agree."""
+    """32 well-mixed bits that depend on the step count alone, so that replicas and resumed runs agree."""
     bits = position.to(tl.uint32) * 0x9E3779B1 + step.to(tl.uint32) * 0x7FEB352D
     bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
     bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
@@ -240,7 +240,7 @@ def _update(
     scalars: list[Any],
     *options: Any,
 ) -> tuple[Tensor, Tensor]:
-    """`lists` are the parameters, gradients and master weights, then the moments. One dtype each; unused ones are empty."""
+    """`lists` are the parameters, gradients, master weights and moments, each of one dtype or empty."""
     params, grads, masters, *moments = lists
     used = list(filter(None, lists))
     multi_tensor.check_lists(*used, steps)

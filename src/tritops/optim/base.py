@@ -94,9 +94,9 @@ class Fused(torch.optim.Optimizer):
         for bucket in sorting.buckets:
             dtypes = self._dtypes(bucket.owners[0], self.param_groups[bucket.group])
             try:
-                masters = bucket.state(_MASTER) if dtypes.pop(_MASTER, None) else []
-                state = [bucket.state(key) for key in ("step", *dtypes)]
-            except KeyError:
+                masters = bucket.state(self, _MASTER) if dtypes.pop(_MASTER, None) else []
+                state = [bucket.state(self, key) for key in ("step", *dtypes)]
+            except KeyError:  # A setting that needs more state was switched on.
                 return None
             work.append((bucket, [bucket.params(), bucket.grads(grads), masters, *state]))
         if len(work) > 1:  # One bucket's op refuses for itself, before it writes.
@@ -150,7 +150,7 @@ class Fused(torch.optim.Optimizer):
         return super().state_dict() | {_VERSION_KEY: CHECKPOINT_VERSION}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes torch.optim's checkpoints too. State keeps its precision, which torch.optim would cut to the parameter's."""
+        """Takes torch.optim's checkpoints too. State keeps its precision, whatever the parameter's."""
         restored = self._restore(state_dict)
         super().load_state_dict(state_dict | {"state": {}})
         self.state.update(restored)

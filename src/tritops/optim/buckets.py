@@ -1,14 +1,13 @@
 """Sorts an optimizer's parameters into lists that can share a launch, and keeps the sorting while it holds.
 
-With thousands of parameters a Python loop would cost more than the step, so the work of every step is done by `map`.
+With thousands of parameters a Python loop would cost more than the step, so every step's work runs in C.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
-from operator import attrgetter, is_, itemgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -20,11 +19,16 @@ from tritops.optim.shards import Placement
 from tritops.runtime import torch_private
 from tritops.runtime.dtypes import FLOATS
 
-_grad = attrgetter("grad")
+
+class _Replaced(Exception):
+    pass
 
 
-def _same(a: Sequence[object], b: Sequence[object]) -> bool:
-    return len(a) == len(b) and all(map(is_, a, b))
+class _IdentityOnly(torch.overrides.TorchFunctionMode):
+    """Containers compare their items by identity first, so one that goes on to compare tensors has found a new one."""
+
+    def __torch_function__(self, *arguments: Any, **named: Any) -> None:
+        raise _Replaced
 
 
 @dataclass
@@ -35,8 +39,7 @@ class Bucket:
     placement: Placement
     positions: list[int] = field(default_factory=list)  # Among the parameters of all groups.
     owners: list[Tensor] = field(default_factory=list)
-    states: list[dict[str, Any]] = field(default_factory=list)
-    _boxed: dict[str, tuple[list[Tensor], Any]] = field(default_factory=dict)
+    _state: dict[str, Any] = field(default_factory=dict)
 
     def _local(self, tensors: list[Tensor]) -> list[Tensor]:
         return tensors if self.placement.mesh is None else list(map(shards.local, tensors, self.owners))
@@ -45,28 +48,24 @@ class Bucket:
         return self._local(self.owners)
 
     def grads(self, of_all: list[Tensor]) -> list[Tensor]:
-        return self._local(
-            of_all if len(of_all) == len(self.positions) else list(map(of_all.__getitem__, self.positions))
-        )
+        is_all = len(of_all) == len(self.positions)
+        return self._local(of_all if is_all else list(map(of_all.__getitem__, self.positions)))
 
-    def state(self, key: str) -> list[Tensor]:
-        """The state tensors under a key, boxed for the dispatcher once for as long as the user leaves them in place."""
-        tensors = list(map(itemgetter(key), self.states))
-        if self.placement.mesh is not None and key != "step":
-            return self._local(tensors)
-        if key not in self._boxed or not _same(self._boxed[key][0], tensors):
-            self._boxed[key] = tensors, torch_private.boxed_list(tensors)
-        return self._boxed[key][1]
+    def state(self, optimizer: torch.optim.Optimizer, key: str) -> list[Tensor]:
+        if key not in self._state:
+            tensors = [shards.unwrap(optimizer.state[param][key]) for param in self.owners]
+            self._state[key] = torch_private.boxed_list(tensors)
+        return self._state[key]
 
 
 class Sorting:
-    """An optimizer's buckets, and what they were made from."""
+    """An optimizer's buckets, and a snapshot of what they were made from."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._groups = [list(group["params"]) for group in optimizer.param_groups]
         self._params = list(chain.from_iterable(self._groups))
         self._missing = [param.grad is None for param in self._params]
-        self._states: list[object] = []
+        self._state: dict[Tensor, dict[str, Any]] = {}
         buckets: dict[tuple[Any, ...], Bucket] = {}
         indices = [index for index, params in enumerate(self._groups) for _ in params]
         for position, (index, param) in enumerate(zip(indices, self._params)):
@@ -81,17 +80,16 @@ class Sorting:
         self.buckets = list(buckets.values())
 
     def adopt_state(self, optimizer: torch.optim.Optimizer) -> None:
-        for bucket in self.buckets:
-            bucket.states = [optimizer.state[param] for param in bucket.owners]
-        self._states = list(optimizer.state.values())
+        self._state = {param: dict(state) for param, state in optimizer.state.items()}
 
     def current_grads(self, optimizer: torch.optim.Optimizer) -> list[Tensor] | None:
-        """All gradients, or None if the parameters, their dicts of state or which of them have gradients has changed."""
+        """All gradients, or None if a parameter or a state tensor was replaced, or others have gradients now."""
         groups = [group["params"] for group in optimizer.param_groups]
-        if len(groups) != len(self._groups) or not all(map(_same, groups, self._groups)):
+        try:
+            with _IdentityOnly():
+                if groups != self._groups or optimizer.state != self._state:
+                    return None
+        except _Replaced:
             return None
-        grads = list(map(_grad, self._params))
-        is_current = _same(self._states, list(optimizer.state.values())) and self._missing == list(
-            map(is_, grads, repeat(None))
-        )
-        return grads if is_current else None
+        grads = list(map(attrgetter("grad"), self._params))
+        return grads if self._missing == list(map(is_, grads, repeat(None))) else None

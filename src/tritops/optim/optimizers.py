@@ -29,15 +29,15 @@ class _FusedAdam(Fused):
         return ops.optim_adam_.default(*[*lists, []][:7], *begin, *numbers, *options)
 
 
-class Adam(_FusedAdam, torch.optim.Adam):  # type: ignore[misc]
+class Adam(_FusedAdam, torch.optim.Adam):
     """`torch.optim.Adam` with `max_grad_norm`, `master_weights` and `moment_dtype`."""
 
 
-class AdamW(_FusedAdam, torch.optim.AdamW):  # type: ignore[misc]
+class AdamW(_FusedAdam, torch.optim.AdamW):
     """`torch.optim.AdamW` with `max_grad_norm`, `master_weights` and `moment_dtype`."""
 
 
-class SGD(Fused, torch.optim.SGD):  # type: ignore[misc]
+class SGD(Fused, torch.optim.SGD):
     """`torch.optim.SGD` with `max_grad_norm`, `master_weights` and `moment_dtype`."""
 
     _required = ("lr", "momentum", "dampening", "weight_decay")

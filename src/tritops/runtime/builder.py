@@ -88,7 +88,7 @@ def constants(*values: Any) -> Argument:
 
 
 def _bind(values: Iterable[Any], slots: list[int]) -> tuple[Any, ...]:
-    words = []
+    words: list[Any] = []
     for value in values:
         kind = type(value)
         if kind is tuple or kind is list:

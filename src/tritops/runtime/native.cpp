@@ -231,17 +231,17 @@ struct Call {
   Words evaluated;
 
   void encode(const Op& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType type) {
-    auto& context = at::globalContext();
-    Word flags = context.deterministicAlgorithms() | allows_tf32(context) << 1;
     device_type = type, device = -1, writes = false;
     tensors.clear(), numbers.clear();
-    words = {op.id, flags | Word(c10::get_default_dtype_as_scalartype()) << 8, 0};
+    words = {op.id, 0, 0};
     Refusal refusal = ACCEPTED;
     for (size_t i = 0; i < arguments.size() && refusal == ACCEPTED; i++) refusal = add(arguments[i], op.roles[i]);
     if (refusal == ACCEPTED && writes) refusal = add_twins();
     if (refusal == ACCEPTED && device < 0) refusal = DEVICES_DIFFER;
+    if (refusal != ACCEPTED) return words.resize(3), words.push_back(REFUSED | refusal << 8);
+    auto& context = at::globalContext();
+    words[1] = context.deterministicAlgorithms() | allows_tf32(context) << 1 | Word(c10::get_default_dtype_as_scalartype()) << 8;
     words[2] = device;
-    if (refusal != ACCEPTED) words = {words[0], 0, 0, REFUSED | refusal << 8};
   }
 
   void append(Word first, Word second) { words.push_back(first), words.push_back(second); }

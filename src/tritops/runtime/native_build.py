@@ -49,7 +49,7 @@ def _compile(folder: Path) -> Path:
         built = Path(scratch, "native.so")
         command = [
             *compiler,
-            *("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", str(SOURCE), "-o", str(built)),
+            *("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fno-plt", str(SOURCE), "-o", str(built)),
             f"-D_GLIBCXX_USE_CXX11_ABI={torch_private.cxx11_abi():d}",
             *(f"-I{root / 'include'}", f"-I{root / 'include/torch/csrc/api/include'}"),
             *(f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"),
@@ -61,7 +61,7 @@ def _compile(folder: Path) -> Path:
 
 
 def library_path() -> Path:
-    """Processes that start together wait for one build. The lock dies with its holder, so a killed build blocks nobody."""
+    """Processes that start together wait for one build. The lock dies with its holder, if that is killed."""
     folder = _folder()
     try:
         if library := _intact(folder):

@@ -44,7 +44,7 @@ class Op:
 
     @functools.cached_property
     def types(self) -> tuple[str, ...]:
-        return tuple(str(argument.real_type) for argument in self.schema.arguments)  # type: ignore[attr-defined]
+        return tuple(str(argument.real_type) for argument in self.schema.arguments)
 
     @functools.cached_property
     def inputs(self) -> int:
