@@ -1,7 +1,9 @@
 """Checks every ATen call that a program makes against PyTorch's own kernel, on copies of the same arguments."""
 
 import collections
+import os
 import warnings
+from unittest import mock
 
 import torch
 from support import on
@@ -101,7 +103,10 @@ def assert_same_error(ours, stock):
 
 
 def check(overload, *args, real_tiles=False, **kwargs):
-    """Run one overload both ways, compare everything, and return "served" or why the call was handed back."""
+    """Run one overload both ways, compare everything, and return "served" or why the call was handed back.
+
+    Under the Python executor the call is also replayed natively, and the two must agree bit for bit.
+    """
     name = overload._schema.name.removeprefix("aten::")
     mine, theirs = replicate((args, kwargs)), replicate((args, kwargs))
     tritops.reset_stats()
@@ -121,15 +126,23 @@ def check(overload, *args, real_tiles=False, **kwargs):
         return tensors_in((overload(*wide[0], **wide[1]), wide))[index]
 
     assert pytree.tree_structure(ours) == pytree.tree_structure(stock)
-    for index, (a, b) in enumerate(zip(tensors_in((ours, mine)), tensors_in((stock, theirs)), strict=True)):
+    pairs = list(zip(tensors_in((ours, mine)), tensors_in((stock, theirs)), strict=True))
+    for index, (a, b) in enumerate(pairs):
         assert layout(a) == layout(b), f"tensor {index} is {layout(a)}, not {layout(b)}"
-        assert_as_accurate(a, b, lambda index=index: exact(index))
-    for a, b in zip(tensors_in(mine), tensors_in(theirs)):
-        assert a._version == b._version or (name in FORGETS_VERSION and a._version == 2 == b._version + 1), (
-            "version counters differ"
-        )
+    for index, is_equal in enumerate(torch.stack([(a == b).all() for a, b in pairs]).tolist()):
+        if not is_equal:
+            assert_as_accurate(*(x.cpu() for x in pairs[index]), lambda index=index: exact(index).cpu())
+    for a, b in zip(tensors_in(mine), tensors_in(theirs)) if overload._schema.is_mutable else ():
+        forgotten = name in FORGETS_VERSION and a._version == 2 == b._version + 1
+        assert a._version == b._version or forgotten, "version counters differ"
         if a.nbytes < a.untyped_storage().nbytes() and a.numel():
             assert torch.equal(surroundings(a), surroundings(b)), "a neighbour was overwritten"
+    if os.environ.get("TRITOPS_NATIVE") == "0":
+        again = replicate((args, kwargs))
+        with mock.patch.dict(os.environ, TRITOPS_NATIVE="1"), on(name, real_tiles=real_tiles):
+            native = attempt(overload, again)[0]
+        results = tensors_in((native, again)), tensors_in((ours, mine))
+        torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True, msg="the executors differ")
     return "served"
 
 

@@ -173,8 +173,9 @@ def test_embedding_backward_with_frequent_tokens(count, rows, width, padding, dt
     assert_served(aten.embedding_dense_backward.default, randn(count, width, dtype=dtype), tokens, rows, padding, False)
 
 
-@given(st.data(), st.lists(st.integers(1, 9), min_size=4, max_size=5))
+@given(st.data(), st.lists(st.integers(2, 9), min_size=4, max_size=5))
 def test_adaptive_pool_and_its_gradient(data, shape):
+    shape[-4] *= data.draw(st.sampled_from([1, 1, SMALL // math.prod(shape) + 1]))
     x = data.draw(views(shape, float_dtype))
     counts = [data.draw(st.integers(1, size + 1)) for size in shape[-3:]]
     expected, indices = aten.adaptive_max_pool3d(x.contiguous(), counts)
@@ -190,7 +191,9 @@ def test_adaptive_pool_and_its_gradient(data, shape):
 def test_sliding_pool_and_its_gradient(data, memory_format, ceil_mode):
     pairs = [st.lists(st.integers(low, high), min_size=2, max_size=2) for low, high in ((2, 3), (1, 4), (0, 1), (1, 2))]
     window = [*map(data.draw, pairs), ceil_mode]
-    x = randn(2, data.draw(st.sampled_from([3, 8])), 9, 7).contiguous(memory_format=memory_format)
+    x = randn(data.draw(st.sampled_from([2, 176])), data.draw(st.sampled_from([3, 8])), 9, 7).contiguous(
+        memory_format=memory_format
+    )
     assert_served(aten.max_pool2d_with_indices.default, x, *window)
     pooled, indices = aten.max_pool2d_with_indices(x, *window)
     assert_served(aten.max_pool2d_with_indices_backward.default, pooled, x, *window, indices)

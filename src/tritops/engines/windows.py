@@ -25,8 +25,8 @@ from tritops.engines.language import (
     unravel,
     widen,
 )
-from tritops.engines.layout import ceil_div, channels_last, needs_wide, stride_arguments
-from tritops.runtime.builder import INT32_LIMIT, Builder, integer
+from tritops.engines.layout import SMALL, ceil_div, channels_last, needs_wide, stride_arguments
+from tritops.runtime.builder import INT32_LIMIT, Builder, constants, integer, pointer
 from tritops.runtime.errors import require
 from tritops.runtime.specs import VECTOR_BYTES, Tensor
 from tritops.runtime.variants import const
@@ -63,10 +63,11 @@ class Axis(NamedTuple):
             return ceil_div((self.taps - 1) * self.dilation + 1, self.stride)
         return Axis(self.windows, self.size).longest
 
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self, small: bool) -> tuple[Any, ...]:
+        """A large call's window is compiled in, so that dividing by its stride is a multiplication."""
         if self.size == self.windows == 1 and not self.taps:
             return const(1), const(1)
-        return (self.size, self.windows, *map(const, self[2:])) if self.taps else (self.size, self.windows)
+        return (self.size, self.windows, *(self[2:] if small else map(const, self[2:]))) if self.taps else self[:2]
 
 
 @triton.jit
@@ -240,22 +241,29 @@ def max_pool_scatter(
         store(result + target, total, mask)
 
 
-def _walk(shape: Sequence[int], order: Sequence[int], vector: int) -> tuple[Any, ...]:
-    """The numel, sizes and ranks of `_place`, for dimensions in `order` from outermost to innermost."""
-    inner = list(reversed(order))
-    sizes = [const(1) if shape[dim] == 1 else integer(shape[dim], vector if dim == 1 else 1) for dim in inner[:-1]]
-    return integer(math.prod(shape), vector), sizes, [const(inner.index(dim)) for dim in range(5)]
+class _Hints:
+    """How much a call's kernel is told at compile time: nothing for a small one, so that those share kernels."""
 
+    def __init__(self, volume: Tensor) -> None:
+        self.small, vector = volume.numel <= SMALL, VECTOR_BYTES // volume.dtype.itemsize
+        self.order = channels_last(5) if volume.strides[1] == 1 and not volume.is_contiguous() else range(5)
+        # Neighbouring elements share their windows only when channels are innermost.
+        self.vector = vector if self.order[-1] == 1 and volume.shape[1] % vector == 0 and not self.small else 1
 
-def _strided(tensor: Tensor, vector: int) -> tuple[Any, ...]:
-    strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.strides)]
-    return tensor, stride_arguments(strides, vector, 1 if strides[1] == 1 else 4)
+    def walk(self, shape: Sequence[int]) -> tuple[Any, ...]:
+        """The numel, sizes and ranks of `_place`."""
+        inner = list(reversed(self.order))
+        sizes = [
+            const(1) if shape[dim] == 1 and not self.small else integer(shape[dim], self.vector if dim == 1 else 1)
+            for dim in inner[:-1]
+        ]
+        return integer(math.prod(shape), self.vector), sizes, [const(inner.index(dim)) for dim in range(5)]
 
-
-def _vector(tensor: Tensor) -> int:
-    """Neighbouring threads share a window only when channels are innermost."""
-    vector = VECTOR_BYTES // tensor.dtype.itemsize
-    return vector if tensor.strides[1] == 1 and tensor.shape[1] % vector == 0 else 1
+    def strided(self, tensor: Tensor) -> tuple[Any, ...]:
+        if self.small:
+            return pointer(tensor, 1), tensor.strides
+        strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.strides)]
+        return tensor, stride_arguments(strides, self.vector, 1 if strides[1] == 1 else 4)
 
 
 def _check(axes: Sequence[Axis]) -> None:
@@ -265,21 +273,22 @@ def _check(axes: Sequence[Axis]) -> None:
 
 def maxima(plan: Builder, values: Tensor, indices: Tensor, source: Tensor, axes: Sequence[Axis]) -> None:
     _check(axes)
-    vector = _vector(source)
-    unroll, budget = [1, 1, 1], UNROLLED_LOADS // min(vector, 2)
-    for dim in (2, 1, 0):  # An outer axis unrolls only if the inner ones do so whole, which keeps the scan in order.
+    hints = _Hints(source)
+    unroll, budget = [1, 1, 4], UNROLLED_LOADS // min(hints.vector, 2)
+    # An outer axis unrolls only if the inner ones do so whole, which keeps the scan in order.
+    for dim in () if hints.small else (2, 1, 0):
         unroll[dim] = min(axes[dim].longest, budget)
         budget = budget // unroll[dim] if unroll[dim] == axes[dim].longest else 1
-    block = plan.device.lanes * WARPS * vector
+    block = plan.device.lanes * WARPS * hints.vector
     plan.launch(
         max_pool,
         ceil_div(values.numel, block),
-        *[_strided(tensor, vector) for tensor in (values, indices, source)],
-        *_walk(values.shape, channels_last(5) if source.strides[1] == 1 else range(5), vector),
-        [axis.arguments() for axis in axes],
-        [const(step) if axis.longest == step else axis.longest for axis, step in zip(axes, unroll)],
-        [const(axis.dilation) for axis in axes],
-        [const(step) for step in unroll],
+        *map(hints.strided, (values, indices, source)),
+        *hints.walk(values.shape),
+        [axis.arguments(hints.small) for axis in axes],
+        [const(n) if axis.longest == n and not hints.small else axis.longest for axis, n in zip(axes, unroll)],
+        [axis.dilation if hints.small and axis.taps else const(axis.dilation) for axis in axes],
+        constants(*unroll),
         warps=WARPS,
         BLOCK=block,
         WIDE=needs_wide(values, source),
@@ -290,25 +299,17 @@ def gradient(plan: Builder, result: Tensor, grad: Tensor, indices: Tensor, axes:
     """Write all of a dense `result`. Each index must lie in its own window, as the forward op's do."""
     _check(axes)
     require(math.prod(axis.cover for axis in axes) <= MAX_COVER, "windows overlap too much")
-    threads, wide = plan.device.lanes * WARPS, needs_wide(result, grad, indices)
-    windows = [axis.arguments() for axis in axes], [const(axis.cover) for axis in axes]
+    hints, wide = _Hints(result), needs_wide(result, grad, indices)
+    cover = [max(axis.cover, 3 if axis.taps and hints.small else 1) for axis in axes]
+    operands = hints.strided(grad), hints.strided(indices)
+    windows = [axis.arguments(hints.small) for axis in axes], constants(*cover)
     layers, slab = math.prod(grad.shape[:3]), plan.device.lanes * SCATTER_WARPS * SLAB_PER_THREAD
     few = layers < plan.device.cores and result.numel > layers * slab
     plan.slower_if(few and not axes[0].taps and result.numel > plan.device.cores * slab, "few planes")
-    if few or not result.is_contiguous() or axes[0].dilation > 1:
-        vector = _vector(result)
-        plan.launch(
-            max_pool_gather,
-            ceil_div(result.numel, threads * vector),
-            result,
-            _strided(grad, vector),
-            _strided(indices, vector),
-            *_walk(result.shape, range(5) if result.is_contiguous() else channels_last(5), vector),
-            *windows,
-            warps=WARPS,
-            BLOCK=threads * vector,
-            WIDE=wide,
-        )
+    if few or hints.small or not result.is_contiguous() or axes[0].dilation > 1:
+        block = plan.device.lanes * WARPS * hints.vector
+        arguments = result, *operands, *hints.walk(result.shape), *windows
+        plan.launch(max_pool_gather, ceil_div(result.numel, block), *arguments, warps=WARPS, BLOCK=block, WIDE=wide)
         return
     threads, vector = plan.device.lanes * SCATTER_WARPS, VECTOR_BYTES // result.dtype.itemsize
     span = max(1, min(slab * layers // result.numel, layers // plan.device.cores))
@@ -316,8 +317,7 @@ def gradient(plan: Builder, result: Tensor, grad: Tensor, indices: Tensor, axes:
         max_pool_scatter,
         ceil_div(layers, span),
         result,
-        _strided(grad, 1),
-        _strided(indices, 1),
+        *operands,
         result.shape[1],
         layers,
         span,
