@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -46,3 +47,8 @@ def test_torchrun(options):
 
 def test_trainer():
     assert float(re.search(r"mean loss (\S+)", run("trainer.py"))[1]) < 4.5  # It starts at log(256) = 5.5.
+
+
+def test_the_table_of_ops_is_current():
+    docs = EXAMPLES.parent / "docs"
+    assert runpy.run_path(str(docs / "generate.py"))["op_table"]() == (docs / "ops.md").read_text("utf-8")

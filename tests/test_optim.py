@@ -196,6 +196,15 @@ def test_checkpoints_go_both_ways_with_torch_optim(kind, ours_first, device):
     torch.testing.assert_close(run(second, range(2, 4)), run(kind(make(device), 0.01, **SETTINGS[kind]), range(4)))
 
 
+def test_load_hooks_see_the_state(device):
+    first, second, seen = optim.Adam(make(device)), optim.Adam(make(device)), []
+    run(first, [0])
+    second.register_load_state_dict_pre_hook(lambda _, saved: saved | {"state": {0: saved["state"][0]}})
+    second.register_load_state_dict_post_hook(lambda optimizer: seen.append(len(optimizer.state)))
+    second.load_state_dict(first.state_dict())
+    assert seen == [1]
+
+
 def test_a_checkpoint_of_format_1_opens(device):
     state = {"step": torch.tensor(1.0), "exp_avg": torch.tensor([0.1]), "exp_avg_sq": torch.tensor([0.001])}
     group = {"params": [0], "lr": 0.1, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0}

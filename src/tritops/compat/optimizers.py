@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tritops.compat import multi_tensor
-from tritops.optim import shards
+from tritops.optim import checkpoints, shards
 from tritops.runtime import torch_private
 from tritops.runtime.dtypes import HALVES
 
@@ -53,8 +53,8 @@ def _columns(members: list[list[Tensor]]) -> list[list[Tensor]]:
     return [list(map(shards.unwrap, column)) for column in zip(*members)]
 
 
-def _clear_flag(like: Tensor) -> Tensor:
-    return torch.zeros(1, dtype=torch.int32, device=like.device)
+def _clear_flag(device: torch.device) -> Tensor:
+    return torch.zeros(1, dtype=torch.int32, device=device)
 
 
 class Adam(Base):
@@ -91,18 +91,12 @@ class Adam(Base):
                 state[key] = param.detach().float() if is_copy else torch.zeros_like(param, dtype=dtype)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """State keeps its precision, which torch.optim would cut to the parameter's."""
-        names = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
-        restored: dict[Tensor, dict[str, Tensor]] = {}
-        for name, param in zip(names, chain.from_iterable(group["params"] for group in self.param_groups)):
-            for key, dtype in self._dtypes(param).items():
-                if (value := state_dict["state"].get(name, {}).get(key)) is None:
-                    continue
-                if value.shape != param.shape or value.is_floating_point() != dtype.is_floating_point:
-                    raise ValueError(f"the saved {key} of parameter {name} does not fit its shape or dtype")
-                restored.setdefault(param, {})[key] = torch.empty_like(param, dtype=dtype).copy_(value)
-        super().load_state_dict(state_dict | {"state": {}})
-        self.state.update(restored)
+        def restore(saved: dict[str, Any], param: Tensor, group: Group) -> dict[str, Any]:
+            dtypes = {key: dtype for key, dtype in self._dtypes(param).items() if key in saved}
+            return {key: checkpoints.fitted(saved, key, param, dtype) for key, dtype in dtypes.items()}
+
+        with checkpoints.restoring(self, self.defaults.keys() - {"differentiable"}, restore):
+            super().load_state_dict(state_dict)
 
     @torch.no_grad()
     def step(self, closure: Closure = None, grad_scaler: Any = None) -> Any:
@@ -115,9 +109,7 @@ class Adam(Base):
                 self.initialize_state(param)
                 dtypes, state = self._dtypes(param), self.state[param]
                 by_master.setdefault(dtypes.get("master_param"), []).append([grad, param, *map(state.get, dtypes)])
-            flag, extra = _clear_flag(pairs[0][0]), self._advance(group, pairs[0][0].device, grad_scaler)
-            if self.capturable:
-                flag, extra = extra[0], extra[1:]
+            flag, *extra = self._advance(group, pairs[0][0].device, grad_scaler)
             decay = group["bias_correction"], group["weight_decay"]
             settings = group["lr"], *group["betas"], group["eps"], group["step"], self.adam_w_mode, *decay, *extra
             for master, members in by_master.items():
@@ -125,11 +117,12 @@ class Adam(Base):
         return loss
 
     def _advance(self, group: Group, device: torch.device, scaler: Any) -> tuple[Tensor, ...]:
-        """Count a step. A capturable one also needs the overflow flag and the inverse scale."""
+        """Count a step, and return the overflow flag. A capturable step also needs the inverse scale."""
+        flag = _clear_flag(device)
         if not self.capturable:
             group["step"] = group.get("step", 0) + 1
-            return ()
-        flag, inverse = torch.zeros(1, dtype=torch.int32, device=device), torch.ones(1, device=device)
+            return (flag,)
+        inverse = torch.ones(1, device=device)
         if scaler is not None:
             flag += torch_private.find_overflow(scaler, self).to(device).reshape(1) != 0
             if (scale := torch_private.pending_scale(scaler, self)) is not None:
@@ -188,5 +181,5 @@ class FusedSGD(Base):
             settings = [group[key] for key in ("weight_decay", "momentum", "dampening", "lr", "nesterov")]
             for is_first, members in by_age.items():
                 arguments: tuple[Any, ...] = *settings, is_first, self.wd_after_momentum, 1.0
-                multi_tensor.multi_tensor_sgd(0, _clear_flag(members[0][0]), _columns(members), *arguments)
+                multi_tensor.multi_tensor_sgd(0, _clear_flag(members[0][0].device), _columns(members), *arguments)
         return loss

@@ -80,6 +80,7 @@ def plan_measure(plan: Builder, grads: list[Tensor], scale: Tensor | None) -> Te
 def step_begin(
     norm: Pointer,
     skipped: Pointer,
+    overflow: Pointer,
     factor: Pointer,
     steps: Pointer,
     count: Scalar,
@@ -105,6 +106,7 @@ def step_begin(
         if max_norm is not None:
             multiplier *= smaller(divide(max_norm, length + CLIP_EPS), tl.full((), 1, length.dtype))
     tl.store(skipped, skip)
+    tl.store(overflow, skip.to(tl.float32))
     tl.store(factor, multiplier)
     if steps is not None:
         index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -115,6 +117,7 @@ def step_begin(
 class Begun(NamedTuple):
     norm: Tensor
     skipped: Tensor
+    overflow: Tensor  # `skipped` in fp32.
     factor: Tensor
 
 
@@ -130,7 +133,8 @@ def _begin(
     require(all(map(is_single, [*steps, *filter(None, (scale, found_inf))])))
     require(measured is None or (measured.shape == (2,) and measured.is_contiguous()))
     dtype, block = measured.dtype if measured else torch.float32, plan.device.lanes * 4
-    begun = Begun(plan.empty(() if measured else (0,), dtype), plan.empty((), torch.bool), plan.empty((), dtype))
+    norm = plan.empty(() if measured else (0,), dtype)
+    begun = Begun(norm, plan.empty((), torch.bool), plan.empty((), torch.float32), plan.empty((), dtype))
     table = plan.table(arguments=map(pointer, steps)) if steps else None
     arguments = *begun, table, len(steps), measured, scale, found_inf, max_norm and number(max_norm, dtype)
     plan.launch(step_begin, max(ceil_div(len(steps), block), 1), *arguments, CHECK=check, BLOCK=block)
@@ -239,7 +243,7 @@ def _update(
     begun: Begun,
     scalars: list[Any],
     *options: Any,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """`lists` are the parameters, gradients, master weights and moments, each of one dtype or empty."""
     params, grads, masters, *moments = lists
     used = list(filter(None, lists))
@@ -251,7 +255,7 @@ def _update(
     outputs = [params, masters or None, *(tensors or None for tensors in moments)]
     multi_tensor.apply(plan, Maths(formula, types, types, options), outputs, inputs, skip=begun.skipped)
     plan.bump(params)
-    return begun.norm, begun.skipped
+    return begun[:3]
 
 
 _LISTS = "Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] masters, Tensor(c!)[] steps"
@@ -260,10 +264,10 @@ _BEGIN = "Tensor? measured, Tensor? scale, Tensor? found_inf, bool check, float?
 
 @own_op(
     f"optim_adam_({_LISTS}, Tensor(d!)[] means, Tensor(e!)[] squares, Tensor(f!)[] peaks, {_BEGIN}, float beta1, "
-    "float beta2, float decay, float eps, bool decoupled, bool maximize, bool stochastic) -> (Tensor, Tensor)",
+    "float beta2, float decay, float eps, bool decoupled, bool maximize, bool stochastic) -> (Tensor, Tensor, Tensor)",
     step_fallback.adam,
 )
-def plan_adam(plan: Builder, *arguments: Any) -> tuple[Tensor, Tensor]:
+def plan_adam(plan: Builder, *arguments: Any) -> tuple[Tensor, ...]:
     params, grads, masters, steps, means, squares, peaks, *begin = arguments[:12]
     lr_tensor, lr, beta1, beta2, decay, eps, decoupled, maximize, stochastic = arguments[12:]
     rates = [number(beta, opmath(params[0].dtype), complement=True) for beta in (beta1, beta2)]
@@ -275,10 +279,10 @@ def plan_adam(plan: Builder, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 @own_op(
     f"optim_sgd_({_LISTS}, Tensor(d!)[] velocities, {_BEGIN}, float momentum, float dampening, float decay, "
-    "bool nesterov, bool maximize, bool stochastic) -> (Tensor, Tensor)",
+    "bool nesterov, bool maximize, bool stochastic) -> (Tensor, Tensor, Tensor)",
     step_fallback.sgd,
 )
-def plan_sgd(plan: Builder, *arguments: Any) -> tuple[Tensor, Tensor]:
+def plan_sgd(plan: Builder, *arguments: Any) -> tuple[Tensor, ...]:
     params, grads, masters, steps, velocities, *begin = arguments[:10]
     lr_tensor, lr, momentum, dampening, decay, *options = arguments[10:]
     scalars = [lr_tensor or lr, momentum, number(dampening, opmath(params[0].dtype), complement=True), decay]

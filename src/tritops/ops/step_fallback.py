@@ -65,7 +65,7 @@ def _round_at_random(x: Tensor, step: Tensor, shift: int) -> Tensor:
 
 def _update(
     rule: Callable[..., Sequence[Tensor]], lists: Sequence[Sequence[Tensor]], begin: Sequence[Any], stochastic: bool
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """`rule(step, weight, grad, *moments)` gives the new weight and moments."""
     params, grads, masters, steps, *moments = lists
     check_dense(grads)
@@ -87,10 +87,10 @@ def _update(
         if masters:
             param.copy_(torch.where(skipped, param, weight))
     torch.autograd.graph.increment_version(params)
-    return norm, skipped
+    return norm, skipped, skipped.float()
 
 
-def adam(*arguments: Any) -> tuple[Tensor, Tensor]:
+def adam(*arguments: Any) -> tuple[Tensor, ...]:
     lr_tensor, lr, beta1, beta2, decay, eps, decoupled, maximize, stochastic = arguments[12:]
     lr = lr if lr_tensor is None else lr_tensor.reshape(())
 
@@ -106,7 +106,7 @@ def adam(*arguments: Any) -> tuple[Tensor, Tensor]:
     return _update(rule, arguments[:7], arguments[7:12], stochastic)
 
 
-def sgd(*arguments: Any) -> tuple[Tensor, Tensor]:
+def sgd(*arguments: Any) -> tuple[Tensor, ...]:
     lr_tensor, lr, momentum, dampening, decay, nesterov, maximize, stochastic = arguments[10:]
     lr = lr if lr_tensor is None else lr_tensor.reshape(())
 

@@ -11,13 +11,11 @@ from torch import Tensor
 
 from tritops.dispatch import own
 from tritops.ops.step_fallback import check_dense
-from tritops.optim import shards
+from tritops.optim import checkpoints, shards
 from tritops.optim.buckets import Bucket, Sorting
 from tritops.optim.shards import Placement
 from tritops.runtime.dtypes import HALVES
 
-CHECKPOINT_VERSION = 1
-_VERSION_KEY = "tritops_version"
 _MASTER = "master_param"
 _OPTIONS = ("max_grad_norm", "master_weights", "moment_dtype")
 
@@ -32,10 +30,12 @@ class Fused(torch.optim.Optimizer):
         grad_norm: The last step's global norm of the unscaled gradients before clipping, on the device. None if the
             step neither clipped nor had a scaler.
         step_skipped: Whether the last step was skipped for overflow, as a bool on the device.
+        overflow: The same as an fp32 0 or 1, which is how a GradScaler takes it.
     """
 
     grad_norm: Tensor | None = None
     step_skipped: Tensor | None = None
+    overflow: Tensor | None = None
     _step_supports_amp_scaling = True  # Any GradScaler then leaves unscaling and skipping to `step`.
     _sorting: Sorting | None = None
     _required: tuple[str, ...] = ()  # Settings that tell this optimizer's checkpoints from another's.
@@ -62,7 +62,7 @@ class Fused(torch.optim.Optimizer):
         """The state tensors that a group's parameters need, each shaped like its parameter."""
         raise NotImplementedError
 
-    def _update(self, ops: Any, group: Group, lists: list[list[Tensor]], begin: list[Any]) -> tuple[Tensor, Tensor]:
+    def _update(self, ops: Any, group: Group, lists: list[list[Tensor]], begin: list[Any]) -> tuple[Tensor, ...]:
         """Call the op, on the parameters, gradients, masters, steps and moments of one bucket."""
         raise NotImplementedError
 
@@ -120,7 +120,7 @@ class Fused(torch.optim.Optimizer):
             self._sorting = self._sort()
             work = self._gather(self._sorting) or []
         check = scale is not None or found_inf is not None
-        self.grad_norm = self.step_skipped = measured = None
+        self.grad_norm = self.step_skipped = self.overflow = measured = None
         if work and (check or self.max_grad_norm is not None):
             placed: dict[Placement, list[Tensor]] = {}
             for bucket, lists in work:
@@ -140,56 +140,30 @@ class Fused(torch.optim.Optimizer):
                 self.max_grad_norm,
                 *rate,
             ]
-            norm, self.step_skipped = self._update(ops, group, lists, begin)
+            norm, self.step_skipped, self.overflow = self._update(ops, group, lists, begin)
             self.grad_norm = None if measured is None else norm
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: getattr(self, name) for name in _OPTIONS}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {_VERSION_KEY: CHECKPOINT_VERSION}
+        return super().state_dict() | {checkpoints.VERSION_KEY: checkpoints.VERSION}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes torch.optim's checkpoints too. State keeps its precision, whatever the parameter's."""
-        restored = self._restore(state_dict)
-        super().load_state_dict(state_dict | {"state": {}})
-        self.state.update(restored)
+        with checkpoints.restoring(self, self._required, self._restore):
+            super().load_state_dict(state_dict)
         self._sorting = None  # It holds the old state.
 
-    def _restore(self, checkpoint: dict[str, Any]) -> dict[Tensor, dict[str, Any]]:
-        if (version := checkpoint.get(_VERSION_KEY, 0)) > CHECKPOINT_VERSION:
-            raise ValueError(f"the checkpoint has format {version}, and this tritops reads up to {CHECKPOINT_VERSION}")
-        if not {"state", "param_groups"} <= checkpoint.keys():
-            raise ValueError("this is not an optimizer checkpoint: it lacks 'state' or 'param_groups'")
-        groups = checkpoint["param_groups"]
-        sizes = [[len(group["params"]) for group in side] for side in (groups, self.param_groups)]
-        if sizes[0] != sizes[1]:
-            raise ValueError(f"the checkpoint's groups have {sizes[0]} parameters, and the optimizer's {sizes[1]}")
-        if missing := {key for group in groups for key in self._required if key not in group}:
-            raise ValueError(f"the checkpoint is of another optimizer: it lacks {sorted(missing)}")
-        params = chain.from_iterable(group["params"] for group in self.param_groups)
-        names = [(name, group) for group in groups for name in group["params"]]
-        return {
-            param: self._restore_one(name, saved, param, group)
-            for (name, group), param in zip(names, params)
-            if (saved := checkpoint["state"].get(name))
-        }
-
-    def _restore_one(self, name: object, saved: dict[str, Any], param: Tensor, group: Group) -> dict[str, Any]:
-        # torch.optim's SGD counts no steps, but has taken one if it has a buffer.
-        step = saved.get("step", float(saved.get("momentum_buffer") is not None))
-        state = {"step": torch.as_tensor(step).to(shards.placement_of(param).device, torch.float32, copy=True)}
-        for key, dtype in self._dtypes(param, group).items():
-            value = saved.get(key)
-            if key == _MASTER and (value is None or value.dtype is not dtype):
-                continue  # torch.optim made this checkpoint, so the parameter is the best there is.
-            if value is None and key == "momentum_buffer":
-                continue
-            if not isinstance(value, Tensor) or value.shape != param.shape:
-                found = tuple(value.shape) if isinstance(value, Tensor) else value
-                raise ValueError(f"parameter {name} has shape {tuple(param.shape)}, but its saved {key} is {found}")
-            state[key] = torch.empty_like(param, dtype=dtype).copy_(value)
-        return state
+    def _restore(self, saved: dict[str, Any], param: Tensor, group: Group) -> dict[str, Any]:
+        dtypes, has_velocity = self._dtypes(param, group), saved.get("momentum_buffer") is not None
+        if getattr(saved.get(_MASTER), "dtype", None) is not torch.float32:
+            dtypes.pop(_MASTER, None)  # torch.optim made this checkpoint, so the parameter is the best there is.
+        if not has_velocity:
+            dtypes.pop("momentum_buffer", None)
+        step = torch.as_tensor(saved.get("step", has_velocity))  # torch.optim's SGD counts no steps.
+        state = {key: checkpoints.fitted(saved, key, param, dtype) for key, dtype in dtypes.items()}
+        return {"step": step.to(shards.placement_of(param).device, torch.float32, copy=True), **state}
 
 
 def _on(device: torch.device, tensor: Tensor | None) -> Tensor | None:

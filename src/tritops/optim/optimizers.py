@@ -23,7 +23,7 @@ class _FusedAdam(Fused):
     def _moment_keys(self, group: Group) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group.get("amsgrad") else 2]
 
-    def _update(self, ops: Any, group: Group, lists: list[list[Tensor]], begin: list[Any]) -> tuple[Tensor, Tensor]:
+    def _update(self, ops: Any, group: Group, lists: list[list[Tensor]], begin: list[Any]) -> tuple[Tensor, ...]:
         numbers = *map(float, group["betas"]), group["weight_decay"], group["eps"]
         options = group["decoupled_weight_decay"], group["maximize"], self.moment_dtype is torch.bfloat16
         return ops.optim_adam_.default(*[*lists, []][:7], *begin, *numbers, *options)
@@ -45,7 +45,7 @@ class SGD(Fused, torch.optim.SGD):
     def _moment_keys(self, group: Group) -> tuple[str, ...]:
         return ("momentum_buffer",) if group["momentum"] else ()
 
-    def _update(self, ops: Any, group: Group, lists: list[list[Tensor]], begin: list[Any]) -> tuple[Tensor, Tensor]:
+    def _update(self, ops: Any, group: Group, lists: list[list[Tensor]], begin: list[Any]) -> tuple[Tensor, ...]:
         numbers = group["momentum"], group["dampening"], float(group["weight_decay"])
         options = group["nesterov"], group["maximize"], self.moment_dtype is torch.bfloat16
         return ops.optim_sgd_.default(*[*lists, []][:5], *begin, *numbers, *options)

@@ -22,7 +22,7 @@ class GradScaler(torch.amp.GradScaler):
             result = optimizer.step(*args, **kwargs)
         finally:
             del optimizer.grad_scale
-        if optimizer.step_skipped is None:
+        if optimizer.overflow is None:
             raise RuntimeError("none of the optimizer's parameters has a gradient")
-        torch_private.record_step(self, optimizer, optimizer.step_skipped.float())
+        torch_private.record_step(self, optimizer, optimizer.overflow)
         return result
