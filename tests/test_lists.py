@@ -206,4 +206,4 @@ def test_extra_memory_is_under_a_hundredth_of_the_list():
         }
         torch._fused_adam_(*(tensors[k : k + 4] for k in range(0, 16, 4)), [], [tensor(1)] * 4, **settings)
     unscale(tensors, 0.5)
-    assert torch.cuda.max_memory_allocated() - before < sum(x.nbytes for x in tensors) / 1000
+    assert torch.cuda.max_memory_allocated() - before < sum(x.nbytes for x in tensors) / 100

@@ -10,7 +10,7 @@ import torch
 import torchvision
 
 from tritops import optim
-from tritops.harness.timing import Row, Work, compare, wall
+from tritops.harness.timing import ROUNDS, Row, Work, compare, wall
 
 
 def sizes() -> dict[str, list[int]]:
@@ -77,7 +77,7 @@ def ops(clock: Callable[[Work, int], float] = wall, moving: bool = False) -> Ite
         state = Parameters(counts, moving)
         for name, work, passes in _ops(state):
             yield compare(
-                f"{name}, {label}", work, None, passes * state.nbytes, clock, rounds=5 if clock is wall else 1
+                f"{name}, {label}", work, None, passes * state.nbytes, clock, rounds=ROUNDS if clock is wall else 1
             )
 
 

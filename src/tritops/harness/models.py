@@ -106,7 +106,7 @@ def work_for(name: str) -> Work:
 def steps() -> Iterator[Row]:
     for name in (*WORKLOADS, "Llama decode"):
         work = work_for(name)
-        row = compare(name, work, min_calls=4)
+        row = compare(name, work, rounds=5)
         stock = _peak_bytes(work)
         with tritops.enabled():
             row.note = f"peak memory {_peak_bytes(work) / stock - 1:+.1%}"
@@ -130,9 +130,8 @@ def losses(name: str, count: int = 200) -> Row:
     for setting in (contextlib.nullcontext, tritops.enabled):
         step = trainer(workload, copy.deepcopy(model))
         torch.manual_seed(0)
-        batches = [workload.batch() for _ in range(count)]
         with setting():
-            curves.append(torch.stack([step(*batch) for batch in batches]))
+            curves.append(torch.stack([step(*workload.batch()) for _ in range(count)]))
     gap = ((curves[1] - curves[0]).abs() / curves[0]).max().item()
     note = f"from {curves[0][0].item():.3f}; at most {gap:.2%} apart at any step"
     return Row(name, curves[0][-10:].mean().item(), curves[1][-10:].mean().item(), note=note)

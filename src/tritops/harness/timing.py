@@ -16,7 +16,7 @@ import tritops
 
 Work = Callable[[], Any]
 
-ROUNDS = 5
+ROUNDS = 7
 ROUND_SECONDS = 0.02  # Long enough that the synchronisation at both ends is under a thousandth of it.
 
 

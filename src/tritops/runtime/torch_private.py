@@ -39,7 +39,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values are just what its memory holds, and it has that memory."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         return False
-    if tensor._python_dispatch or tensor._is_zerotensor() or any(getattr(tensor, "names", ())):  # type: ignore[attr-defined]
+    if tensor._python_dispatch or tensor._is_zerotensor() or getattr(tensor, "has_names", bool)():  # type: ignore[attr-defined]
         return False
     return not tensor.numel() or tensor.untyped_storage().nbytes() > 0
 
