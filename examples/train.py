@@ -6,6 +6,7 @@ import argparse
 import copy
 import statistics
 import time
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -88,10 +89,11 @@ def main() -> None:
         text = options.text.read_text("utf-8-sig") if options.text else "\n".join(topics.values())
     except (OSError, UnicodeError) as error:
         parser.error(f"cannot read {options.text} as UTF-8 text: {error}")
+    lines = filter(None, map(str.rstrip, unicodedata.normalize("NFKC", text).splitlines()))
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     try:
-        model, tokens = load(options.model, "\n".join(filter(None, map(str.rstrip, text.splitlines()))))
+        model, tokens = load(options.model, "\n".join(lines))
     except (OSError, ValueError) as error:
         parser.error(f"cannot load the model {options.model}: {error}")
     if len(tokens) < 2:

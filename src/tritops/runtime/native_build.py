@@ -43,7 +43,7 @@ def _compile(folder: Path) -> Path:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if not shutil.which(compiler[0]):
         raise BuildError(f"there is no C++ compiler named {compiler[0]}")
-    print("tritops: building the native executor, once for this PyTorch (about 20 s)", file=sys.stderr)
+    print("tritops: building the native executor, once for this PyTorch (about 15 s)", file=sys.stderr)
     root = Path(torch.__file__).parent
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch, "native.so")
