@@ -1,4 +1,4 @@
-"""Folds any dimensions of a tensor, reading it once, in an order that depends on its shape alone.
+"""Folds any dimensions of a tensor, reading it once, in an order that depends on its layout alone.
 
 A program takes a tile of rows and walks along them. When there are too few rows to fill the chip, several programs
 share each tile, and a second launch merges their states.

@@ -51,10 +51,14 @@ def to_copy(
     return pointwise.copy(plan, plan.output(x.shape, dtype or x.dtype, strides_like(x, memory_format)), x)
 
 
+def _leave_large_gaps(plan: Builder, x: Tensor) -> None:
+    plan.slower_if(x.numel > GAPPED_FILL and not x.is_dense(), "gaps")
+
+
 @op("fill_.Scalar", "fill_.Tensor", host_scalars=True)
 def fill_(plan: Builder, x: Tensor, value: Tensor | Number) -> Tensor:
     pointwise.check_overlap(x, [])
-    plan.slower_if(x.numel > GAPPED_FILL and not x.is_dense(), "gaps")
+    _leave_large_gaps(plan, x)
     if isinstance(value, Tensor):
         require(not value.shape)
         return pointwise.copy(plan, x, value)
@@ -64,7 +68,7 @@ def fill_(plan: Builder, x: Tensor, value: Tensor | Number) -> Tensor:
 
 @op("zero_")
 def zero_(plan: Builder, x: Tensor) -> Tensor:
-    plan.slower_if(x.numel > GAPPED_FILL and not x.is_dense(), "gaps")
+    _leave_large_gaps(plan, x)
     return pointwise.fill(plan, x, 0)
 
 

@@ -159,7 +159,7 @@ def plan_clip(plan: Builder, grads: list[Tensor], measured: Tensor, max_norm: Nu
 
 @triton.jit
 def _noise(position: Tile, step: Scalar) -> Tile:
-    """32 well-mixed bits that depend on the step count alone, so that replicas and resumed runs agree."""
+    """32 well-mixed bits that depend on position and step count alone, so that replicas and resumed runs agree."""
     bits = position.to(tl.uint32) * 0x9E3779B1 + step.to(tl.uint32) * 0x7FEB352D
     bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
     bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
