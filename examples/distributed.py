@@ -15,14 +15,7 @@ from torch.distributed.fsdp import fully_shard
 import tritops
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shard", action="store_true", help="use FSDP2 instead of DDP")
-    shard, device = parser.parse_args().shard, "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
-
+def train(shard: bool, device: str) -> None:
     torch.manual_seed(0)
     model: nn.Module = nn.Sequential(nn.Linear(16, 65), nn.GELU(), nn.Linear(65, 1)).to(device)
     if shard:
@@ -43,6 +36,17 @@ def main() -> None:
         optimizer.zero_grad()
         if dist.get_rank() == 0 and step % 10 == 0:
             print(f"step {step}: loss {loss.item():.3f}, gradient norm {optimizer.grad_norm.item():.3f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shard", action="store_true", help="use FSDP2 instead of DDP")
+    shard, device = parser.parse_args().shard, "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    # The model must be freed first. If DDP holds the last reference to a gloo group, freeing it can deadlock.
+    train(shard, device)
     dist.destroy_process_group()
 
 

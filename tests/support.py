@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,7 @@ import tritops
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 BACKEND = "nvidia" if ON_GPU else "interpreter"
+TIME_LIMIT = 400  # Seconds for a subprocess, which is less than pyproject.toml allows a whole test.
 
 
 def on(include=None, *, real_tiles=False):
@@ -46,21 +48,31 @@ def assert_values(actual, expected, **tolerances):
     torch.testing.assert_close(actual, tensor(expected, actual.dtype), equal_nan=True, **tolerances)
 
 
-def start_python(code, **environment):
-    environment = {**os.environ, "TRITOPS_BACKEND": BACKEND, **environment}
-    source = f"DEVICE = {DEVICE!r}\n{textwrap.dedent(code)}"
+def start(*arguments, cwd=None, **environment):
+    """Python with these arguments, as the leader of a process group that `finish` ends as a whole."""
     return subprocess.Popen(
-        [sys.executable, "-c", source], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
     )
 
 
-def finish(process):
+def finish(process, status=0):
     try:
-        output, _ = process.communicate(timeout=600)
+        output, _ = process.communicate(timeout=TIME_LIMIT)
     finally:
-        process.kill()
-    assert process.returncode == 0, output
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
+    assert process.returncode == status, output
     return output
+
+
+def start_python(code, **environment):
+    return start("-c", f"DEVICE = {DEVICE!r}\n{textwrap.dedent(code)}", **{"TRITOPS_BACKEND": BACKEND, **environment})
 
 
 def run_python(code, **environment):

@@ -1,23 +1,18 @@
 """The examples, run as a user runs them."""
 
-import os
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from support import ON_GPU
+from support import ON_GPU, finish, start
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def run(*arguments, status=0):
-    environment = {**os.environ, "COLUMNS": "120", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    result = subprocess.run([sys.executable, *arguments], cwd=EXAMPLES, env=environment, capture_output=True, text=True)
-    assert result.returncode == status, result.stderr
-    return result.stdout + result.stderr
+    environment = {"COLUMNS": "120", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return finish(start(*arguments, cwd=EXAMPLES, **environment), status)
 
 
 def test_train_prints_curves_that_agree(tmp_path):
