@@ -1,6 +1,7 @@
 """What all tests share: the device, and ways to prove that our kernels served a call."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import subprocess
@@ -10,6 +11,11 @@ import textwrap
 import torch
 
 import tritops
+from tritops.dispatch import switch
+from tritops.runtime import signature
+from tritops.runtime.planning import Target
+from tritops.runtime.platform import Interpreter
+from tritops.runtime.registry import OPS
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -17,11 +23,14 @@ BACKEND = "nvidia" if ON_GPU else "interpreter"
 TIME_LIMIT = 400  # Seconds for a subprocess, which is less than pyproject.toml allows a whole test.
 
 
-def on(include=None, *, real_tiles=False):
+def setting(include=None, *, real_tiles=False):
     """The library, with every call served that can be. `real_tiles` makes the interpreter follow a GPU's tiling."""
-    if real_tiles and not ON_GPU:
-        return tritops.enabled(include, backend="nvidia", rehearse=True, everything=True)
-    return tritops.enabled(include, backend=BACKEND, everything=True)
+    rehearse = real_tiles and not ON_GPU
+    return switch.resolve(include, None, "nvidia" if rehearse else BACKEND, True, rehearse)
+
+
+def on(include=None, *, real_tiles=False):
+    return switch.applied(setting(include, real_tiles=real_tiles))
 
 
 @contextlib.contextmanager
@@ -34,6 +43,14 @@ def served(*names, real_tiles=False):
     for name in names:
         assert name in stats, f"{name} was never called: {stats}"
         assert stats[name].served and not stats[name].handed_back, f"{name}: {stats[name]}"
+
+
+def plan_for(backend, device, overload, *args, **kwargs):
+    """What a backend would do with a call on such a device. Nothing is compiled or run."""
+    op = OPS[overload.name()]
+    given = [kwargs.get(argument.name, argument.default_value) for argument in op.schema.arguments[len(args) :]]
+    platform = Interpreter(dataclasses.replace(backend, describe=lambda _: device))
+    return Target(platform, True).plan(op, signature.encode(op, [*args, *given], DEVICE).words)
 
 
 def tensor(values, dtype=torch.float32):
@@ -53,7 +70,7 @@ def start(*arguments, cwd=None, **environment):
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env={**os.environ, **environment},
+        env=os.environ | {name: str(value) for name, value in environment.items()},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -77,3 +94,10 @@ def start_python(code, **environment):
 
 def run_python(code, **environment):
     return finish(start_python(code, **environment))
+
+
+def install(project, folder):
+    """Build a project's wheel and install it, without its dependencies, into a folder for PYTHONPATH."""
+    options = "--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check"
+    finish(start("-m", "pip", "install", *options, "--target", folder / "site", project))
+    return folder / "site"

@@ -1,73 +1,91 @@
 """Every kernel and formula compiles for NVIDIA and AMD, which takes no GPU and catches what the interpreter accepts."""
 
+import dataclasses
 import gc
 import inspect
 import re
 
 import pytest
 import torch
-from support import DEVICE
-from test_opinfo import COVERS, ENTRIES, exercise, samples_of
+from support import DEVICE, plan_for
+from test_opinfo import COVERS, ENTRIES
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritops
-from tritops.backends.nvidia import H100
-from tritops.runtime import cuda, signature
-from tritops.runtime.device import Device
-from tritops.runtime.planning import Target
-from tritops.runtime.platform import Interpreter
+from tritops import backends
+from tritops.harness.opinfo import exercise, samples_of
+from tritops.runtime import cuda, triton_private
+from tritops.runtime.errors import CompileError
 from tritops.runtime.registry import OPS
 from tritops.runtime.triton_private import GPUTarget, JITFunction, compile_variant
 from tritops.runtime.variants import Const
 
-TARGETS = {
-    "sm_90": (GPUTarget("cuda", 90, 32), H100),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), Device(cores=304, lanes=64, max_warps=16, shared_bytes=64 << 10)),
-}
+NVIDIA, AMD = backends.choose("nvidia"), backends.choose("amd")
+
+
+def nvidia(capability, kilobytes):
+    return GPUTarget("cuda", capability, 32), NVIDIA, dataclasses.replace(NVIDIA.typical, shared_bytes=kilobytes << 10)
+
+
+def amd(name, kilobytes):
+    return (
+        GPUTarget("hip", name, 64),
+        AMD,
+        dataclasses.replace(AMD.typical, shared_bytes=kilobytes << 10, architecture=name),
+    )
+
+
+TARGETS = {"sm_80": nvidia(80, 163), "sm_90": nvidia(90, 227), "sm_100": nvidia(100, 227)}
+TARGETS |= {"gfx90a": amd("gfx90a", 64), "gfx942": amd("gfx942", 64), "gfx950": amd("gfx950", 160)}
 aten, own = torch.ops.aten, torch.ops.tritops
 
 
-def variants_for(device, overload, *args, **kwargs):
-    op = OPS[overload.name()]
-    given = [kwargs.get(argument.name, argument.default_value) for argument in op.schema.arguments[len(args) :]]
-    words = signature.encode(op, [*args, *given], DEVICE).words
-    return [launch.variant for launch in Target(Interpreter(lambda _: device), True).plan(op, words).launches]
+def variants_for(target, overload, *args, **kwargs):
+    return [launch.variant for launch in plan_for(*TARGETS[target][1:], overload, *args, **kwargs).launches]
 
 
 def build(variant, target):
-    architecture, device = TARGETS[target]
-    compiled = compile_variant(variant, architecture)
+    architecture, backend, device = TARGETS[target]
+    compiled = compile_variant(variant, architecture, backend.math)
     assert compiled.metadata.shared <= device.shared_bytes
-    if target == "sm_90":
+    if backend is NVIDIA:
         assert cuda.verified_abi(variant, compiled).threads == 32 * variant.warps
     return compiled
+
+
+def pytest_generate_tests(metafunc):
+    """Without --full, the entries take turns among the targets, and the large calls go to one target of each vendor."""
+    full, names = metafunc.config.getoption("--full"), list(TARGETS)
+    if "entry_name" in metafunc.fixturenames:
+        turns = [(name, names if full else [names[index % len(names)]]) for index, name in enumerate(ENTRIES)]
+        metafunc.parametrize("entry_name, target", [(name, target) for name, targets in turns for target in targets])
+    elif "any_target" in metafunc.fixturenames:
+        metafunc.parametrize("any_target", names if full else ["sm_90", "gfx942"])
 
 
 class Planning(TorchDispatchMode):
     """Keeps one variant for each combination of kernel, formulas and named options."""
 
-    def __init__(self, names, device):
+    def __init__(self, names, target):
         super().__init__()
-        self.names, self.device, self.variants = names, device, {}
+        self.names, self.target, self.variants = names, target, {}
 
     def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
         if overload.name() in OPS and OPS[overload.name()].name in self.names:
-            for variant in variants_for(self.device, overload, *args, **(kwargs or {})):
+            for variant in variants_for(self.target, overload, *args, **(kwargs or {})):
                 values = [leaf.value for _, leaf in variant.leaves() if isinstance(leaf, Const)]
                 code = [value for value in values if isinstance(value, JITFunction | str)]
                 self.variants.setdefault((variant.kernel, *code), variant)
         return overload(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", ENTRIES)
-def test_the_kernels_of_each_table_entry(name, target):
-    entry = ENTRIES[name]
+def test_the_kernels_of_each_table_entry(entry_name, target):
+    entry = ENTRIES[entry_name]
     dtypes = [
         dtype for dtype in (torch.bfloat16, torch.float32, torch.int32) if dtype in entry.supported_dtypes(DEVICE)
     ]
-    with Planning(COVERS[entry.name], TARGETS[target][1]) as planning:
-        for sample in samples_of(entry, dtypes[0], full=False) if dtypes else ():
+    with Planning(COVERS[entry.name], target) as planning:
+        for sample in samples_of(entry, DEVICE, dtypes[0], full=False) if dtypes else ():
             exercise(entry, sample)
     for variant in planning.variants.values():
         build(variant, target)
@@ -148,15 +166,20 @@ def large_calls():
     ]
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel(target):
-    compiled = set()
+def test_every_kernel(any_target):
+    """The other vendors' plans reach the kernels for lists without tables, and the specialised ones."""
+    variants = []
     for call in large_calls():
-        variants = variants_for(TARGETS[target][1], *call)
-        assert variants, call[0]
-        for variant in variants:
-            build(variant, target)
-            compiled.add(variant.kernel)
+        variants += (planned := variants_for(any_target, *call))
+        assert planned, call[0]
+    volume, pooled = torch.empty(2, 2, 4, 4, 4, device=DEVICE), torch.empty(2, 2, 2, 2, 2, device=DEVICE)
+    calls = [call for call in large_calls() if "foreach" in call[0].name()]
+    for backend in map(backends.choose, ("metax", "mthreads")):
+        for call in [*calls, (aten.adaptive_max_pool3d_backward.default, pooled, volume, pooled.long())]:
+            variants += [launch.variant for launch in plan_for(backend, backend.typical, *call).launches]
+    for variant in variants:
+        build(variant, any_target)
+    compiled = {variant.kernel for variant in variants}
     functions = [found for found in gc.get_objects() if type(found) is JITFunction]
     kernels = {
         function
@@ -166,9 +189,59 @@ def test_every_kernel(target):
     assert compiled == kernels
 
 
+def test_every_kernel_that_takes_turns_compiles_as_a_loop(any_target):
+    _, backend, device = TARGETS[any_target]
+    plans = [plan_for(backend, dataclasses.replace(device, max_programs=2), *call) for call in large_calls()]
+    looped = {launch.variant.name: launch.variant for plan in plans for launch in plan.launches}
+    assert all(launch.programs <= 2 for plan in plans for launch in plan.launches) and len(looped) > 20
+    for variant in looped.values():
+        build(variant, any_target)
+
+
+def list_call(name, dtype):
+    lists = [[torch.empty(1 << 16, dtype=dtype, device=DEVICE)] for _ in range(4)]
+    if name == "norm":
+        return aten._foreach_norm.Scalar, lists[0]
+    steps = [torch.empty((), device=DEVICE)]
+    return aten._fused_adamw_.default, *lists, [], steps, 0.1, 0.9, 0.99, 0.1, 1e-8, False, False
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name, lists", [("norm", 1), ("adam", 4)])
+def test_amds_lists_load_128_bits_and_spill_nothing(name, lists, dtype, target):
+    plan = plan_for(*TARGETS[target][1:], *list_call(name, dtype))
+    assert plan.origin == f"amd/{target}" and [launch.variant.name for launch in plan.launches].count("lists") == 1
+    variant = plan.launches[0].variant
+    compiled = build(variant, target)
+    assembly, chunk = compiled.asm["amdgcn"], variant.parameters[-1].value
+    assert assembly.count("global_load_dwordx4") == lists * chunk * dtype.itemsize // (16 * 64 * variant.warps)
+    assert re.findall(r"\.(?:[sv]gpr_spill_count|private_segment_fixed_size):\s+(\d+)", assembly) == ["0"] * 3
+    assert name == "adam" or (compiled.metadata.shared == 0 and "s_barrier" not in assembly)
+
+
+def test_amds_kernels_never_assume_that_a_tensor_is_within_2_gib():
+    """Such a kernel would use buffer loads with 32-bit offsets, and a cache hit could give it a larger tensor."""
+    x = torch.empty(1 << 20, device=DEVICE)
+    compiled = build(*variants_for("gfx942", aten.add.Tensor, x, x), "gfx942")
+    assert "pointer_range" not in compiled.asm["ttir"] and "global_load" in compiled.asm["amdgcn"]
+    assert not re.search("buffer_(load|store)", compiled.asm["amdgcn"])
+    huge = torch.empty((), device=DEVICE).expand(2, 1 << 31)
+    assert variants_for("gfx942", aten.sum.dim_IntList, huge, [1])[0].parameters[-1].value is True
+
+
+def test_a_backend_says_where_its_math_functions_are(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton_private.backends["nvidia"].compiler, "get_module_map", lambda _: {})
+    [variant], target = variants_for("sm_90", aten.erfc.default, torch.empty(3, device=DEVICE)), TARGETS["sm_90"][0]
+    with pytest.raises(CompileError):
+        compile_variant(variant, target)
+    assert "__nv_erfcf" in compile_variant(variant, target, ("absent", "cuda", "hip")).asm["ttir"]
+
+
 @pytest.mark.parametrize("index", [0, 1, 2])
 def test_large_pointwise_calls_move_sixteen_bytes_at_a_time(index):
-    [variant] = variants_for(H100, *large_calls()[index])
+    [variant] = variants_for("sm_90", *large_calls()[index])
     accesses = re.findall(r"\b(?:ld|st)\.global\S*", build(variant, "sm_90").asm["ptx"])
     assert accesses and all(".v4.b32" in access for access in accesses)
 
@@ -178,7 +251,7 @@ def test_large_pointwise_calls_move_sixteen_bytes_at_a_time(index):
     [(r"\.param \.u32", ".param .u64"), (r",\s*\.param [^,]*?\)\s*\.reqntid", ")\n.reqntid"), ("reqntid", "maxntid")],
 )
 def test_another_abi_is_noticed(old, new):
-    [variant] = variants_for(H100, *large_calls()[1])
+    [variant] = variants_for("sm_90", *large_calls()[1])
     compiled = build(variant, "sm_90")
     compiled.asm["ptx"] = re.sub(old, new, compiled.asm["ptx"], count=1)
     with pytest.raises(cuda.AbiMismatch):

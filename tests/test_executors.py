@@ -35,7 +35,7 @@ class Spy(Target):
 
 def signatures(install, overload, calls):
     """The cache misses of some calls, each of which is a function of the overload."""
-    spy = Spy(backends.choose(BACKEND).platform)
+    spy = Spy(backends.connect(backends.choose(BACKEND)))
     restore = install(spy, OPS[overload.name()])
     try:
         for call in calls:
@@ -47,7 +47,7 @@ def signatures(install, overload, calls):
 
 
 def native_install():
-    install = routes._native_route(backends.choose(BACKEND).platform)
+    install = routes._native_route(backends.connect(backends.choose(BACKEND)))
     assert install is not python_route.install
     return install
 

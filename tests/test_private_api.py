@@ -17,16 +17,20 @@ NAMES = {
     "torch": """
         _C._jit_get_schemas_for_operator _C._dispatch_has_kernel _C._dispatch_has_kernel_for_dispatch_key
         _C._dispatch_has_computed_kernel_for_dispatch_key _C._get_fp32_precision_getter _C._GLIBCXX_USE_CXX11_ABI
-        _C.ScriptList _C._DisableTorchDispatch
+        _C.ScriptList _C._SetExcludeDispatchKeyGuard UntypedStorage._cdata Tensor._neg_view Tensor._version
+        _C._DisableTorchDispatch
         _C._dynamo.eval_frame.set_code_exec_strategy _C._dynamo.eval_frame._FrameExecStrategy
         Tensor._python_dispatch Tensor._is_zerotensor library.Library._destroy amp.GradScaler._check_inf_per_device
         amp.GradScaler._check_scale_growth_tracker amp.GradScaler._found_inf_per_device amp.grad_scaler.OptState
     """,
     "triton.runtime.interpreter": """
         TensorHandle _get_np_dtype _patch_lang interpreter_builder.options ReduceOps.generic_reduce
-        InterpreterBuilder.binary_op InterpreterBuilder.cast_impl InterpreterBuilder.create_fp_to_fp
+        ScanOps.cumsum InterpreterBuilder.binary_op InterpreterBuilder.cast_impl InterpreterBuilder.create_fp_to_fp
     """,
-    "triton": "compiler.ASTSource language.str_to_ty runtime.jit.JITFunction backends.compiler.GPUTarget",
+    "triton": """
+        compiler.ASTSource.make_ir compiler.make_backend runtime.jit.JITFunction.cache_key backends.backends
+        backends.compiler.GPUTarget _C.libtriton.ir.load_dialects
+    """,
 }
 
 

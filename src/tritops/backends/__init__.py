@@ -1,18 +1,40 @@
 """One small record for each kind of device, and the choice among them."""
 
-import dataclasses
+import difflib
 import functools
 import os
+from importlib import metadata
 
-from tritops.backends import interpreter, nvidia
-from tritops.backends.record import Backend
-from tritops.runtime.platform import Platform
+from tritops.backends import amd, ascend, cambricon, enflame, hygon, intel, interpreter, metax, mthreads, nvidia, thead
+from tritops.runtime.backend import Backend
+from tritops.runtime.cuda import Cuda
+from tritops.runtime.device import Device
+from tritops.runtime.errors import warn_once
+from tritops.runtime.platform import Accelerator, Interpreter, Platform
 
-BACKENDS = {backend.name: backend for backend in (nvidia.BACKEND, interpreter.BACKEND)}
+__all__ = ["Backend", "Device", "available", "choose", "connect", "detect"]
+
+ENTRY_POINTS = "tritops.backends"
+# In the order of detection. The plugins come first, since Cambricon's can pose as CUDA.
+_SHIPPED = (mthreads, cambricon, ascend, enflame, hygon, amd, metax, thead, intel, nvidia, interpreter)
+
+
+@functools.cache
+def available() -> dict[str, Backend]:
+    """Every backend by name. Other packages' come first, and may replace one of ours."""
+    found = {}
+    for entry in metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            if not isinstance(backend := entry.load(), Backend):
+                raise TypeError(f"it is a {type(backend).__name__}, not a Backend")
+            found[backend.name.lower()] = backend
+        except Exception as error:
+            warn_once(f"tritops cannot load the backend {entry.name} from {entry.value}: {error}")
+    return found | {module.BACKEND.name: module.BACKEND for module in _SHIPPED if module.BACKEND.name not in found}
 
 
 def detect() -> Backend | None:
-    return next((backend for backend in BACKENDS.values() if backend.automatic and backend.is_present()), None)
+    return next((backend for backend in available().values() if backend.automatic and not backend.absence()), None)
 
 
 def choose(name: str | None = None) -> Backend | None:
@@ -20,16 +42,19 @@ def choose(name: str | None = None) -> Backend | None:
     name = name or os.environ.get("TRITOPS_BACKEND")
     if not name:
         return detect()
-    if (backend := BACKENDS.get(name.strip().lower())) is None:
-        raise ValueError(f"unknown backend {name!r}; the backends are {', '.join(BACKENDS)}")
+    if (backend := available().get(name.strip().lower())) is None:
+        nearest = difflib.get_close_matches(name.lower(), available(), 1)
+        hint = f"did you mean {nearest[0]}?" if nearest else f"the backends are {', '.join(available())}"
+        raise ValueError(f"unknown backend {name!r}; {hint}")
     return backend
 
 
 @functools.cache
-def rehearsal(backend: Backend) -> Platform:
-    """The device at hand, or failing that the interpreter, planning as if it were the backend's typical device."""
-    at_hand = detect() or interpreter.BACKEND
-    platform = at_hand.connect()
-    device = dataclasses.replace(backend.typical, is_cpu=at_hand.typical.is_cpu)
-    platform.describe = lambda _: device
-    return platform
+def _platform(host: Backend, rehearsed: Backend | None) -> Platform:
+    kind = Interpreter if host.device_type == "cpu" else Cuda if host.native else Accelerator
+    return kind(host, rehearsed)
+
+
+def connect(backend: Backend, rehearse: bool = False) -> Platform:
+    """A rehearsal runs on the device at hand, or failing that on the interpreter."""
+    return _platform(detect() or interpreter.BACKEND, backend) if rehearse else _platform(backend, None)

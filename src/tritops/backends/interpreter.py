@@ -1,12 +1,9 @@
 """Triton's interpreter on CPU tensors, for tests and demonstrations."""
 
-from tritops.backends.record import Backend
+from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
-from tritops.runtime.platform import Interpreter
 
 # A program costs a millisecond whatever its size, so this device has few cores and very wide warps.
-DEVICE = Device(cores=2, lanes=256, max_warps=32, shared_bytes=1 << 30, is_cpu=True)
+DEVICE = Device(cores=2, lanes=256, max_warps=32, shared_bytes=1 << 30, name="the interpreter", is_cpu=True)
 
-BACKEND = Backend(
-    "interpreter", lambda: True, lambda: Interpreter(lambda _: DEVICE), DEVICE, automatic=False, everything=True
-)
+BACKEND = Backend("interpreter", "cpu", "CPU", DEVICE, lambda _: DEVICE, native=True, automatic=False, everything=True)

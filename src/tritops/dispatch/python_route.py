@@ -33,8 +33,9 @@ def install(target: Target, op: Op) -> Callable[[], None]:
         if not _thread.replaying:
             call = signature.encode(op, arguments, platform.device_type)
             entry = executor.lookup(op, call)
-            counters.count(entry.plan.counter)
-            if entry.plan.served:
+            uncapturable = entry.plan.tables and not platform.keeps_tables and platform.capturing()
+            counters.count(counters.counter_for(op.name, "graph capture") if uncapturable else entry.plan.counter)
+            if entry.plan.served and not uncapturable:
                 _thread.replaying = True
                 try:
                     return executor.run(entry, call)

@@ -20,8 +20,8 @@ _load = functools.cache(Native)
 @functools.cache
 def _native_route(platform: Platform) -> Install:
     try:
-        if not platform.native:
-            raise BuildError(f"the native one cannot launch on {platform.device_type}")
+        if not platform.host.native:
+            raise BuildError(f"the native one cannot launch for {platform.host.name}")
         native = _load()
         if platform.device_type == "cuda":
             native.connect_cuda()

@@ -32,24 +32,21 @@ _current: Setting | None = None
 _restorers: list[Callable[[], None]] = []
 
 
-def _resolve(
-    include: Patterns, exclude: Patterns, name: str | None, everything: bool, rehearse: bool
-) -> Setting | None:
+def resolve(include: Patterns, exclude: Patterns, name: str | None, everything: bool, rehearse: bool) -> Setting | None:
     from tritops import backends
     from tritops.dispatch import routes, selection
+    from tritops.runtime import tuning
     from tritops.runtime.planning import Target
 
     ops = selection.select(include, exclude)
     if (backend := backends.choose(name)) is None:
         warn_once('tritops found no accelerator, so PyTorch is unchanged; backend="interpreter" tries it on a CPU')
         return _current
-    if rehearse:
-        platform = backends.rehearsal(backend)
-    elif backend.is_present():
-        platform = backend.platform
-    else:
-        raise RuntimeError(f"there is no {backend.name} device here; rehearse=True runs its kernels on what there is")
-    return Setting(Target(platform, everything or backend.everything), routes.route_for(platform), tuple(ops))
+    if not rehearse and (absence := backend.absence()):
+        raise RuntimeError(f"{absence}; rehearse=True runs its kernels on the device at hand")
+    platform, everything = backends.connect(backend, rehearse), everything or backend.everything
+    served = tuple(op for op in ops if everything or op.name not in backend.left_to_vendor)
+    return Setting(Target(platform, everything, tuning.load()), routes.route_for(platform), served)
 
 
 def _apply(setting: Setting | None) -> Setting | None:
@@ -65,6 +62,15 @@ def _apply(setting: Setting | None) -> Setting | None:
                 for op in setting.ops:
                     _restorers.append(setting.install(setting.target, op))
         return previous
+
+
+@contextlib.contextmanager
+def applied(setting: Setting | None) -> Iterator[None]:
+    previous = _apply(setting)
+    try:
+        yield
+    finally:
+        _apply(previous)
 
 
 def current() -> Setting | None:
@@ -89,7 +95,7 @@ def enable(
         rehearse: Run `backend`'s kernels, under its limits, on the device at hand.
     """
     with _lock:
-        _apply(_resolve(include, exclude, backend, everything, rehearse))
+        _apply(resolve(include, exclude, backend, everything, rehearse))
 
 
 @atexit.register
@@ -108,12 +114,10 @@ def enabled(
     rehearse: bool = False,
 ) -> Iterator[None]:
     """`enable` for the length of a block. Blocks nest, and each restores what held before it."""
-    with _lock:
-        previous = _apply(_resolve(include, exclude, backend, everything, rehearse))
-    try:
+    with contextlib.ExitStack() as stack:
+        with _lock:
+            stack.enter_context(applied(resolve(include, exclude, backend, everything, rehearse)))
         yield
-    finally:
-        _apply(previous)
 
 
 def list_ops() -> list[str]:

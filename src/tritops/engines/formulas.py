@@ -136,12 +136,15 @@ def _type_key(x: Any) -> Any:
     return (x.kind, x.place, x.dtype) if type(x) is Number else x
 
 
-def _plan_single(formula: Formula, in_place: bool, plan: Builder, *given: Any) -> Tensor:
+def _plan_single(
+    formula: Formula, in_place: bool, plan: Builder, *given: Any, apply: Callable[..., None] = pointwise.apply
+) -> Tensor:
+    """A specialist may bring an `apply` of its own."""
     arguments = formula.complete(given)
     maths, result = formula.typed(arguments, plan.flags.default_dtype)
     target = arguments[0] if in_place else plan.outs.pop() if plan.outs else None
     output = formula.output(plan, arguments, result, target)
-    pointwise.apply(plan, maths, [output], formula.inputs(arguments))
+    apply(plan, maths, [output], formula.inputs(arguments))
     return output
 
 

@@ -33,6 +33,7 @@ def checked(index: Tile, size: Scalar, mask: Mask) -> Mask:
 
 @kernel
 def gather(
+    turn: Scalar,
     result: Pointer,
     source: Tuple,
     indices: Tuple,
@@ -44,7 +45,7 @@ def gather(
     WIDE: tl.constexpr,
 ) -> None:
     """A program fills one block of the contiguous result."""
-    position = program(WIDE) * BLOCK + tl.arange(0, BLOCK)
+    position = program(turn, WIDE) * BLOCK + tl.arange(0, BLOCK)
     coordinates, mask = unravel(position, sizes), position < numel
     index = tl.load(indices[0] + offset_of(coordinates, indices[1]), mask, other=0)
     at = source[0] + (offset_of(coordinates, source[1]) + index.to(position.dtype) * stride)
@@ -60,7 +61,7 @@ def take(plan: Builder, result: Tensor, source: Tensor, dim: int, indices: Tenso
         strides[1][0] or sizes[0] % vector or result.numel <= SMALL
     ):  # Only whole vectors that share an index can be copied as such.
         vector = 1
-    block = plan.device.lanes * WARPS * max(2 * vector, 4)
+    block = plan.device.block(WARPS, max(2 * vector, 4))
     plan.launch(
         gather,
         ceil_div(result.numel, block),

@@ -23,7 +23,7 @@ INFINITY = tl.constexpr(float("inf"))
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """An entry point. A profiler shows it as tritops_<formula>_<kernel>."""
+    """An entry point. A profiler shows it as tritops_<formula>_<kernel>. For `turn`, see runtime/persistent.py."""
 
     def name(specialisation: Any) -> str:
         formula = specialisation.constants.get("FORMULA")
@@ -107,13 +107,17 @@ def is_finite(x: Tile) -> Mask:
 
 
 @triton.jit
-def program(WIDE: tl.constexpr) -> Scalar:
+def program(turn: Scalar, WIDE: tl.constexpr = False) -> Scalar:
     """This program's number, in 64 bits where offsets that derive from it need them."""
-    if WIDE:
-        number = tl.program_id(0).to(tl.int64)
-    else:
+    if turn is None:
         number = tl.program_id(0)
-    return number
+    else:
+        number = turn
+    if WIDE:
+        wide = number.to(tl.int64)
+    else:
+        wide = number
+    return wide
 
 
 @triton.jit

@@ -6,6 +6,7 @@ An operand that cannot be read in whole vectors is first copied to rows that are
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -14,21 +15,29 @@ import triton.language as tl
 from tritops.engines.language import Pointer, Scalar, Tile, Tuple, kernel, program, store, unravel, widen
 from tritops.engines.layout import ceil_div, needs_wide, stride_arguments
 from tritops.runtime.builder import Argument, Builder, constants, integer
+from tritops.runtime.device import Device
 from tritops.runtime.specs import Tensor
+from tritops.runtime.tuning import Tunable
 
 VECTOR = 8
 TILE = (128, 256, 64)
-WARPS = 8
 STAGES = 3
 GROUP = 16  # Tiles are walked in bands this many high, so that the operands of one wave stay in the L2 cache.
-PAD_TILE = (4, 512)
+PAD_WIDTH = 512
 
 
 @kernel
 def pad_rows(
-    padded: Pointer, source: Tuple, height: Scalar, width: Scalar, pitch: Scalar, shape: Tuple, WIDE: tl.constexpr
+    turn: Scalar,
+    padded: Pointer,
+    source: Tuple,
+    height: Scalar,
+    width: Scalar,
+    pitch: Scalar,
+    shape: Tuple,
+    WIDE: tl.constexpr,
 ) -> None:
-    across, down = unravel(program(WIDE), (tl.cdiv(pitch, shape[1]),))
+    across, down = unravel(program(turn, WIDE), (tl.cdiv(pitch, shape[1]),))
     row, column = down * shape[0] + tl.arange(0, shape[0])[:, None], across * shape[1] + tl.arange(0, shape[1])[None, :]
     values = tl.load(
         source[0] + (row * source[1][0] + column * source[1][1]), (row < height) & (column < width), other=0
@@ -45,6 +54,7 @@ def _load(operand: Tuple, row: Tile, column: Tile) -> Tile:
 
 @kernel
 def matmul(
+    turn: Scalar,
     result: Pointer,
     a: Tuple,
     b: Tuple,
@@ -57,7 +67,7 @@ def matmul(
     WIDE: tl.constexpr,
 ) -> None:
     """One tile of `a @ b`, accumulated in fp32. An addend is a matrix with its strides, then beta and alpha."""
-    within, band = unravel(program(WIDE), (GROUP * tl.cdiv(width, tile[1]),))
+    within, band = unravel(program(turn, WIDE), (GROUP * tl.cdiv(width, tile[1]),))
     down, across = unravel(within, (tl.minimum(tl.cdiv(height, tile[0]) - band * GROUP, GROUP),))
     row = (band * GROUP + down) * tile[0] + tl.arange(0, tile[0])
     column = across * tile[1] + tl.arange(0, tile[1])
@@ -68,6 +78,20 @@ def matmul(
     if len(addend) > 0:
         total = addend[1] * widen(_load(addend[0], row, column)) + addend[2] * total
     store(result + (row[:, None] * width + column[None, :]), total, (row[:, None] < height) & (column[None, :] < width))
+
+
+MATMUL = Tunable("matmul", matmul, warps=(8, 4), rows=(TILE[0], 64), columns=(TILE[1], 128), depth=(TILE[2], 32))
+
+
+def _stage_bytes(tile: Sequence[int]) -> int:
+    return 2 * (tile[0] + tile[1]) * tile[2]
+
+
+def _fitted(device: Device, tile: list[int]) -> list[int]:
+    """Halve the longest side until the operands' tiles and the result's fit the device."""
+    while math.prod(sorted(tile)[1:]) > device.max_block or _stage_bytes(tile) > device.shared_bytes:
+        tile[tile.index(max(tile))] //= 2
+    return tile
 
 
 def _inner(matrix: Tensor) -> int:
@@ -93,15 +117,16 @@ def _padded(plan: Builder, matrix: Tensor) -> Tensor:
         return matrix
     height, width = matrix.shape
     padded = plan.empty((height, ceil_div(width, 8 * VECTOR) * 8 * VECTOR), matrix.dtype)  # Whole 128-byte lines.
+    rows = ceil_div(plan.device.block(4, 16), PAD_WIDTH)
     plan.launch(
         pad_rows,
-        ceil_div(height, PAD_TILE[0]) * ceil_div(padded.shape[1], PAD_TILE[1]),
+        ceil_div(height, rows) * ceil_div(padded.shape[1], PAD_WIDTH),
         padded,
         (matrix, stride_arguments(matrix.strides, 1, 1)),
         height,
         width,
         integer(padded.shape[1], VECTOR),
-        constants(*PAD_TILE),
+        constants(rows, PAD_WIDTH),
         WIDE=needs_wide(padded, matrix),
     )
     return padded
@@ -119,9 +144,11 @@ def product(
             (addend[0], stride_arguments(addend[0].broadcast_strides(result.shape), VECTOR, 1), (height, width)),
             *addend[1:],
         )
+    warps, *tile = plan.choose(MATMUL, result.dtype, height, width, depth)
+    tile = _fitted(plan.device, tile)
     plan.launch(
         matmul,
-        ceil_div(height, TILE[0]) * ceil_div(width, TILE[1]),
+        ceil_div(height, tile[0]) * ceil_div(width, tile[1]),
         result,
         _operand(a),
         _operand(b),
@@ -129,9 +156,9 @@ def product(
         height,
         integer(width, VECTOR),
         depth,
-        constants(*TILE),
-        warps=WARPS,
-        stages=min(STAGES, plan.device.shared_bytes // (2 * (TILE[0] + TILE[1]) * TILE[2])),
+        constants(*tile),
+        warps=warps,
+        stages=min(STAGES, plan.device.shared_bytes // _stage_bytes(tile)),
         GROUP=GROUP,
         WIDE=needs_wide(result, a, b, *(addend or ())[:1]),
     )

@@ -93,6 +93,11 @@ class Matrix:
             and math.gcd(run, *others) % self.vector == 0
         )
 
+    def traits(self) -> tuple[object, ...]:
+        """What calls must share, up to size class, for one tuning result to serve them."""
+        layout = ("crosswise" if self.crosswise else "rowwise") + ("" if self.on_grid else "-unaligned")
+        return self._lead.dtype, layout, self.height, self.width
+
     def _padding(self, sizes: Sequence[int]) -> list[int]:
         """Small calls share kernels by having an even number of row dimensions."""
         return [1] * (len(sizes) % 2 * self.small)

@@ -2,6 +2,7 @@
 
 A member is one tensor from each list. Members are cut into chunks, and a program takes one chunk. It finds its work in
 two tables on the device: one that depends on sizes alone, and one of addresses and numbers, with a row for each member.
+A device that cannot follow addresses from a table gets a launch for each member instead.
 """
 
 from __future__ import annotations
@@ -16,17 +17,15 @@ import triton
 import triton.language as tl
 
 from tritops.engines import pointwise
-from tritops.engines.language import TYPES, Mask, Pointer, Scalar, Tile, Tuple, kernel, store
+from tritops.engines.language import TYPES, Mask, Pointer, Scalar, Tile, Tuple, kernel, program, store
+from tritops.engines.layout import ceil_div, needs_wide
 from tritops.engines.pointwise import Maths, Operand, evaluate
-from tritops.runtime.builder import Argument, Builder, pointer
+from tritops.runtime.builder import Argument, Builder, integer, pointer
 from tritops.runtime.errors import require
 from tritops.runtime.specs import Tensor
 from tritops.runtime.triton_private import parse_type
+from tritops.runtime.tuning import Tunable
 from tritops.runtime.variants import const
-
-CHUNK_PER_LANE = 32  # Chunks of 1,024: long enough to hide the two table reads, short enough for small members.
-WARPS = 4
-READING_WARPS = 2  # With nothing to write, a thread needs twice the loads in flight.
 
 # How a kernel finds an operand.
 TILES = tl.constexpr(0)  # The member's row has the address of a tensor.
@@ -45,17 +44,28 @@ class Each:
 
 
 class Sink(NamedTuple):
-    """Takes the formula's last result for a whole chunk: `function(targets, result, mask)`."""
+    """Takes the formula's last result for a whole chunk: `function(targets, result, mask, chunk)`."""
 
     function: Any
     targets: tuple[Any, ...]
 
 
 @triton.jit
-def _address(row: Pointer, place: Tuple, ALIGNED: tl.constexpr) -> Pointer:
-    address = tl.load(row + place[1]).to(tl.pointer_type(place[2]))
+def follow(entry: Pointer, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> Pointer:
+    """The address that an entry of a row holds."""
+    address = tl.load(entry).to(tl.pointer_type(DTYPE))
     if ALIGNED:
         address = tl.multiple_of(address, 16)
+    return address
+
+
+@triton.jit
+def _address(row: Pointer, place: Tuple, ALIGNED: tl.constexpr) -> Pointer:
+    """Without a row, the place has the address itself."""
+    if row is None:
+        address = place[1]
+    else:
+        address = follow(row + place[1], place[2], ALIGNED)
     return address
 
 
@@ -79,6 +89,7 @@ def _read(row: Pointer, place: Tuple, index: Tile, mask: Mask) -> Tile:
 @triton.jit
 def _apply(
     row: Pointer,
+    chunk: Scalar,
     index: Tile,
     mask: Mask,
     outputs: Tuple,
@@ -99,7 +110,7 @@ def _apply(
         if outputs[k][0] == TILES:
             store(_address(row, outputs[k], mask is None) + index, results[k], mask)
     if SINK is not None:
-        SINK(targets, results[len(outputs)], mask)
+        SINK(targets, results[len(outputs)], mask, chunk)
 
 
 @triton.jit
@@ -111,8 +122,26 @@ def _misalignment(row: Pointer, places: Tuple) -> Scalar:
     return bits & 15
 
 
+@triton.jit
+def find_chunk(layout: Pointer, members: Scalar, chunk: Scalar, CHUNK: tl.constexpr) -> Tuple:
+    """A chunk's member, where in it the chunk starts, and its size. `layout` comes from `layout_table`."""
+    member = tl.load((layout + 2 * members).to(tl.pointer_type(tl.int32)) + chunk)
+    size = tl.load(layout + 2 * member)
+    return member, (chunk - tl.load(layout + 2 * member + 1)) * CHUNK, size
+
+
+@triton.jit
+def _runs(skip: Pointer) -> Mask:
+    if skip is None:
+        runs = tl.full((), 1, tl.int1)
+    else:
+        runs = tl.load(skip) != 1
+    return runs
+
+
 @kernel
 def lists(
+    turn: Scalar,
     layout: Pointer,
     rows: Pointer,
     members: Scalar,
@@ -126,26 +155,58 @@ def lists(
     COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """`layout` holds each member's size and first chunk, then each chunk's member as int32."""
-    if skip is not None:
-        if tl.load(skip) == 1:
-            return
-    chunk = tl.program_id(0)
-    member = tl.load((layout + 2 * members).to(tl.pointer_type(tl.int32)) + chunk)
-    size = tl.load(layout + 2 * member)
-    start = (chunk - tl.load(layout + 2 * member + 1)) * CHUNK
-    row = rows + member * COLUMNS
-    index = start + tl.arange(0, CHUNK)
-    if (start + CHUNK <= size) & ((_misalignment(row, outputs) | _misalignment(row, inputs)) == 0):
-        _apply(row, index, None, outputs, inputs, types, targets, FORMULA, SINK)
-    else:
-        _apply(row, index, index < size, outputs, inputs, types, targets, FORMULA, SINK)
+    if _runs(skip):
+        chunk = program(turn)
+        member, start, size = find_chunk(layout, members, chunk, CHUNK)
+        row = rows + member * COLUMNS
+        index = start + tl.arange(0, CHUNK)
+        if (start + CHUNK <= size) & ((_misalignment(row, outputs) | _misalignment(row, inputs)) == 0):
+            _apply(row, chunk, index, None, outputs, inputs, types, targets, FORMULA, SINK)
+        else:
+            _apply(row, chunk, index, index < size, outputs, inputs, types, targets, FORMULA, SINK)
+
+
+@kernel
+def one_member(
+    turn: Scalar,
+    first: Scalar,
+    size: Scalar,
+    outputs: Tuple,
+    inputs: Tuple,
+    types: Tuple,
+    targets: Tuple,
+    skip: Pointer,
+    FORMULA: tl.constexpr,
+    SINK: tl.constexpr,
+    CHUNK: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """The member's chunks count on from `first`, as they would in the whole list."""
+    if _runs(skip):
+        index = program(turn, WIDE) * CHUNK + tl.arange(0, CHUNK)
+        _apply(None, first + program(turn), index, index < size, outputs, inputs, types, targets, FORMULA, SINK)
+
+
+WRITING = Tunable("lists", lists, warps=(4, 2, 8))
+READING = Tunable("reading lists", lists, warps=(2, 1, 4))  # With nothing to write, twice the loads must be in flight.
+
+
+def chunk_size(plan: Builder) -> int:
+    """1,024 for warps of 32: long enough to hide the two table reads, and short enough for small members."""
+    return plan.device.block(4, 8)
 
 
 def first_chunks(plan: Builder, tensors: Sequence[Tensor]) -> np.ndarray:
     """Where each member's chunks begin, and last of all how many chunks there are."""
-    chunk = plan.device.lanes * CHUNK_PER_LANE
+    chunk = chunk_size(plan)
     return np.cumsum([0, *(-(-tensor.numel // chunk) for tensor in tensors)], dtype=np.int64)
+
+
+def layout_table(plan: Builder, tensors: Sequence[Tensor], first: np.ndarray) -> Argument:
+    """Each member's size and first chunk, then each chunk's member as int32."""
+    spans = np.column_stack([[tensor.numel for tensor in tensors], first[:-1]])
+    owners = np.repeat(np.arange(len(tensors), dtype=np.int32), np.diff(first))
+    return plan.table(spans.tobytes() + owners.tobytes())
 
 
 def group_by_dtype(*lists: Sequence[Tensor]) -> list[list[int]]:
@@ -191,6 +252,9 @@ def _stage(plan: Builder, columns: list[list[Tensor]], written: set[Tensor]) -> 
     return restore
 
 
+Column = list[Tensor] | Each | Operand | None
+
+
 def apply(
     plan: Builder,
     maths: Maths,
@@ -202,41 +266,42 @@ def apply(
     """One launch for lists of one dtype each. An output of None drops that result; nothing runs if `skip` holds 1."""
     tiles = {id(x): list(x) for x in (*inputs, *outputs) if isinstance(x, list)}
     restore = _stage(plan, list(tiles.values()), {tensor for output in outputs for tensor in output or ()})
-    columns = [[pointer(tensor) for tensor in tensors] for tensors in tiles.values()]
+    members, chunk = next(iter(tiles.values())), chunk_size(plan)
+    first = first_chunks(plan, members)
+    [warps] = plan.choose(WRITING if outputs else READING, members[0].dtype, int(first[-1]) * chunk)
+    rest = maths.constants, sink.targets if sink else (), skip
+    named = {"warps": warps, "FORMULA": maths.formula, "SINK": sink.function if sink else None}
+    columns: list[list[Argument]] = []
 
-    def place(index: int, x: list[Tensor] | Each | Operand | None) -> tuple[Any, ...]:
+    def place(index: int, x: Column, member: int | None) -> tuple[Any, ...]:
+        """How the kernel finds an operand: directly for one member, or through the columns of a table for all."""
         if x is None or x is POSITION:
             return (const((UNUSED if x is None else POSITION).value),)
         if isinstance(x, list):
+            if member is not None:
+                return const(TILES.value), tiles[id(x)][member]
             return const(TILES.value), const(list(tiles).index(id(x))), TYPES[x[0].dtype]
         if not isinstance(x, Each):
             return const(SHARED.value), x if isinstance(x, Tensor) else maths.scalar(index, x)
+        if member is not None:
+            return place(index, x.values[member], member)
         columns.append([pointer(v) if isinstance(v, Tensor) else maths.scalar(index, v) for v in x.values])
         kind = columns[-1][0].word.type
         return const((SINGLE if "*" in kind else NUMBER).value), const(len(columns) - 1), parse_type(kind.strip("*"))
 
-    places = [place(0, x) for x in outputs], [place(index, x) for index, x in enumerate(inputs)]
-    members = next(iter(tiles.values()))
-    first = first_chunks(plan, members)
-    if first[-1]:
-        spans = np.column_stack([[tensor.numel for tensor in members], first[:-1]])
-        owners = np.repeat(np.arange(len(members), dtype=np.int32), np.diff(first))
-        rows: list[Argument] = [word for row in zip(*columns) for word in row]
-        plan.launch(
-            lists,
-            int(first[-1]),
-            plan.table(spans.tobytes() + owners.tobytes()),
-            plan.table(arguments=rows),
-            len(members),
-            *places,
-            maths.constants,
-            sink.targets if sink else (),
-            skip,
-            warps=WARPS if outputs else READING_WARPS,
-            FORMULA=maths.formula,
-            SINK=sink.function if sink else None,
-            COLUMNS=len(columns),
-            CHUNK=plan.device.lanes * CHUNK_PER_LANE,
-        )
+    def places(member: int | None = None) -> tuple[Any, Any]:
+        return [place(0, x, member) for x in outputs], [place(index, x, member) for index, x in enumerate(inputs)]
+
+    if not plan.device.pointer_tables:
+        for index, tensor in enumerate(members):
+            arguments = int(first[index]), integer(tensor.numel, 16), *places(index), *rest
+            chunks = ceil_div(tensor.numel, chunk)
+            plan.launch(one_member, chunks, *arguments, **named, CHUNK=chunk, WIDE=needs_wide(tensor))
+    elif first[-1]:
+        columns += [[pointer(tensor) for tensor in tensors] for tensors in tiles.values()]
+        found, layout = places(), layout_table(plan, members, first)
+        rows = plan.table(arguments=[word for row in zip(*columns) for word in row])
+        tables = layout, rows, len(members)
+        plan.launch(lists, int(first[-1]), *tables, *found, *rest, **named, COLUMNS=len(columns), CHUNK=chunk)
     for original, staged in restore:
         pointwise.copy(plan, original, staged)

@@ -29,15 +29,15 @@ from tritops.engines.language import (
 )
 from tritops.engines.layout import SMALL, ceil_div, merge, needs_wide, power_of_two, stride_arguments
 from tritops.runtime.builder import Argument, Builder, bind, constants, integer, number, pointer
+from tritops.runtime.device import Device
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.specs import VECTOR_BYTES, Number, Tensor
+from tritops.runtime.tuning import Tunable
 from tritops.runtime.variants import const
 
 WARPS = 4
-VECTORS_PER_THREAD = 2  # Enough bytes in flight to cover memory latency, at full occupancy.
 SMALL_RANK = 4  # Small strided calls are padded to a multiple of this rank.
-TILE_SIDE = 64  # A transposed operand is read in squares whose rows are whole 128-byte lines, even of 2-byte floats.
 
 Operand = Tensor | Number | Argument | float
 
@@ -126,12 +126,13 @@ def run_block(block: Scalar, walk: Tuple, types: Tuple, FORMULA: tl.constexpr) -
 
 
 @kernel
-def flat(walk: Tuple, types: Tuple, FORMULA: tl.constexpr, WIDE: tl.constexpr) -> None:
-    run_block(program(WIDE), walk, types, FORMULA)
+def flat(turn: Scalar, walk: Tuple, types: Tuple, FORMULA: tl.constexpr, WIDE: tl.constexpr) -> None:
+    run_block(program(turn, WIDE), walk, types, FORMULA)
 
 
 @kernel
 def tiled(
+    turn: Scalar,
     outputs: Tuple,
     inputs: Tuple,
     columns: Scalar,
@@ -144,11 +145,17 @@ def tiled(
     WIDE: tl.constexpr,
 ) -> None:
     """A program takes one rectangle, so that operands that run along either side are all read in whole lines."""
-    tile = unravel(program(WIDE), (tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)))
+    tile = unravel(program(turn, WIDE), (tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)))
     column = tile[0] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     row = tile[1] * ROWS + tl.arange(0, ROWS)[:, None]
     coordinates = (column, row) + unravel(tile[2], batch_sizes)
     _apply(outputs, inputs, None, coordinates, (column < columns) & (row < rows), types, FORMULA)
+
+
+# Two vectors a thread are enough bytes in flight to cover memory latency, at full occupancy.
+FLAT = Tunable("flat", flat, warps=(WARPS, 2, 8), vectors=(2, 1, 4))
+# A transposed operand is read in squares whose rows are whole 128-byte lines, even of 2-byte floats.
+TILED = Tunable("tiled", tiled, warps=(8, 4), side=(64, 32, 128))
 
 
 class Space:
@@ -177,15 +184,17 @@ class Space:
 
         return [operand(0, x) for x in self.outputs], [operand(index, x) for index, x in enumerate(self.inputs)]
 
-    def flat_walk(self, lanes: int) -> tuple[tuple[Any, ...], int]:
+    def block(self, device: Device, warps: int = WARPS, vectors: int = FLAT.default[1]) -> int:
+        return device.block(warps, min(self.vector, 8) * vectors)
+
+    def flat_walk(self, block: int) -> tuple[tuple[Any, ...], int]:
         """The argument of `run_block`, and the number of blocks."""
         sizes, vector = self.sizes, self.vector
         if self.small:
             padding = [1] * (-len(sizes) % SMALL_RANK if len(sizes) > 1 else 0)
             padded = {tensor: (*strides, *padding) for tensor, strides in self.strides.items()}
-            walk = *self._operands(padded), self.numel, (sizes + padding)[:-1], const(lanes * WARPS * 2), False
-            return walk, ceil_div(self.numel, lanes * WARPS * 2)
-        block = lanes * WARPS * min(vector, 8) * VECTORS_PER_THREAD
+            walk = *self._operands(padded), self.numel, (sizes + padding)[:-1], const(block), False
+            return walk, ceil_div(self.numel, block)
         steps = [math.prod(sizes[:dim]) for dim in range(len(sizes))]
         strides = {
             tensor: stride_arguments([1] if strides == steps else strides, vector)
@@ -195,6 +204,11 @@ class Space:
         numel = integer(self.numel, vector)
         inner = [integer(size, 1 if dim else vector) for dim, size in enumerate(sizes[:-1])]
         return (*self._operands(strides), numel, inner, const(block), ragged), ceil_div(self.numel, block)
+
+    def launch_flat(self, plan: Builder, block: int, warps: int, wide: bool = False) -> None:
+        walk, blocks = self.flat_walk(block)
+        maths = self.maths
+        plan.launch(flat, blocks, walk, maths.constants, warps=warps, FORMULA=maths.formula, WIDE=wide or self.wide)
 
     def crossing(self) -> int | None:
         """A dimension along which some input is contiguous, if the output runs along another."""
@@ -210,9 +224,10 @@ class Space:
         for tensor, merged in self.strides.items():
             inner = 1 if merged[across] == 1 and merged[0] != 1 else 0
             strides[tensor] = stride_arguments([merged[dim] for dim in order], self.vector, inner)
+        warps, side = plan.choose(TILED, self.outputs[0].dtype, self.numel)
         # A short side makes the other longer, so that a program's work stays the same.
-        area = TILE_SIDE**2 * min(self.vector, 8) // 8
-        short = min(TILE_SIDE, power_of_two(min(columns, rows)))
+        area = min(side**2 * min(self.vector, 8) // 8, plan.device.max_block)
+        short = min(side, power_of_two(min(columns, rows)))
         width, height = (short, area // short) if columns <= rows else (area // short, short)
         plan.launch(
             tiled,
@@ -222,7 +237,7 @@ class Space:
             integer(rows, self.vector),
             batch[:-1],
             self.maths.constants,
-            warps=2 * WARPS,
+            warps=warps,
             FORMULA=self.maths.formula,
             COLUMNS=width,
             ROWS=height,
@@ -247,8 +262,8 @@ def apply(plan: Builder, maths: Maths, outputs: Sequence[Tensor], inputs: Sequen
     if across := space.crossing():
         space.launch_tiled(plan, across)
     else:
-        walk, blocks = space.flat_walk(plan.device.lanes)
-        plan.launch(flat, blocks, walk, maths.constants, warps=WARPS, FORMULA=maths.formula, WIDE=space.wide)
+        warps, vectors = FLAT.default if space.small else plan.choose(FLAT, outputs[0].dtype, space.numel)
+        space.launch_flat(plan, space.block(plan.device, warps, vectors), warps)
 
 
 @triton.jit
@@ -273,9 +288,9 @@ def contiguous(plan: Builder, tensor: Tensor) -> Tensor:
 
 
 @kernel
-def batched(walks: Tuple, ends: Tuple, types: Tuple, FORMULA: tl.constexpr, WIDE: tl.constexpr) -> None:
+def batched(turn: Scalar, walks: Tuple, ends: Tuple, types: Tuple, FORMULA: tl.constexpr, WIDE: tl.constexpr) -> None:
     """Several walks in one launch. Walk k takes the programs from `ends[k]` to `ends[k + 1]`."""
-    block = program(WIDE)
+    block = program(turn, WIDE)
     for k in tl.static_range(len(walks)):
         if (block >= ends[k]) & (block < ends[k + 1]):
             run_block(block - ends[k], walks[k], types, FORMULA)
@@ -289,6 +304,6 @@ def copy_all(plan: Builder, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         for target, source in pairs:
             copy(plan, target, source)
         return
-    walks, blocks = zip(*[space.flat_walk(plan.device.lanes) for space in spaces])
+    walks, blocks = zip(*[space.flat_walk(space.block(plan.device)) for space in spaces])
     ends, wide = [0, *itertools.accumulate(blocks)], any(space.wide for space in spaces)
     plan.launch(batched, ends[-1], walks, ends, maths.constants, warps=WARPS, FORMULA=identity, WIDE=wide)

@@ -20,11 +20,10 @@ from tritops.engines.layout import ceil_div, power_of_two
 from tritops.engines.matrix import Matrix, aligned_body, edge_columns, locate, read
 from tritops.runtime.builder import Argument, Builder, constants
 from tritops.runtime.specs import VECTOR_BYTES, Tensor, dense_strides
+from tritops.runtime.tuning import Tunable
 from tritops.runtime.variants import const
 
 WARPS = 4
-LOADS = 4  # Vectors that a thread has in flight. They all go into one state, which so takes few registers.
-PROGRAMS_PER_CORE = 8
 MIN_STEPS = 2  # Less work than this for a program does not pay for writing its state and reading it again.
 MAX_UNSPLIT_STEPS = 8  # A second launch costs about as much as this many trips to memory.
 LINE = 128  # Bytes that a tile reads in one run, where its rows lie side by side.
@@ -112,6 +111,7 @@ def _across(fold: Fold) -> Any:
 
 @kernel
 def reduce(
+    turn: Scalar,
     outputs: Tuple,
     inputs: Tuple,
     extras: Tuple,
@@ -129,7 +129,7 @@ def reduce(
     WIDE: tl.constexpr,
 ) -> None:
     """Without a FINISH the outputs are the states, indexed by split and row. RAGGED is the vector length, or 0."""
-    tile, split = unravel(program(WIDE), (tl.cdiv(extents[0], ROWS),))
+    tile, split = unravel(program(turn, WIDE), (tl.cdiv(extents[0], ROWS),))
     row = tile * ROWS + tl.arange(0, ROWS)[:, None]
     rows, row_mask = unravel(row, extents[1]), row < extents[0]
     per_row: Tuple = ()
@@ -166,6 +166,10 @@ def reduce(
                 store(locate(outputs[k], rows, None, ()), results[k], row_mask)
 
 
+# `loads` are the vectors that a thread has in flight. They all go into one state, which so takes few registers.
+REDUCE = Tunable("reduce", reduce, warps=(WARPS, 8), loads=(4, 2, 8), programs_per_core=(8, 4, 16))
+
+
 class _Tiling(NamedTuple):
     rows: int
     columns: int
@@ -175,15 +179,17 @@ class _Tiling(NamedTuple):
 
 
 def _tiling(plan: Builder, matrix: Matrix, ragged: bool, merging: bool) -> _Tiling:
-    device, programs = plan.device, plan.device.cores * PROGRAMS_PER_CORE
+    warps, loads, per_core = REDUCE.default if matrix.small or merging else plan.choose(REDUCE, *matrix.traits())
+    device = plan.device
+    programs = min(device.cores * per_core, device.grid)
     if matrix.small:
-        return _Tiling(*matrix.tile(device.lanes * WARPS * 4, programs, LINE), 1, WARPS, 1)
+        return _Tiling(*matrix.tile(device.block(WARPS, 4), programs, LINE), 1, WARPS, 1)
     short = merging or matrix.width <= SHORT_ROW
-    warps = 1 if short and not matrix.crosswise and not merging else WARPS
-    loads = min(LOADS * (1 if matrix.on_grid or ragged else 2), power_of_two(matrix.width))
+    warps = 1 if short and not matrix.crosswise and not merging else warps
+    loads = min(loads * (1 if matrix.on_grid or ragged else 2), power_of_two(matrix.width))
     if not matrix.crosswise:  # A step along a row still takes whole sectors.
         loads = min(loads, max(matrix.columns() // (2 * matrix.vector), 1))
-    area = device.lanes * warps * max(matrix.vector if matrix.on_grid or ragged else 2, MIN_PER_THREAD // loads)
+    area = device.block(warps, max(matrix.vector if matrix.on_grid or ragged else 2, MIN_PER_THREAD // loads))
     # Short rows get narrow tiles, which give enough programs without a second launch.
     rows, columns = matrix.tile(area, programs, MIN_LINE if short else LINE, loads)
     steps = matrix.width // (columns * loads)

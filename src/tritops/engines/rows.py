@@ -17,6 +17,7 @@ from tritops.engines.matrix import Matrix, aligned_body, edge_columns, locate, r
 from tritops.runtime.builder import Argument, Builder, constants
 from tritops.runtime.dtypes import opmath
 from tritops.runtime.specs import Tensor
+from tritops.runtime.tuning import Tunable
 
 PER_THREAD = 16  # Elements of each operand that a thread holds.
 MIN_WARPS = 4
@@ -83,6 +84,7 @@ def _map_tile(
 
 @kernel
 def resident(
+    turn: Scalar,
     outputs: Tuple,
     inputs: Tuple,
     extents: Tuple,
@@ -93,7 +95,7 @@ def resident(
     WIDE: tl.constexpr,
 ) -> None:
     """A program holds a few whole rows."""
-    _map_tile(program(WIDE), outputs, inputs, extents, options, (SUMMARISE, FORMULA), shape)
+    _map_tile(program(turn, WIDE), outputs, inputs, extents, options, (SUMMARISE, FORMULA), shape)
 
 
 @kernel
@@ -115,7 +117,7 @@ def summing(
     for turn in tl.range(
         tl.cdiv(tl.cdiv(extents[0], shape[0]) - tl.program_id(0), tl.num_programs(0)), num_stages=STAGES
     ):
-        tile = program(WIDE) + turn * tl.num_programs(0)
+        tile = program(None, WIDE) + turn * tl.num_programs(0)
         results = _map_tile(tile, outputs, inputs, extents, options, (SUMMARISE, FORMULA), shape)
         first += results[1]
         second += results[2]
@@ -150,6 +152,7 @@ def _in_body(operand: Tuple, place: Tuple, column: Tile, RAGGED: tl.constexpr) -
 
 @kernel
 def streaming(
+    turn: Scalar,
     outputs: Tuple,
     inputs: Tuple,
     extents: Tuple,
@@ -162,7 +165,7 @@ def streaming(
     WIDE: tl.constexpr,
 ) -> None:
     """A program summarises its rows from left to right, then maps them from right to left, most recent first."""
-    row = program(WIDE) * shape[0] + tl.arange(0, shape[0])[:, None]
+    row = program(turn, WIDE) * shape[0] + tl.arange(0, shape[0])[:, None]
     rows, row_mask = unravel(row, extents[1]), row < extents[0]
     if RAGGED:
         origin, head, body = aligned_body(inputs[0], rows, extents[2], RAGGED)
@@ -193,43 +196,53 @@ def streaming(
         tl.store(at, result.to(at.dtype.element_ty), row_mask & (column < body), eviction_policy="evict_first")
 
 
+RESIDENT = Tunable("resident", resident, per_thread=(PER_THREAD, 8, 32), min_warps=(MIN_WARPS, 2, 8))
+
+
 def _matrix(outputs: Sequence[Tensor], inputs: Sequence[Tensor | Argument], dim: int) -> tuple[Matrix, tuple[Any, ...]]:
     matrix = Matrix([x for x in (*inputs, *outputs) if isinstance(x, Tensor)], [dim])
     targets = [matrix.operand(x, per_row=index > 0) for index, x in enumerate(outputs)]
     return matrix, (targets, [matrix.operand(x) for x in inputs], matrix.extents())
 
 
+def _warps(tile: int, per_warp: int) -> int:
+    return min(ceil_div(tile, per_warp), RESIDENT_WARPS)
+
+
 def apply(plan: Builder, op: RowOp, outputs: Sequence[Tensor], inputs: Sequence[Tensor | Argument], dim: int) -> None:
     """The first input and the first output have the full shape. Further outputs have one element for each row."""
     matrix, operands = _matrix(outputs, inputs, dim)
-    lanes, itemsize = plan.device.lanes, outputs[0].dtype.itemsize
-    per_thread = PER_THREAD // (2 if itemsize == 8 else 1)
-    most = lanes * RESIDENT_WARPS * 2 * per_thread
+    device, lanes, itemsize = plan.device, plan.device.lanes, outputs[0].dtype.itemsize
+    words = 2 if itemsize == 8 else 1  # Registers that an element takes.
+    most = device.block(RESIDENT_WARPS, 2 * PER_THREAD // words)
     full = [x for x in (*inputs, outputs[0]) if isinstance(x, Tensor) and x.shape == outputs[0].shape]
     ragged = matrix.width > RAGGED_RESIDENT and matrix.is_ragged(full)
     named = {"SUMMARISE": op.summarise, "FORMULA": op.formula}
     programs, columns = plan.device.cores * 2, matrix.columns()
     least = 32 // itemsize if matrix.crosswise else 1  # Rows that make up one sector.
     if columns * least <= most and not ragged:
-        per_thread = 4 if matrix.small else per_thread
+        per_thread, min_warps = (4 * words, MIN_WARPS) if matrix.small else plan.choose(RESIDENT, *matrix.traits())
+        per_thread //= words
         narrow = not (matrix.small or matrix.on_grid or matrix.crosswise) and columns <= ONE_WARP_WIDTH
         rows = max(
-            lanes * (1 if narrow else MIN_WARPS) * per_thread // columns,
+            device.block(1 if narrow else min_warps, per_thread) // columns,
             min(2 * least, most // columns) if least > 1 else 1,
         )
-        warps = 1 if narrow else min(rows * columns // (lanes * per_thread), RESIDENT_WARPS)
+        warps = 1 if narrow else _warps(rows * columns, lanes * per_thread)
         chosen, extra = resident, {}
     else:
         per_thread = min(STREAM_BYTES_PER_THREAD // itemsize, 2 * PER_THREAD // (len(full) - 1))
         warps = 8 if matrix.crosswise else min(STREAM_WARPS, power_of_two(matrix.width // (4 * lanes * per_thread)))
-        rows, columns = matrix.tile(lanes * warps * per_thread, programs, line=32)
+        rows, columns = matrix.tile(device.block(warps, per_thread), programs, line=32)
         chosen, extra = streaming, {"MERGE": op.merge, "RAGGED": matrix.vector * ragged}
     arguments = *operands, constants(*op.options), constants(rows, columns)
     plan.launch(chosen, ceil_div(matrix.height, rows), *arguments, warps=warps, **named, **extra, WIDE=matrix.wide)
 
 
 def can_sum(plan: Builder, result: Tensor) -> bool:
-    return result.shape[-1] * opmath(result.dtype).itemsize <= plan.device.lanes * RESIDENT_WARPS * SUMS_PER_THREAD * 8
+    return result.shape[-1] * opmath(result.dtype).itemsize <= 4 * plan.device.block(
+        RESIDENT_WARPS, 2 * SUMS_PER_THREAD
+    )
 
 
 def apply_with_sums(plan: Builder, op: RowOp, result: Tensor, inputs: Sequence[Tensor | Argument]) -> Tensor:
@@ -237,13 +250,13 @@ def apply_with_sums(plan: Builder, op: RowOp, result: Tensor, inputs: Sequence[T
     matrix, operands = _matrix([result], inputs, 1)
     lanes, dtype = plan.device.lanes, opmath(result.dtype)
     per_thread = SUMS_PER_THREAD * 4 // dtype.itemsize
-    columns = max(matrix.columns(), 32)
+    columns = min(max(matrix.columns(), 32), plan.device.max_block)
     narrow = not (matrix.small or matrix.on_grid) and columns <= ONE_WARP_WIDTH // 4
-    rows = max(lanes * (1 if narrow else MIN_WARPS) * per_thread // columns, 1)
-    warps = min(rows * columns // (lanes * per_thread), RESIDENT_WARPS)
+    rows = max(plan.device.block(1 if narrow else MIN_WARPS, per_thread) // columns, 1)
+    warps = _warps(rows * columns, lanes * per_thread)
     # Only whole vectors can be fetched ahead; without that it takes twice the threads to cover the latency.
     per_core = max(SUMS_THREADS_PER_CORE * (1 if matrix.on_grid else 2) // (lanes * warps), 1)
-    programs = min(ceil_div(matrix.height, rows), plan.device.cores * per_core)
+    programs = min(ceil_div(matrix.height, rows), plan.device.cores * per_core, plan.device.grid)
     stage_bytes = per_core * rows * (2 * columns * result.dtype.itemsize + 16)
     stages = min(SUMS_STAGES, 1 + plan.device.shared_bytes * 3 // 4 // stage_bytes) if matrix.on_grid else 1
     partials = plan.empty((programs, 2, matrix.width), dtype)

@@ -5,18 +5,17 @@ from __future__ import annotations
 import torch
 import triton.language as tl
 
-from tritops.engines.language import TYPES, Tuple, convert, kernel, program, store, unravel
+from tritops.engines.language import TYPES, Scalar, Tuple, convert, kernel, program, store, unravel
 from tritops.engines.layout import ceil_div
 from tritops.engines.matrix import Matrix, locate, read
 from tritops.runtime.builder import Builder
 from tritops.runtime.specs import Tensor
-
-WARPS = 4
-PER_THREAD = 16
+from tritops.runtime.tuning import Tunable
 
 
 @kernel
 def cumsum(
+    turn: Scalar,
     result: Tuple,
     source: Tuple,
     extents: Tuple,
@@ -25,7 +24,7 @@ def cumsum(
     COLUMNS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    row = program(WIDE) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = program(turn, WIDE) * ROWS + tl.arange(0, ROWS)[:, None]
     rows, row_mask = unravel(row, extents[1]), row < extents[0]
     carry = tl.zeros((ROWS, 1), COMPUTE)
     for done in range(0, extents[2], COLUMNS):
@@ -36,9 +35,13 @@ def cumsum(
         carry += tl.sum(terms, 1, keep_dims=True)
 
 
+SCAN = Tunable("cumsum", cumsum, warps=(4, 2, 8), per_thread=(16, 8, 32))
+
+
 def running_sum(plan: Builder, result: Tensor, source: Tensor, dim: int, compute: torch.dtype) -> None:
     matrix = Matrix([source, result], [dim])
-    area = plan.device.lanes * WARPS * PER_THREAD * 4 // max(compute.itemsize, 4)
+    warps, per_thread = SCAN.default if matrix.small else plan.choose(SCAN, *matrix.traits())
+    area = plan.device.block(warps, per_thread * 4 // max(compute.itemsize, 4))
     rows, columns = matrix.tile(area, plan.device.cores * 2, line=8)
     plan.slower_if(matrix.height == 1 and matrix.width > 4 * area, "one long row")
     plan.launch(
@@ -47,7 +50,7 @@ def running_sum(plan: Builder, result: Tensor, source: Tensor, dim: int, compute
         matrix.operand(result),
         matrix.operand(source),
         matrix.extents(),
-        warps=WARPS,
+        warps=warps,
         COMPUTE=TYPES[compute],
         ROWS=rows,
         COLUMNS=columns,

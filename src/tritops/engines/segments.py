@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 
 from tritops.engines.indexing import checked
-from tritops.engines.language import Pointer, Scalar, kernel, store, widen
+from tritops.engines.language import Pointer, Scalar, kernel, program, store, widen
 from tritops.engines.layout import ceil_div, power_of_two
 from tritops.runtime.builder import INT32_LIMIT, Builder, integer
 from tritops.runtime.dtypes import opmath
@@ -21,16 +21,22 @@ SEGMENT = tl.constexpr(16)
 MIN_INDICES = 3072  # Up to here PyTorch needs no sort, and only two launches.
 MAX_INDICES = 1 << 15  # The sort compares all pairs, which past this costs more than PyTorch's radix sort.
 RANK_ROWS = 16
-SUM_ROWS = 4
 SUM_WARPS = 4
 
 
 @kernel
 def embedding_keys(
-    keys: Pointer, runs: Pointer, indices: Pointer, count: Scalar, rows: Scalar, padding: Scalar, BLOCK: tl.constexpr
+    turn: Scalar,
+    keys: Pointer,
+    runs: Pointer,
+    indices: Pointer,
+    count: Scalar,
+    rows: Scalar,
+    padding: Scalar,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Narrow the indices to 32 bits, with padding sent to an extra row, and empty every row's run."""
-    position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    position = program(turn) * BLOCK + tl.arange(0, BLOCK)
     index = tl.load(indices + position, position < count, other=0)
     index = tl.where(checked(index, rows, position < count) & (index != padding), index, rows)
     tl.store(keys + position, index.to(tl.int32), position < count)
@@ -39,12 +45,12 @@ def embedding_keys(
 
 @kernel
 def embedding_sort(
-    order: Pointer, runs: Pointer, keys: Pointer, count: Scalar, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    turn: Scalar, order: Pointer, runs: Pointer, keys: Pointer, count: Scalar, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     """A stable sort in one launch: a key's rank is the number of smaller keys, and of equal ones before it."""
-    position = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    position = program(turn) * ROWS + tl.arange(0, ROWS)
     own = tl.load(keys + position, position < count, other=0)
-    home = tl.program_id(0) * ROWS // COLUMNS * COLUMNS
+    home = program(turn) * ROWS // COLUMNS * COLUMNS
     lane = tl.arange(0, COLUMNS)
     near = tl.load(keys + home + lane, home + lane < count, other=0x7FFFFFFF)[None, :]
     before = (near < own[:, None] + (home + lane[None, :] < position[:, None]).to(tl.int32)).to(tl.int32)
@@ -61,11 +67,11 @@ def embedding_sort(
 
 @kernel
 def embedding_segments(
-    partials: Pointer, grad: Pointer, order: Pointer, keys: Pointer, width: Scalar, COLUMNS: tl.constexpr
+    turn: Scalar, partials: Pointer, grad: Pointer, order: Pointer, keys: Pointer, width: Scalar, COLUMNS: tl.constexpr
 ) -> None:
     """Sum one segment of the sorted positions, if it lies inside one run."""
-    segment = (tl.program_id(0) // tl.cdiv(width, COLUMNS)).to(tl.int64)
-    column = tl.program_id(0) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
+    segment = (program(turn) // tl.cdiv(width, COLUMNS)).to(tl.int64)
+    column = program(turn) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
     order += segment * SEGMENT
     if tl.load(keys + tl.load(order)) == tl.load(keys + tl.load(order + SEGMENT - 1)):
         position = tl.load(order + tl.arange(0, SEGMENT)).to(tl.int64)[:, None]
@@ -75,6 +81,7 @@ def embedding_segments(
 
 @kernel
 def embedding_sums(
+    turn: Scalar,
     result: Pointer,
     grad: Pointer,
     partials: Pointer,
@@ -87,8 +94,8 @@ def embedding_sums(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Write a few rows of the result: the positions at both ends of each run, and the whole segments between."""
-    row = tl.program_id(0) // tl.cdiv(width, COLUMNS) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row = program(turn) // tl.cdiv(width, COLUMNS) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = program(turn) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     start = count - tl.load(runs + 2 * row, row < rows, other=0)
     stop = tl.load(runs + 2 * row + 1, row < rows, other=0)
     first = tl.cdiv(start, SEGMENT)
@@ -108,24 +115,27 @@ def embedding_sums(
 
 def sum_by_index(plan: Builder, result: Tensor, grad: Tensor, indices: Tensor, padding: int) -> None:
     """`result[i]` is the sum of `grad[p]` over all p where `indices[p] == i != padding`. All are contiguous."""
-    (rows, width), count, lanes = result.shape, indices.numel, plan.device.lanes
+    (rows, width), count, device = result.shape, indices.numel, plan.device
+    plan.needs(torch.int64)
     require(2 * rows < INT32_LIMIT and count < INT32_LIMIT, "too many rows")
     plan.slower_if(count > MAX_INDICES, "many indices")
     plan.slower_if(count <= MIN_INDICES, "few indices")
     keys, order = plan.empty((count,), torch.int32), plan.empty((count,), torch.int32)
     runs = plan.empty((rows + 1, 2), torch.int32)
     partials = plan.empty((count // SEGMENT.value, width), opmath(grad.dtype))
-    block, vector = 16 * lanes, VECTOR_BYTES // grad.dtype.itemsize
+    block, vector = device.block(4, 4), VECTOR_BYTES // grad.dtype.itemsize
     plan.launch(
         embedding_keys, ceil_div(max(count, runs.numel), block), keys, runs, indices, count, rows, padding, BLOCK=block
     )
-    plan.launch(embedding_sort, ceil_div(count, RANK_ROWS), order, runs, keys, count, ROWS=RANK_ROWS, COLUMNS=8 * lanes)
-    columns, columns_hint = min(max(power_of_two(width), 32), lanes * vector), integer(width, vector)
+    compared = device.block(4, 32) // RANK_ROWS
+    plan.launch(embedding_sort, ceil_div(count, RANK_ROWS), order, runs, keys, count, ROWS=RANK_ROWS, COLUMNS=compared)
+    columns = min(max(power_of_two(width), 32), device.block(4, 4 * vector) // SEGMENT.value)
+    columns_hint = integer(width, vector)
     pieces = ceil_div(width, columns)
     plan.launch(
         embedding_segments, partials.shape[0] * pieces, partials, grad, order, keys, columns_hint, COLUMNS=columns
     )
-    height = SUM_ROWS * lanes * vector // columns
+    height = device.block(SUM_WARPS, vector) // columns
     arguments = result, grad, partials, order, runs, count, rows, columns_hint
     plan.launch(
         embedding_sums, ceil_div(rows, height) * pieces, *arguments, warps=SUM_WARPS, ROWS=height, COLUMNS=columns

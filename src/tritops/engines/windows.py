@@ -117,6 +117,7 @@ def _at(tensor: Tuple, n: Tile, c: Tile, d: Tile, h: Tile, w: Tile) -> Pointer:
 
 @kernel
 def max_pool(
+    turn: Scalar,
     values: Tuple,
     indices: Tuple,
     source: Tuple,
@@ -131,7 +132,7 @@ def max_pool(
     WIDE: tl.constexpr,
 ) -> None:
     """A thread scans whole windows in PyTorch's order, so the first maximum and the last NaN win."""
-    index = program(WIDE) * BLOCK + tl.arange(0, BLOCK)
+    index = program(turn, WIDE) * BLOCK + tl.arange(0, BLOCK)
     mask = index < numel
     n, c, od, oh, ow = _place(index, sizes, ranks)
     d0, h0, w0 = _start(od, axes[0]), _start(oh, axes[1]), _start(ow, axes[2])
@@ -176,6 +177,7 @@ def _gradient_at(place: Tuple, mask: Mask, grad: Tuple, indices: Tuple, axes: Tu
 
 @kernel
 def max_pool_gather(
+    turn: Scalar,
     result: Pointer,
     grad: Tuple,
     indices: Tuple,
@@ -188,7 +190,7 @@ def max_pool_gather(
     WIDE: tl.constexpr,
 ) -> None:
     """Every element asks the windows that reach it. With channels last, a vector of channels shares the arithmetic."""
-    index = program(WIDE) * BLOCK + tl.arange(0, BLOCK)
+    index = program(turn, WIDE) * BLOCK + tl.arange(0, BLOCK)
     mask = index < numel
     store(result + index, _gradient_at(_place(index, sizes, ranks), mask, grad, indices, axes, cover), mask)
 
@@ -203,6 +205,7 @@ def _layer_offset(layer: Scalar, axes: Tuple, area: Scalar) -> Scalar:
 
 @kernel
 def max_pool_scatter(
+    turn: Scalar,
     result: Pointer,
     grad: Tuple,
     indices: Tuple,
@@ -217,7 +220,7 @@ def max_pool_scatter(
     WIDE: tl.constexpr,
 ) -> None:
     """A program owns the contiguous slab under `span` layers of windows. It zeroes it, then adds what was chosen."""
-    first = program(WIDE) * span
+    first = program(turn, WIDE) * span
     last = tl.minimum(first + span, layers)
     begin, end = _layer_offset(first, axes, area), _layer_offset(last, axes, area)
     for done in range(0, end - begin, ZEROS):
@@ -279,7 +282,7 @@ def maxima(plan: Builder, values: Tensor, indices: Tensor, source: Tensor, axes:
     for dim in () if hints.small else (2, 1, 0):
         unroll[dim] = min(axes[dim].longest, budget)
         budget = budget // unroll[dim] if unroll[dim] == axes[dim].longest else 1
-    block = plan.device.lanes * WARPS * hints.vector
+    block = plan.device.block(WARPS, hints.vector)
     plan.launch(
         max_pool,
         ceil_div(values.numel, block),
@@ -303,15 +306,15 @@ def gradient(plan: Builder, result: Tensor, grad: Tensor, indices: Tensor, axes:
     cover = [max(axis.cover, 3 if axis.taps and hints.small else 1) for axis in axes]
     operands = hints.strided(grad), hints.strided(indices)
     windows = [axis.arguments(hints.small) for axis in axes], constants(*cover)
-    layers, slab = math.prod(grad.shape[:3]), plan.device.lanes * SCATTER_WARPS * SLAB_PER_THREAD
+    layers, slab = math.prod(grad.shape[:3]), plan.device.block(SCATTER_WARPS, SLAB_PER_THREAD)
     few = layers < plan.device.cores and result.numel > layers * slab
     plan.slower_if(few and not axes[0].taps and result.numel > plan.device.cores * slab, "few planes")
     if few or hints.small or not result.is_contiguous() or axes[0].dilation > 1:
-        block = plan.device.lanes * WARPS * hints.vector
+        block = plan.device.block(WARPS, hints.vector)
         arguments = result, *operands, *hints.walk(result.shape), *windows
         plan.launch(max_pool_gather, ceil_div(result.numel, block), *arguments, warps=WARPS, BLOCK=block, WIDE=wide)
         return
-    threads, vector = plan.device.lanes * SCATTER_WARPS, VECTOR_BYTES // result.dtype.itemsize
+    threads, vector = plan.device.block(SCATTER_WARPS, 1), VECTOR_BYTES // result.dtype.itemsize
     span = max(1, min(slab * layers // result.numel, layers // plan.device.cores))
     plan.launch(
         max_pool_scatter,
@@ -324,7 +327,7 @@ def gradient(plan: Builder, result: Tensor, grad: Tensor, indices: Tensor, axes:
         integer(axes[1].size * axes[2].size, vector),
         *windows,
         warps=SCATTER_WARPS,
-        ZEROS=threads * vector,
+        ZEROS=plan.device.block(SCATTER_WARPS, vector),
         BLOCK=threads,
         WIDE=wide,
     )

@@ -1,1 +1,1 @@
-"""Benchmarks that run beside PyTorch: `python -m tritops.harness`."""
+"""Judges ops: conformance, benchmarks, tuning and reports. The tests and the `tritops` command share it."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -21,7 +23,7 @@ def is_single(tensor: Tensor | Number | None, dtype: torch.dtype = torch.float32
 
 
 @triton.jit
-def raise_flag(targets: Tuple, x: Tile, mask: Mask) -> None:
+def raise_flag(targets: Tuple, x: Tile, mask: Mask, chunk: Scalar) -> None:
     """Set a flag if the chunk has an infinity or a NaN. Programs only ever store 1, so their order cannot matter."""
     bad = ~is_finite(x)
     if mask is not None:
@@ -35,15 +37,23 @@ def unscale(x: Tile, inverse_scale: Scalar) -> Tuple:
     return x * inverse_scale, x
 
 
+def _unscale_list(plan: Builder, grads: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    maths = uniform(unscale, 2, opmath(grads[0].dtype))
+    multi_tensor.apply(plan, maths, [grads], [grads, inverse_scale], multi_tensor.Sink(raise_flag, (found_inf,)))
+
+
 @op("_amp_foreach_non_finite_check_and_unscale_")
-def check_and_unscale(plan: Builder, grads: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+def check_and_unscale(
+    plan: Builder,
+    grads: list[Tensor],
+    found_inf: Tensor,
+    inverse_scale: Tensor,
+    each: Callable[..., None] = _unscale_list,
+) -> None:
+    """A specialist may bring its own function for `each` list of one dtype."""
     require(is_single(found_inf) and is_single(inverse_scale) and all(grad.dtype in FLOATS for grad in grads))
     for group in multi_tensor.group_by_dtype(grads):
-        members = [grads[index] for index in group]
-        maths = uniform(unscale, 2, opmath(members[0].dtype))
-        multi_tensor.apply(
-            plan, maths, [members], [members, inverse_scale], multi_tensor.Sink(raise_flag, (found_inf,))
-        )
+        each(plan, [grads[index] for index in group], found_inf, inverse_scale)
 
 
 @triton.jit

@@ -77,9 +77,9 @@ def plan_scale(
 
 
 @triton.jit
-def _keep_and_flag(targets: Tuple, terms: Tile, mask: Mask) -> None:
+def _keep_and_flag(targets: Tuple, terms: Tile, mask: Mask, chunk: Scalar) -> None:
     energy = list_norms.fold(terms, mask, "2")
-    tl.store(targets[0] + tl.program_id(0), energy)
+    tl.store(targets[0] + chunk, energy)
     tl.store(targets[1], 1, ~is_finite(energy))
 
 

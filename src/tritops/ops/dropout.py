@@ -32,6 +32,7 @@ PER_THREAD = 8
 
 @kernel
 def dropout(
+    turn: Scalar,
     result: Pointer,
     kept: Pointer,
     x: Tuple,
@@ -41,8 +42,8 @@ def dropout(
     BLOCK: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    index = program(WIDE) * BLOCK + tl.arange(0, BLOCK)
-    uniform = (random_bits(state, BLOCK) >> 8).to(tl.float32) * (1 / 2**24)
+    index = program(turn, WIDE) * BLOCK + tl.arange(0, BLOCK)
+    uniform = (random_bits(state, program(turn, True), BLOCK) >> 8).to(tl.float32) * (1 / 2**24)
     values = widen(tl.load(x[0] + offset_of(unravel(index, x[1]), x[2]), index < numel))
     store(result + index, values * (uniform < keep).to(values.dtype) * (1 / keep), index < numel)
     store(kept + index, uniform < keep, index < numel)
@@ -54,7 +55,7 @@ def native_dropout(plan: Builder, x: Tensor, p: Number, train: bool | None) -> t
     require(train is not False and not p.equals(1), "nothing to draw")
     result, kept = (plan.output(x.shape, dtype, strides_like(x)) for dtype in (x.dtype, torch.bool))
     sizes, [strides] = merge(x.shape, [x.strides], result.order()[::-1])
-    block, vector = plan.device.lanes * 4 * PER_THREAD, VECTOR_BYTES // x.dtype.itemsize
+    block, vector = plan.device.block(4, PER_THREAD), VECTOR_BYTES // x.dtype.itemsize
     plan.launch(
         dropout,
         ceil_div(x.numel, block),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +12,21 @@ import triton
 import triton.language as tl
 
 from tritops.engines import multi_tensor
-from tritops.engines.language import INFINITY, Mask, Pointer, Scalar, Tile, Tuple, kernel, larger, square_root, store
+from tritops.engines.language import (
+    INFINITY,
+    Mask,
+    Pointer,
+    Scalar,
+    Tile,
+    Tuple,
+    kernel,
+    larger,
+    program,
+    square_root,
+    store,
+)
 from tritops.engines.pointwise import uniform
-from tritops.runtime.builder import Builder
+from tritops.runtime.builder import Builder, pointer
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.registry import op
@@ -66,25 +79,36 @@ def fold_range(partials: Pointer, start: Scalar, stop: Scalar, ORDER: tl.constex
 
 
 @triton.jit
-def keep_partial(targets: Tuple, terms: Tile, mask: Mask) -> None:
-    tl.store(targets[0] + tl.program_id(0), fold(terms, mask, targets[1]))
+def keep_partial(targets: Tuple, terms: Tile, mask: Mask, chunk: Scalar) -> None:
+    tl.store(targets[0] + chunk, fold(terms, mask, targets[1]))
 
 
 @kernel
 def foreach_norm_fold(
-    norms: Pointer, partials: Pointer, first: Pointer, ORDER: tl.constexpr, BLOCK: tl.constexpr
+    turn: Scalar, norms: Pointer, partials: Pointer, first: Pointer, ORDER: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    member = tl.program_id(0)
+    member = program(turn)
     store(
         norms + member, fold_range(partials, tl.load(first + member), tl.load(first + member + 1), ORDER, BLOCK), None
     )
 
 
+@kernel
+def norm_fold(
+    norm: Pointer, partials: Pointer, start: Scalar, stop: Scalar, ORDER: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    store(norm, fold_range(partials, start, stop, ORDER, BLOCK), None)
+
+
 def fold_members(plan: Builder, norms: Tensor, partials: Tensor, first: np.ndarray, order: str) -> None:
     warps = 8 if np.diff(first).max() > 4 * plan.device.lanes * FOLD_PER_THREAD else 1
-    block = plan.device.lanes * warps * FOLD_PER_THREAD
-    table = plan.table(first.tobytes())
-    plan.launch(foreach_norm_fold, norms.numel, norms, partials, table, warps=warps, ORDER=order, BLOCK=block)
+    named: dict[str, Any] = {"warps": warps, "ORDER": order, "BLOCK": plan.device.block(warps, FOLD_PER_THREAD)}
+    if plan.device.pointer_tables:
+        plan.launch(foreach_norm_fold, norms.numel, norms, partials, plan.table(first.tobytes()), **named)
+        return
+    for member in range(norms.numel):
+        norm = pointer(norms.narrow(0, member, 1), 1)
+        plan.launch(norm_fold, 1, norm, partials, int(first[member]), int(first[member + 1]), **named)
 
 
 def _each(plan: Builder, tensors: Sequence[Tensor], order: str, dtype: torch.dtype | None) -> list[Tensor]:

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tritops.engines import pointwise
 from tritops.engines.indexing import checked
-from tritops.engines.language import Pointer, Scalar, Tile, Tuple, kernel, store, widen
+from tritops.engines.language import Pointer, Scalar, Tile, Tuple, kernel, program, store, widen
 from tritops.engines.layout import at_least_1d, ceil_div
 from tritops.runtime.builder import Builder, integer
 from tritops.runtime.dtypes import FLOATS
@@ -56,9 +56,15 @@ def nll_loss(
 
 @kernel
 def nll_loss_backward(
-    result: Pointer, grad: Pointer, stride: Scalar, total_weight: Pointer, labels: Tuple, BLOCK: tl.constexpr
+    turn: Scalar,
+    result: Pointer,
+    grad: Pointer,
+    stride: Scalar,
+    total_weight: Pointer,
+    labels: Tuple,
+    BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row = program(turn).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     target, weight, counts = _targets(labels, row, result.dtype.element_ty)
     slope = widen(tl.load(grad + row * stride, counts))
     if total_weight is not None:
@@ -83,8 +89,8 @@ def forward(
     reduction = reduction or SUM.value * (x.ndim == 1)
     loss, total_weight = plan.output(() if reduction else target.shape, x.dtype), plan.output((), x.dtype)
     warps = 32 if reduction and target.numel > 32 * plan.device.lanes else 4
-    block = plan.device.lanes * warps * 8
-    programs = 1 if reduction else ceil_div(target.numel, block)
+    block = plan.device.block(warps, 8)
+    programs = 1 if reduction else min(ceil_div(target.numel, block), plan.device.grid)
     strided = x, *(0, *x.strides)[-2:]
     plan.launch(nll_loss, programs, loss, total_weight, strided, labels, warps=warps, REDUCTION=reduction, BLOCK=block)
     return loss, total_weight
@@ -104,7 +110,7 @@ def backward(
     labels = _labels(x, target, weight, reduction, ignored)
     require(grad.dtype is total_weight.dtype is x.dtype and total_weight.numel == 1)
     require(grad.shape == (() if reduction else target.shape))
-    result, block = pointwise.fill(plan, plan.output(x.shape, x.dtype), 0), plan.device.lanes * 4
+    result, block = pointwise.fill(plan, plan.output(x.shape, x.dtype), 0), plan.device.block(4, 1)
     arguments = result, grad, at_least_1d(grad).strides[0], total_weight if reduction == MEAN.value else None, labels
     plan.launch(nll_loss_backward, ceil_div(target.numel, block), *arguments, BLOCK=block)
     return result

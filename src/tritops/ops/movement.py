@@ -127,9 +127,9 @@ def cat(plan: Builder, tensors: list[Tensor], dim: int) -> Tensor:
 
 @kernel
 def arange(
-    result: Pointer, start: Scalar, step: Scalar, count: Scalar, BLOCK: tl.constexpr, WIDE: tl.constexpr
+    turn: Scalar, result: Pointer, start: Scalar, step: Scalar, count: Scalar, BLOCK: tl.constexpr, WIDE: tl.constexpr
 ) -> None:
-    index = program(WIDE) * BLOCK + tl.arange(0, BLOCK)
+    index = program(turn, WIDE) * BLOCK + tl.arange(0, BLOCK)
     store(result + index, start + step * index.to(step.dtype), index < count)
 
 
@@ -144,7 +144,7 @@ def plan_arange(plan: Builder, *arguments: Any) -> Tensor:
     require(all(LIMITS[dtype][0] <= bound <= LIMITS[dtype][1] for bound in (start, end)), "scalar out of range")
     count = ceil_div(end - start, step) if dtype is torch.int64 else math.ceil((end - start) / step)
     require(count < 2**62)
-    result, block = plan.empty((count,), dtype), plan.device.lanes * 32
+    result, block = plan.empty((count,), dtype), plan.device.block(4, 8)
     terms = number(start, opmath(dtype)), number(step, opmath(dtype))
     plan.launch(arange, ceil_div(count, block), result, *terms, integer(count, 8), BLOCK=block, WIDE=needs_wide(result))
     return result

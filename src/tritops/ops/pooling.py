@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,7 +38,13 @@ def _forward(plan: Builder, x: Tensor, axes: Sequence[Axis], order: Sequence[int
 
 
 def _backward(
-    plan: Builder, grad: Tensor, x: Tensor, indices: Tensor, axes: Sequence[Axis], order: Sequence[int] | None
+    plan: Builder,
+    grad: Tensor,
+    x: Tensor,
+    indices: Tensor,
+    axes: Sequence[Axis],
+    order: Sequence[int] | None,
+    gradient: Callable[..., None] = windows.gradient,
 ) -> Tensor:
     rank = len(axes)
     require(grad.shape == indices.shape == (*x.shape[:-rank], *(axis.windows for axis in axes)))
@@ -47,7 +53,7 @@ def _backward(
     if not grad.numel:
         require(not result.numel)
         return pointwise.fill(plan, result, 0)
-    windows.gradient(plan, _volume(result, rank), _volume(grad, rank), _volume(indices, rank), _three(axes))
+    gradient(plan, _volume(result, rank), _volume(grad, rank), _volume(indices, rank), _three(axes))
     return result
 
 
@@ -63,10 +69,13 @@ def adaptive_max_pool3d(plan: Builder, x: Tensor, counts: list[int]) -> tuple[Te
 
 
 @op("adaptive_max_pool3d_backward")
-def adaptive_max_pool3d_backward(plan: Builder, grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
+def adaptive_max_pool3d_backward(
+    plan: Builder, grad: Tensor, x: Tensor, indices: Tensor, gradient: Callable[..., None] = windows.gradient
+) -> Tensor:
+    """A specialist may bring a `gradient` of its own."""
     _check_input(x, 3)
     require(grad.ndim == x.ndim)
-    return _backward(plan, grad, x, indices, list(map(Axis, x.shape[-3:], grad.shape[-3:])), None)
+    return _backward(plan, grad, x, indices, list(map(Axis, x.shape[-3:], grad.shape[-3:])), None, gradient)
 
 
 def _sliding_axes(

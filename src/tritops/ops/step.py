@@ -14,7 +14,19 @@ import triton
 import triton.language as tl
 
 from tritops.engines import multi_tensor
-from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, divide, is_finite, kernel, smaller, square_root
+from tritops.engines.language import (
+    Mask,
+    Pointer,
+    Scalar,
+    Tile,
+    Tuple,
+    divide,
+    is_finite,
+    kernel,
+    program,
+    smaller,
+    square_root,
+)
 from tritops.engines.layout import ceil_div
 from tritops.engines.pointwise import Maths, uniform
 from tritops.ops import step_fallback
@@ -38,7 +50,7 @@ def measure(grad: Tile, scale: Scalar) -> Tuple:
 
 
 @triton.jit
-def _keep_energy(targets: Tuple, result: Tuple, mask: Mask) -> None:
+def _keep_energy(targets: Tuple, result: Tuple, mask: Mask, chunk: Scalar) -> None:
     """A chunk's sum of squares, negated if a gradient is not finite. Finite ones can overflow the sum too."""
     unscaled, grad = result
     if mask is not None:
@@ -46,7 +58,7 @@ def _keep_energy(targets: Tuple, result: Tuple, mask: Mask) -> None:
     energy = tl.sum(unscaled * unscaled)
     if not is_finite(energy):
         energy = tl.where(tl.min(is_finite(grad).to(tl.int32)) == 0, -energy, energy)
-    tl.store(targets[0] + tl.program_id(0), energy)
+    tl.store(targets[0] + chunk, energy)
 
 
 @kernel
@@ -71,13 +83,14 @@ def plan_measure(plan: Builder, grads: list[Tensor], scale: Tensor | None) -> Te
         sink = multi_tensor.Sink(_keep_energy, (pointer(partials.narrow(0, done, 1), 1),))
         multi_tensor.apply(plan, uniform(measure, 2, opmath(members[0].dtype)), [], [members, scale or 1.0], sink)
         done += int(multi_tensor.first_chunks(plan, members)[-1])
-    measured, block = plan.empty((2,), dtype), plan.device.lanes * TOTAL_WARPS * TOTAL_PER_THREAD * 4 // dtype.itemsize
+    measured, block = plan.empty((2,), dtype), plan.device.block(TOTAL_WARPS, TOTAL_PER_THREAD * 4 // dtype.itemsize)
     plan.launch(measure_total, 1, measured, partials, done, warps=TOTAL_WARPS, BLOCK=min(block, 1 << 14))
     return measured
 
 
 @kernel
 def step_begin(
+    turn: Scalar,
     norm: Pointer,
     skipped: Pointer,
     overflow: Pointer,
@@ -109,9 +122,14 @@ def step_begin(
     tl.store(overflow, skip.to(tl.float32))
     tl.store(factor, multiplier)
     if steps is not None:
-        index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        index = program(turn) * BLOCK + tl.arange(0, BLOCK)
         step = tl.load(steps + index, index < count).to(tl.pointer_type(tl.float32))
         tl.store(step, tl.load(step, index < count) + 1, (index < count) & ~skip)
+
+
+@triton.jit
+def _advance(step: Tile) -> Tile:
+    return step + 1
 
 
 class Begun(NamedTuple):
@@ -132,12 +150,15 @@ def _begin(
 ) -> Begun:
     require(all(map(is_single, [*steps, *filter(None, (scale, found_inf))])))
     require(measured is None or (measured.shape == (2,) and measured.is_contiguous()))
-    dtype, block = measured.dtype if measured else torch.float32, plan.device.lanes * 4
+    dtype, block = measured.dtype if measured else torch.float32, plan.device.block(4, 1)
     norm = plan.empty(() if measured else (0,), dtype)
     begun = Begun(norm, plan.empty((), torch.bool), plan.empty((), torch.float32), plan.empty((), dtype))
-    table = plan.table(arguments=map(pointer, steps)) if steps else None
+    table = plan.table(arguments=map(pointer, steps)) if steps and plan.device.pointer_tables else None
     arguments = *begun, table, len(steps), measured, scale, found_inf, max_norm and number(max_norm, dtype)
-    plan.launch(step_begin, max(ceil_div(len(steps), block), 1), *arguments, CHECK=check, BLOCK=block)
+    plan.launch(step_begin, ceil_div(len(steps), block) if table else 1, *arguments, CHECK=check, BLOCK=block)
+    if steps and not table:
+        counts = list(steps)
+        multi_tensor.apply(plan, uniform(_advance, 1, torch.float32), [counts], [counts], skip=begun.skipped)
     return begun
 
 
@@ -251,7 +272,8 @@ def _update(
     require(len(multi_tensor.group_by_dtype(*used)) == 1 and all(tensors[0].dtype in FLOATS for tensors in used))
     inputs = [multi_tensor.POSITION, masters or params, grads, *(tensors or 0.0 for tensors in moments)]
     inputs += [multi_tensor.Each(steps), begun.factor, *scalars]
-    types = (torch.int64,) + (opmath(params[0].dtype),) * (len(inputs) - 1)
+    position = torch.int64 if torch.int64 in plan.device.dtypes else torch.int32  # Only its low 32 bits are used.
+    types = (position,) + (opmath(params[0].dtype),) * (len(inputs) - 1)
     outputs = [params, masters or None, *(tensors or None for tensors in moments)]
     multi_tensor.apply(plan, Maths(formula, types, types, options), outputs, inputs, skip=begun.skipped)
     plan.bump(params)

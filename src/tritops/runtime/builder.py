@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from tritops.runtime.device import Device
-from tritops.runtime.dtypes import CODES, TRITON_NAMES
+from tritops.runtime.dtypes import ALL, CODES, TRITON_NAMES
 from tritops.runtime.errors import HandBack, require
+from tritops.runtime.limits import declared_dtypes
+from tritops.runtime.persistent import persistent
 from tritops.runtime.plan import (
     ADDRESS,
     CONSTANT,
@@ -27,10 +29,12 @@ from tritops.runtime.plan import (
 )
 from tritops.runtime.signature import Flags, float_bits
 from tritops.runtime.specs import VECTOR_BYTES, Number, Shape, Tensor, dense_strides
+from tritops.runtime.tuning import Config, Tunable, Tuning
 from tritops.runtime.variants import Const, const, variant_of, word
 
 INT32_LIMIT = 2**31 - 2**24  # Leaves room for the masked lanes of a last tile, whose indices must not wrap.
 
+_NONE = const(None)
 _INT64 = word("i64", 1)
 _NUMBER_SLOTS = {torch.float32: (word("fp32", 1), FLOAT32), torch.float64: (word("fp64", 1), FLOAT64)}
 _POINTER_TYPES = {dtype: "*" + name for dtype, name in TRITON_NAMES.items()}
@@ -105,11 +109,21 @@ def _bind(values: Iterable[Any], slots: list[int]) -> tuple[Any, ...]:
 class Builder:
     """Collects allocations and launches. Nothing runs until the planner returns, so it may hand back at any time."""
 
-    def __init__(self, device: Device, flags: Flags, registers: int, outs: Sequence[Tensor], everything: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        device: Device,
+        flags: Flags,
+        registers: int,
+        outs: Sequence[Tensor],
+        everything: bool,
+        tuning: Tuning,
+    ) -> None:
         self.device = device
         self.flags = flags
         self.outs = list(outs)  # The `out=` arguments that the planner has yet to take.
-        self._everything = everything
+        self._name, self._everything, self._tuning = name, everything, tuning
+        self._preferred: dict[Tunable, Config] = {}
         self._registers = registers
         self._random = False
         self._allocations: list[Allocation] = []
@@ -121,6 +135,20 @@ class Builder:
         """Leave to PyTorch a call that it runs faster, unless the user asked for everything."""
         if condition and not self._everything:
             raise HandBack(f"PyTorch is faster: {reason}")
+
+    def needs(self, *dtypes: torch.dtype) -> None:
+        """Hand back if the device lacks a dtype. `launch` sees to those that its arguments show."""
+        for dtype in dtypes:
+            require(dtype in self.device.dtypes, f"the device lacks {str(dtype).removeprefix('torch.')}")
+
+    def prefer(self, tunable: Tunable, **config: int) -> None:
+        """Replace some of an engine's default settings for this plan."""
+        self._preferred[tunable] = config
+
+    def choose(self, tunable: Tunable, *traits: object) -> Sequence[int]:
+        """The settings for this op on calls with such dtypes and sizes: tuned, else preferred, else the defaults."""
+        config = self._tuning.find(self.device, tunable, (self._name, *traits)) or self._preferred.get(tunable)
+        return [*map(config.get, tunable.options, tunable.default)] if config else tunable.default
 
     def _allocate(self, dtype: torch.dtype, shape: Shape, strides: Shape, base: int = -1, offset: int = 0) -> int:
         self._allocations.append(Allocation(CODES[dtype], shape, strides, base, offset))
@@ -153,6 +181,7 @@ class Builder:
 
     def random_state(self) -> tuple[Argument, ...]:
         """Seed, offset and seed address, drawn afresh from PyTorch's generator on every call."""
+        require(self.device.pointer_tables, "the device cannot follow addresses")
         self._random = True
         return tuple(Argument(_INT64, (RANDOM, index, 0)) for index in range(3))
 
@@ -166,12 +195,20 @@ class Builder:
         """Run `programs` programs. The arguments are as for `bind`, then come the named constants, in order."""
         if not programs:
             return
-        require(programs <= self.device.max_programs, "too many programs")
+        require(programs < 2**31, "too many programs")
         slots: list[int] = []
         parameters = _bind(arguments, slots) + tuple(map(const, named.values()))
-        if list(named) != kernel.arg_names[len(arguments) :]:
+        device, takes_turns = self.device, kernel.arg_names[0] == "turn"
+        if list(named) != kernel.arg_names[takes_turns + len(arguments) :]:
             raise TypeError(f"{kernel.__name__} takes {kernel.arg_names}")
-        variant = variant_of(const(kernel), parameters, min(warps, self.device.max_warps), stages)
+        if takes_turns and programs > device.grid:
+            parameters = parameters, *_bind([programs, kernel], slots)
+            kernel, programs = persistent, device.grid
+        elif takes_turns:
+            parameters = _NONE, *parameters
+        variant = variant_of(const(kernel), parameters, min(warps, device.max_warps), stages)
+        if device.dtypes is not ALL:
+            self.needs(*sorted(declared_dtypes(variant), key=str), *[torch.int64] * bool(named.get("WIDE")))
         self._launches.append(Launch(variant, programs, slots))
 
     def finish(self, counter: int, results: Sequence[Tensor | Sequence[Tensor] | None]) -> Plan:

@@ -6,13 +6,13 @@ import contextlib
 import ctypes
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import Any
 
 import torch
 
-from tritops.runtime.device import Device
+from tritops.runtime.backend import Backend
 from tritops.runtime.errors import warn_once
 from tritops.runtime.platform import Accelerator, Handle
 from tritops.runtime.variants import Variant
@@ -83,10 +83,10 @@ def verified_abi(variant: Variant, compiled: Any) -> Handle:
 
 
 class Cuda(Accelerator):
-    native = True
+    keeps_tables = True
 
-    def __init__(self, describe: Callable[[int], Device]) -> None:
-        super().__init__(describe, "cuda", "CUDA")
+    def __init__(self, host: Backend, rehearsed: Backend | None = None) -> None:
+        super().__init__(host, rehearsed)
         self._handles: dict[tuple[int, int], Handle] = {}
         self._kept: dict[tuple[bytes, int], int] = {}
 
@@ -111,9 +111,6 @@ class Cuda(Accelerator):
     def launch(self, variant: Variant, index: int, programs: int, words: bytes, stream: int) -> None:
         with _outside_capture(index):  # A new thread has no context, and Triton loads a kernel on its first launch.
             super().launch(variant, index, programs, words, stream)
-
-    def capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
 
     def keep(self, data: bytes, index: int) -> int:
         if (data, index) not in self._kept:

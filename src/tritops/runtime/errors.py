@@ -11,6 +11,10 @@ class HandBack(Exception):
     """
 
 
+class CompileError(Exception):
+    """A kernel cannot be built for its device."""
+
+
 class TritopsWarning(UserWarning):
     """The answers are still right, but the library is doing less than it could."""
 

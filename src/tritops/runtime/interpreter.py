@@ -103,6 +103,14 @@ def _reduce(operation: Any, tiles: Sequence[Any]) -> list[Any]:
     return [operation.to_tensor(part, tile.dtype) for part, tile in zip(parts, tiles)]
 
 
+def _cumsum(operation: Any, tile: Any) -> list[Any]:
+    """Sum at doubling distances, as a GPU's lanes do. The stock version's errors add up along the whole axis."""
+    sums, distance = np.moveaxis(tile.handle.data, operation.axis, 0).copy(), 1
+    while distance < len(sums):
+        sums[distance:], distance = sums[distance:] + sums[:-distance], 2 * distance
+    return [operation.to_tensor(np.moveaxis(sums, 0, operation.axis), tile.dtype)]
+
+
 def _libdevice(name: str) -> Callable[..., Any]:
     def call(*tiles: Any) -> Any:
         dtype = tiles[0].dtype
@@ -143,6 +151,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
     patches |= {(tl.constexpr, name): _constant_operator(name) for name in ("__add__", "__sub__", "__mul__")}
     patches[builder, "options"] = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
     patches[stock.ReduceOps, "generic_reduce"] = _reduce
+    patches[stock.ScanOps, "cumsum"] = _cumsum
     patches[JITFunction, "__call__"] = lambda function, *arguments, **named: function.fn(*arguments, **named)
     patches[tl.tensor, "__index__"] = lambda tile: int(tile.handle.data.item())
     patches[tl, "multiple_of"] = _multiple_of

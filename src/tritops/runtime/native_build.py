@@ -11,11 +11,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-import platformdirs
 import torch
 from filelock import FileLock
 
-from tritops.runtime import torch_private
+from tritops.runtime import storage, torch_private
 
 SOURCE = Path(__file__).with_name("native.cpp")
 
@@ -29,9 +28,8 @@ def _digest(data: bytes) -> str:
 
 
 def _folder() -> Path:
-    root = Path(os.environ.get("TRITOPS_CACHE") or platformdirs.user_cache_dir("tritops"))
     build = _digest(SOURCE.read_bytes() + f"{torch.version.git_version} {platform.machine()}".encode())
-    return root / f"torch-{torch.__version__}-{sys.implementation.cache_tag}-{build}"
+    return storage.cache_folder() / f"torch-{torch.__version__}-{sys.implementation.cache_tag}-{build}"
 
 
 def _intact(folder: Path) -> Path | None:

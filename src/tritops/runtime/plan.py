@@ -51,6 +51,7 @@ class Plan(NamedTuple):
     launches: Sequence[Launch] = ()
     results: Sequence[int | Sequence[int]] = ()  # A register, -1 for None, or a list of registers.
     bumps: Sequence[int] = ()  # Registers whose version counters advance.
+    origin: str = "generic"  # Or the backend whose specialist made the plan.
 
     @property
     def weight(self) -> int:

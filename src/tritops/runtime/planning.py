@@ -1,48 +1,74 @@
 """From a signature to a Plan whose kernels are ready to launch."""
 
+import functools
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tritops.runtime import limits
 from tritops.runtime.builder import Builder
 from tritops.runtime.counters import counter_for
-from tritops.runtime.errors import HandBack, warn_once
+from tritops.runtime.errors import CompileError, HandBack, warn_once
 from tritops.runtime.plan import Plan
 from tritops.runtime.platform import Platform
-from tritops.runtime.registry import Op
+from tritops.runtime.registry import Op, Planner
 from tritops.runtime.signature import Decoder, Flags
+from tritops.runtime.tuning import UNTUNED, Tuning
 
 CACHE_WORDS = 1 << 21  # Each of a plan cache's two generations holds this many words: about 15,000 small plans.
+
+log = logging.getLogger("tritops")
 
 
 @dataclass(frozen=True)
 class Target:
-    """Where plans run, and whether calls that PyTorch runs faster are served too."""
+    """Where plans run, whether calls that PyTorch runs faster are served too, and which tiles were tuned."""
 
     platform: Platform
     everything: bool = False
+    tuning: Tuning = UNTUNED
 
     def plan(self, op: Op, signature: Sequence[int]) -> Plan:
-        """Never raises: whatever goes wrong here has written nothing, so PyTorch can still answer."""
+        """Whatever goes wrong here has written nothing, so PyTorch can still answer. Only a rehearsal raises."""
         try:
-            return self._plan(op, signature)
+            plan = self._first_plan(op, signature)
         except HandBack as refusal:
+            log.debug("%s: handed back, %s", op.qualified_name, refusal.args[0])
             return Plan(counter_for(op.name, refusal.args[0]))
         except Exception as error:
-            self._report(op, error)
+            if self.platform.rehearsing and isinstance(error, limits.LimitError):
+                raise
+            warn_once(f"tritops leaves some calls of {op.name} to PyTorch: {type(error).__name__}: {error}")
             return Plan(counter_for(op.name, "planning failed"))
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug("%s", self.describe(op, plan))
+        return plan
 
-    def _plan(self, op: Op, signature: Sequence[int]) -> Plan:
-        decoded, index = Decoder(op, signature[2:]), signature[1]
-        inputs, outs = decoded.arguments[: op.inputs], decoded.arguments[op.inputs :]
-        device = self.platform.describe(index)
-        builder = Builder(device, Flags.decode(signature[0]), len(decoded.tensors), outs, self.everything)
-        results = op.planner(builder, *inputs)
+    def describe(self, op: Op, plan: Plan) -> str:
+        kernels = ", ".join(dict.fromkeys(launch.variant.name for launch in plan.launches)) or "no launch"
+        return f"{op.qualified_name}: served on {self.platform.backend.name} by the {plan.origin} kernel ({kernels})"
+
+    def _first_plan(self, op: Op, signature: Sequence[int]) -> Plan:
+        """A specialist also declines if its kernel does not compile, as when its block is too big for the chip."""
+        decoded, backend = Decoder(op, signature[2:]), self.platform.backend
+        if backend.specialised or backend.architectures:
+            for origin, specialist in backend.specialists(self.platform.describe(signature[1]), op.name):
+                try:
+                    planner = functools.partial(specialist, op.planner)
+                    return self._plan(op, planner, decoded, signature)._replace(origin=origin)
+                except (HandBack, CompileError) as refusal:
+                    log.debug("%s: declined by %s, %s", op.qualified_name, origin, refusal)
+        return self._plan(op, op.planner, decoded, signature)
+
+    def _plan(self, op: Op, planner: Planner, decoded: Decoder, signature: Sequence[int]) -> Plan:
+        inputs, outs, index = decoded.arguments[: op.inputs], decoded.arguments[op.inputs :], signature[1]
+        device, flags = self.platform.describe(index), Flags.decode(signature[0])
+        builder = Builder(op.name, device, flags, len(decoded.tensors), outs, self.everything, self.tuning)
+        results = planner(builder, *inputs)
         returns = op.returns
         plan = builder.finish(counter_for(op.name), [results] if returns == 1 else results if returns else [])
         for launch in plan.launches:
+            if self.platform.rehearsing or launch.programs > device.grid:
+                limits.check(launch, device)
             self.platform.prepare(launch.variant, index)
         return plan
-
-    @staticmethod
-    def _report(op: Op, error: Exception) -> None:
-        warn_once(f"tritops leaves some calls of {op.name} to PyTorch: {type(error).__name__}: {error}")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from tritops.runtime import interpreter, triton_private
+from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
+from tritops.runtime.errors import CompileError
 from tritops.runtime.variants import Variant
 
 
@@ -25,12 +29,20 @@ class Handle(NamedTuple):
 
 
 class Platform(ABC):
-    device_type: str
-    dispatch_key: str
-    native = False  # Whether native.cpp can allocate and launch here.
+    """Runs on `host`'s devices. In a rehearsal it plans with another backend's kernels, for its typical device."""
 
-    def __init__(self, describe: Callable[[int], Device]) -> None:
-        self.describe = describe
+    keeps_tables = False  # Whether `keep` works.
+
+    def __init__(self, host: Backend, rehearsed: Backend | None = None) -> None:
+        self.host, self.backend, self.rehearsing = host, rehearsed or host, rehearsed is not None
+        self.device_type, self.dispatch_key = host.device_type, host.dispatch_key
+        self.describe: Callable[[int], Device] = functools.cache(self._describe)
+
+    def _describe(self, index: int) -> Device:
+        if not self.rehearsing:
+            return self.host.describe(index)
+        typical, name = self.backend.typical, f"{self.backend.name}, rehearsed on {self.host.describe(index).name}"
+        return dataclasses.replace(typical, name=name, is_cpu=self.host.typical.is_cpu)
 
     @abstractmethod
     def launch(self, variant: Variant, index: int, programs: int, words: bytes, stream: int) -> None: ...
@@ -69,10 +81,6 @@ class Platform(ABC):
 class Interpreter(Platform):
     """Runs the real kernels on CPU tensors, one program after another."""
 
-    device_type = "cpu"
-    dispatch_key = "CPU"
-    native = True
-
     def launch(self, variant: Variant, index: int, programs: int, words: bytes, stream: int) -> None:
         interpreter.run(variant, programs, variant.arguments(words))
 
@@ -80,18 +88,21 @@ class Interpreter(Platform):
 class Accelerator(Platform):
     """Any device that Triton's active driver compiles and launches for."""
 
-    def __init__(self, describe: Callable[[int], Device], device_type: str, dispatch_key: str) -> None:
-        super().__init__(describe)
-        self.device_type, self.dispatch_key = device_type, dispatch_key
-        self._module = torch.get_device_module(device_type)
+    def __init__(self, host: Backend, rehearsed: Backend | None = None) -> None:
+        super().__init__(host, rehearsed)
+        self._module = getattr(torch, host.device_type)
         self._compiled: dict[tuple[int, int], Any] = {}
 
     def prepare(self, variant: Variant, index: int) -> Any:
         if (compiled := self._compiled.get((variant.id, index))) is None:
+            real = self.host.describe(index)
+            # A rehearsal keeps the number of threads, so that a wide warp's tile does not land on a narrow one.
+            warps = min(max(variant.warps * self.describe(index).lanes // real.lanes, 1), real.max_warps)
             with self.guard(index):
-                compiled = triton_private.compile_variant(variant, triton_private.current_target())
-            if compiled.metadata.shared > self.describe(index).shared_bytes:
-                raise MemoryError(f"{compiled.name} needs {compiled.metadata.shared} bytes of shared memory")
+                target = triton_private.current_target()
+                compiled = triton_private.compile_variant(variant, target, self.host.math, warps)
+            if (shared := getattr(compiled.metadata, "shared", 0)) > real.shared_bytes:
+                raise CompileError(f"{variant.name} needs {shared} bytes of shared memory")
             self._compiled[variant.id, index] = compiled
         return compiled
 
@@ -102,7 +113,10 @@ class Accelerator(Platform):
         return self._module.device(index)
 
     def stream(self, index: int) -> int:
-        return triton_private.current_stream(index)
+        return self.host.stream(index)
+
+    def capturing(self) -> bool:
+        return getattr(self._module, "is_current_stream_capturing", bool)()
 
     def upload(self, data: bytes, index: int) -> torch.Tensor:
         staged = super().upload(data, index).pin_memory()

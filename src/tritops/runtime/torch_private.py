@@ -5,10 +5,15 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import OptState
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode", "pytree"]
 
 _C: Any = torch._C
 
@@ -42,6 +47,37 @@ def is_plain(tensor: torch.Tensor) -> bool:
     if tensor._python_dispatch or tensor._is_zerotensor() or getattr(tensor, "has_names", bool)():  # type: ignore[attr-defined]
         return False
     return not tensor.numel() or tensor.untyped_storage().nbytes() > 0
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor._is_zerotensor()
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def with_lazy_bits_of(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.conj() if model.is_conj() else tensor
+    return tensor._neg_view() if model.is_neg() else tensor
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def counting_versions() -> AbstractContextManager[None]:
+    """Inside a dispatch mode, have in-place ops advance version counters again."""
+    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False)
+
+
+@functools.cache
+def opinfo_entries() -> list[Any]:
+    """PyTorch's tables of samples, which take seconds to import."""
+    from torch.testing._internal import common_methods_invocations as tables
+
+    kinds = "unary", "binary", "pointwise", "reduce", "other"
+    return [*tables.op_db, *(entry for kind in kinds for entry in getattr(tables, f"foreach_{kind}_op_db"))]
 
 
 def allows_tf32() -> bool:

@@ -2,26 +2,46 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import importlib
 import os
 import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import triton
 import triton.language as tl
+from triton._C.libtriton import ir
+from triton.backends import backends
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.language import dtype
+from triton.language.extra import libdevice
 from triton.runtime import interpreter as stock_interpreter
 from triton.runtime.jit import JITFunction
 
+from tritops.runtime.errors import CompileError
 from tritops.runtime.variants import Const, Variant, Word
 
-__all__ = ["GPUTarget", "JITFunction", "stock_interpreter"]
+__all__ = ["GPUTarget", "JITFunction", "dtype", "stock_interpreter"]
 
 # The interpreter swaps out `triton.language` while it runs, so it excludes itself and the compiler.
 language_lock = threading.RLock()
 os.register_at_fork(
     before=language_lock.acquire, after_in_parent=language_lock.release, after_in_child=language_lock.release
 )
+
+
+def backend_names() -> set[str]:
+    """The vendors that this build of Triton compiles for. Asking its driver instead would start a C compiler."""
+    return set(backends)
+
+
+def source_hash(kernel: JITFunction) -> str:
+    """It covers the functions that the kernel calls."""
+    with language_lock:
+        return kernel.cache_key
 
 
 def current_target() -> GPUTarget:
@@ -32,18 +52,25 @@ def current_stream(index: int) -> int:
     return triton.runtime.driver.active.get_current_stream(index)
 
 
+@functools.cache
 def parse_type(name: str) -> tl.dtype:
-    return tl.str_to_ty(name, None)
+    """The same object for the same name, since constants are told apart by identity."""
+    if name.startswith("*"):
+        return tl.pointer_type(parse_type(name[1:]))
+    kinds = {"i": "int", "u": "uint", "fp": "float", "bf": "bfloat"}
+    kind = name.rstrip("0123456789")
+    return tl.int1 if name == "u1" else getattr(tl, kinds[kind] + name.removeprefix(kind))
 
 
 def _types(node: Any) -> Any:
     return "constexpr" if type(node) is Const else node.type if type(node) is Word else tuple(map(_types, node))
 
 
-def compile_variant(variant: Variant, target: GPUTarget) -> Any:
-    """Compile for any target, present or not. Only the variant's own hints specialise the code."""
+def _source(variant: Variant) -> ASTSource:
+    """Only the variant's own hints specialise the code. So AMD's for tensors within 2 GiB, which no signature
+    records, never applies."""
     leaves = list(variant.leaves())
-    source = ASTSource(
+    return ASTSource(
         variant.kernel,
         dict(zip(variant.kernel.arg_names, _types(variant.parameters))),
         {path: leaf.value for path, leaf in leaves if isinstance(leaf, Const)},
@@ -53,12 +80,48 @@ def compile_variant(variant: Variant, target: GPUTarget) -> Any:
             if isinstance(leaf, Word) and leaf.divisor > 1
         },
     )
-    options = {
-        "num_warps": variant.warps,
-        "num_stages": variant.stages,
-        "enable_reflect_ftz": False,  # PyTorch keeps subnormal numbers, which libdevice would flush to zero.
-        "debug": True,  # Keeps `tl.device_assert`, which stops at a bad index as PyTorch's kernels do...
-        "sanitize_overflow": False,  # ...without the checks on integer arithmetic that it would bring.
-    }
+
+
+_OPTIONS = {
+    "enable_reflect_ftz": False,  # PyTorch keeps subnormal numbers, which libdevice would flush to zero.
+    "debug": True,  # Keeps `tl.device_assert`, which stops at a bad index as PyTorch's kernels do...
+    "sanitize_overflow": False,  # ...without the checks on integer arithmetic that it would bring.
+}
+
+
+@contextlib.contextmanager
+def _math_from(folders: Sequence[str]) -> Iterator[None]:
+    """Not every vendor's compiler replaces the generic libdevice, whose functions are empty, by its own."""
+    functions = {}
+    for folder in reversed(folders):
+        with contextlib.suppress(ImportError):
+            functions = vars(importlib.import_module(f"triton.language.extra.{folder}.libdevice"))
+    shared = {name: value for name, value in functions.items() if name in vars(libdevice) and name[0] != "_"}
+    generic = dict(vars(libdevice))
+    vars(libdevice).update(shared)
+    try:
+        yield
+    finally:
+        vars(libdevice).update(generic)
+
+
+def compile_variant(variant: Variant, target: GPUTarget, math: Sequence[str] = (), warps: int | None = None) -> Any:
+    """Compile for any target, present or not."""
+    options = {"num_warps": warps or variant.warps, "num_stages": variant.stages, **_OPTIONS}
+    try:
+        with language_lock, _math_from(math):
+            return triton.compile(_source(variant), target=target, options=options)
+    except Exception as error:  # Each vendor's compiler has errors of its own.
+        raise CompileError(f"{variant.name} does not compile: {type(error).__name__}: {error}") from error
+
+
+def front_end(variant: Variant) -> str:
+    """The kernel in Triton's own IR, which is the same for every target and takes a fraction of the time."""
+    target = GPUTarget("cuda", 90, 32) if "nvidia" in backends else current_target()
+    backend, context = make_backend(target), ir.context()
+    options = backend.parse_options(_OPTIONS)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    tools = backend.get_codegen_implementation(options), backend.get_module_map(), context
     with language_lock:
-        return triton.compile(source, target=target, options=options)
+        return str(_source(variant).make_ir(target, options, *tools))

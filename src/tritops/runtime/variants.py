@@ -47,6 +47,12 @@ class Variant:
     warps: int
     stages: int
 
+    @property
+    def name(self) -> str:
+        """The kernel's, or that of the one which it loops over."""
+        looped = self.kernel.arg_names[-1] == "KERNEL"
+        return (self.parameters[-1].value if looped else self.kernel).__name__
+
     def leaves(self) -> Iterator[tuple[tuple[int, ...], Const | Word]]:
         """Each constant and word with its path through the nested tuples."""
 

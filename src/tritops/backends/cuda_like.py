@@ -1,0 +1,39 @@
+"""The vendors whose devices torch calls `cuda`: telling them apart, and reading their properties."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from tritops.runtime import triton_private
+from tritops.runtime.device import Device
+
+# Our rules for matrix products answer a weakness of cuBLAS. Nothing says that another vendor's library shares it.
+PRODUCTS = ("mm", "addmm")
+
+
+def vendor() -> str | None:
+    """Whose build of torch and Triton this is, including those that have no backend here."""
+    version, compilers = torch.__version__, triton_private.backend_names()
+    signs = {
+        "hygon": hasattr(torch, "__hcu_version__") or "hcu" in compilers,
+        "iluvatar": hasattr(torch, "corex"),
+        "amd": torch.version.hip,
+        "metax": "+metax" in version or {"metax", "maca"} & compilers,
+        "thead": "+ppu" in version or "ppu" in compilers,
+        "kunlunxin": "xpu" in compilers,
+        "nvidia": torch.version.cuda,
+    }
+    return next((name for name, sign in signs.items() if sign), None)
+
+
+def describe(typical: Device, index: int) -> Device:
+    properties: Any = torch.cuda.get_device_properties(index)
+    shared = [getattr(properties, f"shared_memory_per_block{kind}", 0) for kind in ("_optin", "")]
+    return dataclasses.replace(
+        typical,
+        cores=properties.multi_processor_count,
+        lanes=getattr(properties, "warp_size", typical.lanes),
+        shared_bytes=max(shared) or typical.shared_bytes,
+        name=properties.name,
+    )

@@ -1,0 +1,134 @@
+"""What it means for one of our calls to agree with PyTorch's, and the copies on which the two are run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritops.runtime import torch_private
+from tritops.runtime.torch_private import pytree
+
+MARGIN = 2  # Where results are not close, ours may be this many times as far from the fp64 result as PyTorch's.
+MAX_SIGMAS = 6  # A fair dropout mask strays further from its probability once in 500 million calls.
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Run(NamedTuple):
+    """A call's result, and its arguments as the call left them."""
+
+    result: Any
+    arguments: Arguments
+
+
+def expect(condition: object, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def replicate(tree: Any, device: str | None = None) -> Any:
+    """Copies that keep strides, offsets, aliasing and lazy bits, and the whole storage behind each."""
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def copy(x: Any) -> Any:
+        if isinstance(x, torch.device) and device:
+            return torch.device(device)
+        if not isinstance(x, Tensor):
+            return x
+        if not torch_private.has_memory(x):
+            return x.detach().to(device or x.device, copy=True)
+        if (key := torch_private.storage_key(x)) not in storages:
+            whole = torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
+            storages[key] = whole.to(device or x.device, copy=True).untyped_storage()
+        twin = torch.empty(0, dtype=x.dtype, device=device or x.device)
+        return torch_private.with_lazy_bits_of(x, twin.set_(storages[key], x.storage_offset(), x.shape, x.stride()))
+
+    return pytree.tree_map(copy, tree)
+
+
+def in_fp64(tree: Any, device: str | None = None) -> Any:
+    def widen(x: Any) -> Any:
+        if isinstance(x, Tensor) and x.is_floating_point():
+            return x.to(torch.float64, copy=True)
+        return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+
+    return pytree.tree_map(widen, replicate(tree, device))
+
+
+def describe(tree: Any) -> str:
+    def show(x: Tensor) -> str:
+        values = f" = {x.flatten().tolist()}" if x.numel() < 5 else ""
+        return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)} strides {list(x.stride())}{values}"
+
+    args, kwargs = pytree.tree_map_only(Tensor, show, tree)
+    return ", ".join([*map(str, args), *(f"{name}={value}" for name, value in kwargs.items())])
+
+
+def _is_close(actual: Tensor, expected: Tensor) -> bool:
+    try:
+        torch.testing.assert_close(actual, expected, equal_nan=True)
+    except AssertionError:
+        return False
+    return True
+
+
+def assert_as_accurate(ours: Tensor, stock: Tensor, exact: Callable[[], Tensor | None]) -> None:
+    """`exact` is called only if the results are not close by `torch.testing`'s defaults."""
+    narrow = ours.is_floating_point() and ours.dtype is stock.dtype is not torch.float64
+    if narrow and not _is_close(ours, stock) and (reference := exact()) is not None:
+        rounded = reference.to(ours.dtype)
+        if _is_close(ours, rounded):
+            return
+        finite = rounded.isfinite() & stock.isfinite()
+        errors = [(x.double() - reference)[finite].abs().max() for x in (ours, stock)] if finite.any() else [0, 0]
+        if errors[0] <= MARGIN * errors[1] and _is_close(ours[~finite], stock[~finite]):
+            return
+    torch.testing.assert_close(ours, stock, equal_nan=True)
+
+
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    """Strides say nothing along dimensions of size one."""
+    return x.shape, x.dtype, x.device, [stride for size, stride in zip(x.shape, x.stride()) if size > 1 and x.numel()]
+
+
+def _dropped_like(mask: Tensor, stock: Run) -> Run:
+    """PyTorch's dropout as it would be with our mask, once that is known to keep its share."""
+    (x, p, *_), (result, kept) = stock.arguments[0], stock.result
+    spread = MAX_SIGMAS * (math.sqrt(mask.numel() * p * (1 - p)) + 1)
+    expect(abs(mask.sum().item() - (1 - p) * mask.numel()) <= spread, "the mask keeps another share than 1 - p")
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return stock._replace(result=(result.copy_(wide * kept.copy_(mask) / (1 - p)), kept))
+
+
+def assert_agree(name: str, ours: Run, stock: Run, exact: Callable[[], Run], same_device: bool = True) -> None:
+    """Compare results and arguments. Another device lays tensors out differently, so then only values count."""
+    if name == "native_dropout":
+        stock = _dropped_like(ours.result[1], stock)
+    pairs = list(zip(tensors_in(ours), tensors_in(stock)))
+    expect(pytree.tree_structure(ours.result) == pytree.tree_structure(stock.result), "the results differ in number")
+
+    def reference(index: int) -> Tensor | None:
+        try:
+            return None if name == "native_dropout" else tensors_in(exact())[index].cpu()
+        except RuntimeError:  # Some ops take certain arguments in fp32 alone.
+            return None
+
+    for index, (a, b) in enumerate(pairs):
+        if name == "cudnn_batch_norm" and a.dtype is torch.uint8:  # cuDNN's scratch space means nothing to us.
+            continue
+        if same_device:
+            expect(_layout(a) == _layout(b), f"tensor {index} is {_layout(a)}, not {_layout(b)}")
+        elif index and a.numel() != b.numel() and not b.numel():  # The CPU saves no statistics in evaluation.
+            continue
+        else:
+            a, b = a.cpu(), b.to(a.dtype)
+        if not torch.equal(a, b):
+            assert_as_accurate(a.cpu(), b.cpu(), lambda index=index: reference(index))  # type: ignore[misc]

@@ -1,0 +1,68 @@
+"""Whether one op gives PyTorch's answers: on OpInfo's samples and error inputs, and on larger calls of our own."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from dataclasses import dataclass, field
+
+import torch
+
+from tritops.dispatch import switch
+from tritops.harness import cases, opinfo, oracle
+from tritops.harness.agreement import replicate
+from tritops.runtime.dtypes import ALL
+from tritops.runtime.errors import TritopsWarning
+
+PASSED, FAILED = "passed", "failed"
+UNCHECKED = "unchecked"  # The backend serves none of the calls, or PyTorch has no kernel here to compare with.
+
+
+@dataclass
+class Verdict:
+    op: str
+    status: str  # Also "crashed" or "timed out", from a worker.
+    served: int = 0
+    others: dict[str, int] = field(default_factory=dict)  # The calls that were not compared, by reason.
+    failures: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return self.status in (PASSED, UNCHECKED)
+
+
+def check_cases(name: str, device: str, judge: oracle.Oracle) -> None:
+    shapes = cases.shapes_for(name).checked
+    layouts = [*itertools.product(shapes, [False]), (shapes[-1], True)]
+    for dtype, (shape, transposed) in itertools.product(cases.dtypes_for(name), layouts):
+        case = cases.Case(name, dtype, shape, transposed)
+        judge.judge(case.overload, case.arguments(device))
+
+
+def check_tables(name: str, device: str, dtypes: list[torch.dtype], full: bool, judge: oracle.Oracle) -> None:
+    for entry in opinfo.entries_for(name):
+        for sample in [sample for dtype in dtypes for sample in opinfo.samples_of(entry, device, dtype, full)]:
+            with judge:
+                opinfo.exercise(entry, sample)
+        for error in entry.error_inputs(device) if entry.error_inputs_func else ():
+            sample = error.sample_input
+            with judge:
+                oracle.attempt(entry.op, replicate(((sample.input, *sample.args), sample.kwargs)))
+
+
+def run(name: str, setting: switch.Setting, quick: bool = False, on_cpu: bool = False) -> Verdict:
+    platform = setting.target.platform
+    judge = oracle.Oracle([name], lambda overload, arguments: oracle.check(setting, overload, arguments, on_cpu))
+    wanted = opinfo.QUICK_DTYPES if quick else sorted(ALL, key=str)
+    torch.manual_seed(0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", TritopsWarning)
+        check_cases(name, platform.device_type, judge)
+        dtypes = [dtype for dtype in wanted if dtype in platform.host.typical.dtypes]
+        check_tables(name, platform.device_type, dtypes, not quick, judge)
+    served = judge.outcomes.pop(oracle.SERVED, 0)
+    failures = judge.failures and [*(str(warning.message) for warning in caught), *judge.failures]
+    return Verdict(
+        name, FAILED if failures else PASSED if served else UNCHECKED, served, dict(judge.outcomes), failures
+    )

@@ -1,0 +1,73 @@
+"""Finds an op in PyTorch's own tables of samples, and calls its forms: forward, backward, in place and out=."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from typing import Any
+
+import torch
+
+from tritops.harness.agreement import replicate, tensors_in
+from tritops.harness.oracle import ERRORS
+from tritops.runtime import torch_private
+from tritops.runtime.torch_private import pytree
+
+QUICK_DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
+QUICK_SAMPLES = 12
+
+# The entries that reach an op whose name does not give them away.
+REACHED_BY = {
+    "_to_copy": "double",
+    "cudnn_batch_norm": "nn.functional.batch_norm",
+    "embedding_dense_backward": "nn.functional.embedding",
+    "_fused_rms_norm": "nn.functional.rms_norm",
+    "linalg_vector_norm": "linalg.vector_norm",
+    "max_pool2d_with_indices": "nn.functional.max_pool2d",
+    "nll_loss_forward": "nn.functional.nll_loss",
+    "native_dropout_backward": "native_dropout_backward",
+}
+
+
+def entries_for(name: str) -> list[Any]:
+    forward = name if name in REACHED_BY else re.sub("_backward(_data)?$", "", name)
+    stems = {REACHED_BY.get(forward, forward), forward.rstrip("_"), forward.strip("_")}
+    stems |= {f"nn.functional.{stem}" for stem in stems}
+    return [entry for entry in torch_private.opinfo_entries() if entry.name in stems]
+
+
+def _is_foreach(entry: Any) -> bool:
+    return entry.name.startswith("_foreach")
+
+
+def samples_of(entry: Any, device: str, dtype: torch.dtype, full: bool) -> list[Any]:
+    if dtype not in entry.supported_dtypes(device):
+        return []
+    if _is_foreach(entry):
+        both = (entry.sample_inputs(device, dtype, num_input_tensors=[3], noncontiguous=gaps) for gaps in (False, True))
+        samples = list(itertools.chain(*both))
+    else:
+        differentiable = dtype.is_floating_point and entry.supports_autograd
+        samples = list(entry.sample_inputs(device, dtype, requires_grad=differentiable))
+        samples += entry.reference_inputs(device, dtype) if full and entry.reference_inputs_func else ()
+    return samples if full else samples[:: -(-len(samples) // QUICK_SAMPLES) or 1]
+
+
+def exercise(entry: Any, sample: Any) -> None:
+    """Errors are PyTorch's own, and an oracle that is watching has compared ours with them."""
+    arguments = sample.input, *sample.args
+    kwargs = {key: value for key, value in sample.kwargs.items() if key not in ("disable_fastpath", "zero_size")}
+    with torch.no_grad(), contextlib.suppress(*ERRORS):
+        if entry.inplace_variant:
+            entry.inplace_variant(*replicate(arguments), **kwargs)
+        elif entry.name.startswith("nn.") and hasattr(torch.ops.aten, in_place := entry.name.split(".")[-1] + "_"):
+            getattr(torch.ops.aten, in_place)(*replicate(arguments), **kwargs)
+    with contextlib.suppress(*ERRORS):
+        result = entry.op(*arguments, **kwargs)
+        outputs = [x for x in tensors_in(result) if x.requires_grad]
+        if inputs := [x for x in tensors_in((arguments, kwargs)) if x.requires_grad and outputs]:
+            torch.autograd.grad(outputs, inputs, [torch.randn_like(x) for x in outputs], allow_unused=True)
+        if entry.supports_out and not _is_foreach(entry):
+            with torch.no_grad():
+                entry.op(*arguments, **kwargs, out=pytree.tree_map_only(torch.Tensor, torch.empty_like, result))

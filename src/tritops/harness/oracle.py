@@ -1,0 +1,125 @@
+"""Checks every ATen call that a program makes against PyTorch's own kernel, on copies of the same arguments."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tritops
+from tritops.dispatch import switch
+from tritops.harness.agreement import Arguments, Run, assert_agree, describe, expect, in_fp64, replicate, tensors_in
+from tritops.runtime import torch_private
+from tritops.runtime.dtypes import ALL
+from tritops.runtime.registry import OPS
+
+SERVED, RAISED, NO_REFERENCE = "served", "raised", "no reference"
+BAD_INDEX = "index out of bounds"  # Only a kernel can find this, and it says the same for every op.
+FORGETS_VERSION = ("_foreach_zero_", "_foreach_lerp_")  # On CUDA, PyTorch writes without advancing the counter.
+ERRORS = (RuntimeError, IndexError, ValueError, TypeError)
+
+
+def attempt(function: Callable[..., Any], arguments: Arguments) -> tuple[Any, Exception | None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", category=UserWarning, module=__name__)
+            return function(*arguments[0], **arguments[1]), None
+    except ERRORS as error:
+        return None, error
+
+
+def assert_same_error(ours: Exception | None, stock: Exception | None) -> None:
+    same = stock if ours and BAD_INDEX in str(ours) else (type(ours), str(ours)) == (type(stock), str(stock))
+    expect(same, f"we raise {ours!r} and PyTorch {stock!r}")
+
+
+def _surroundings(x: Tensor) -> Tensor:
+    """The bytes of a tensor's storage that are not its own."""
+    copy = replicate(x)
+    copy.as_strided([size if stride else min(size, 1) for size, stride in zip(x.shape, x.stride())], x.stride()).zero_()
+    return torch.empty(0, dtype=torch.uint8, device=x.device).set_(copy.untyped_storage())
+
+
+def _assert_same_side_effects(name: str, mine: Arguments, theirs: Arguments) -> None:
+    for a, b in zip(tensors_in(mine), tensors_in(theirs)):
+        ours, stock = torch_private.version(a), torch_private.version(b)
+        expect(ours == stock or (name in FORGETS_VERSION and ours == 2 == stock + 1), "version counters differ")
+        if a.nbytes < a.untyped_storage().nbytes() and a.numel():
+            expect(torch.equal(_surroundings(a).cpu(), _surroundings(b).cpu()), "a neighbour was overwritten")
+
+
+def _lacks_kernel(name: str, tensors: list[Tensor]) -> bool:
+    """The calls that we serve on purpose although PyTorch cannot."""
+    if name == "_amp_foreach_non_finite_check_and_unscale_":
+        return tensors[0].dtype is torch.bfloat16
+    return name.startswith(("cudnn_", "_fused_rms_norm")) and not tensors[0].is_cuda
+
+
+def check(setting: switch.Setting, overload: Any, arguments: Arguments, on_cpu: bool = False) -> str:
+    """Run one overload both ways and compare everything. Returns SERVED, or why there was nothing to compare.
+
+    With `on_cpu` the reference runs there, for a device whose own kernels are missing or not to be trusted.
+    """
+    name, home = OPS[overload.name()].name, "cpu" if on_cpu else None
+    mine, theirs = replicate(arguments), replicate(arguments, home)
+    tritops.reset_stats()
+    with switch.applied(dataclasses.replace(setting, ops=tuple(op for op in setting.ops if op.name == name))):
+        ours, our_error = attempt(overload, mine)
+    record = tritops.stats().get(name)
+    served = bool(record and record.served)
+    expect(not (record and "planning failed" in record.reasons), "planning failed")
+    stock, stock_error = attempt(overload, theirs)
+    if stock_error and ((on_cpu and not our_error) or _lacks_kernel(name, tensors_in(arguments))):
+        return NO_REFERENCE
+    if not (on_cpu and our_error and record and record.handed_back):  # The device's own errors are not the CPU's.
+        assert_same_error(our_error, stock_error)
+    if our_error:
+        expect(not served or BAD_INDEX in str(our_error), f"a served call raised {our_error!r}")
+        return RAISED
+    if record is None or record.handed_back:
+        return next(iter(record.reasons)) if record else "not dispatched"
+
+    def exact() -> Run:
+        has_fp64 = torch.float64 in setting.target.platform.host.typical.dtypes
+        wide = in_fp64(arguments, home if has_fp64 else "cpu")
+        return Run(overload(*wide[0], **wide[1]), wide)
+
+    assert_agree(name, Run(ours, mine), Run(stock, theirs), exact, same_device=not on_cpu)
+    if OPS[overload.name()].schema.is_mutable:
+        _assert_same_side_effects(name, mine, theirs)
+    return SERVED
+
+
+class Oracle(torch_private.TorchDispatchMode):
+    """While active, calls of the named ops go through `check`. The program itself goes on with PyTorch's results."""
+
+    def __init__(self, names: Iterable[str], check: Callable[[Any, Arguments], str]) -> None:
+        super().__init__()
+        self.names, self._check = set(names), check
+        self.outcomes: collections.Counter[str] = collections.Counter()
+        self.failures: list[str] = []
+
+    def judge(self, overload: Any, arguments: Arguments) -> None:
+        try:
+            outcome = self._check(overload, arguments)
+        except AssertionError as error:
+            self.failures.append(f"{overload}({describe(arguments)[:600]}): {' '.join(str(error).split())[:400]}")
+            return
+        tensors = tensors_in(arguments)[:2]
+        supported = all(x.dtype in ALL and x.layout is torch.strided and x.numel() for x in tensors)
+        if outcome == SERVED or (supported and outcome not in (RAISED, "not dispatched")):
+            self.outcomes[outcome] += 1
+
+    def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if overload.name() in OPS and OPS[overload.name()].name in self.names:
+            with torch_private.counting_versions():
+                self.judge(overload, (args, kwargs or {}))
+        return overload(*args, **(kwargs or {}))
+
+    def verify(self) -> None:
+        expect(not self.failures, f"{len(self.failures)} calls differ:\n" + "\n".join(self.failures[:3]))

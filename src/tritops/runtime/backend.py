@@ -1,0 +1,65 @@
+"""What the library must know of a vendor."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tritops.runtime import triton_private
+from tritops.runtime.device import Device
+
+# Takes the op's generic planner, then that planner's arguments. By handing back, it declines the call to the next.
+Specialist = Callable[..., Any]
+Specialists = Mapping[str, Sequence[Specialist]]  # By ATen name, in the order in which they are asked.
+
+
+@dataclass(frozen=True, eq=False)
+class Backend:
+    name: str
+    device_type: str
+    dispatch_key: str
+    typical: Device  # The limits to plan for when rehearsing or compiling without the device.
+    describe: Callable[[int], Device]  # The limits of the device with this index.
+    plugin: str | None = None  # The package that gives torch this device type.
+    recognise: Callable[[], bool] = lambda: True  # Tells this vendor from the others that share the device type.
+    stream: Callable[[int], int] = triton_private.current_stream
+    math: tuple[str, ...] = ()  # Where `triton.language.extra.X.libdevice` may be. The first X that exists is used.
+    left_to_vendor: tuple[str, ...] = ()  # ATen names that are served only with `everything=True`.
+    specialised: Specialists = field(default_factory=dict)
+    architectures: Mapping[str, Specialists] = field(default_factory=dict)
+    native: bool = False  # Whether native.cpp can allocate and launch here.
+    automatic: bool = True  # Whether detection may pick it.
+    everything: bool = False  # Whether it serves even the calls that PyTorch runs faster.
+
+    @functools.cached_property
+    def _plugin_trouble(self) -> str | None:
+        if self.plugin is None:
+            return None
+        if importlib.util.find_spec(self.plugin) is None:
+            return f"the {self.name} backend needs the package {self.plugin}, which is not installed"
+        try:
+            importlib.import_module(self.plugin)
+        except Exception as error:  # A plugin without its driver or toolkit raises whatever its loader does.
+            return f"the {self.name} backend needs the package {self.plugin}, which fails to import: {error}"
+        return None
+
+    def absence(self) -> str | None:
+        """Why the backend cannot run here, or None if it can."""
+        if self._plugin_trouble:
+            return self._plugin_trouble
+        module = getattr(torch, self.device_type, None)
+        return None if module and module.is_available() and self.recognise() else f"there is no {self.name} device here"
+
+    def specialists(self, device: Device, name: str) -> list[tuple[str, Specialist]]:
+        """An op's specialists, each with its origin: the architecture's come before the vendor's."""
+        levels = {
+            f"{self.name}/{device.architecture}": self.architectures.get(device.architecture, {}),
+            self.name: self.specialised,
+        }
+        return [(origin, specialist) for origin, level in levels.items() for specialist in level.get(name, ())]

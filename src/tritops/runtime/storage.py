@@ -1,0 +1,52 @@
+"""Where our files live, and how the versioned JSON ones are read and written."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+
+class FileError(ValueError):
+    """A file cannot be used. The message is one line that names it."""
+
+
+class NewerFileError(FileError):
+    """A later release wrote the file."""
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("TRITOPS_CACHE") or platformdirs.user_cache_dir("tritops"))
+
+
+def read(path: Path, kind: str, version: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise FileError(f"{path} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"{path} is not whole JSON: {error}") from None
+    if not isinstance(content, dict) or content.get("format") != kind or type(content.get("version")) is not int:
+        raise FileError(f"{path} is not a {kind} file")
+    if content["version"] > version:
+        raise NewerFileError(f"{path} has version {content['version']}, and this tritops reads up to {version}")
+    return content
+
+
+def write_text(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(text, "utf-8")
+        draft.replace(path)
+    except OSError as error:
+        if draft.is_file():
+            draft.unlink()
+        raise FileError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def write(path: Path, kind: str, version: int, **content: Any) -> None:
+    write_text(path, json.dumps({"format": kind, "version": version, **content}, indent=1) + "\n")
