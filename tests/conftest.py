@@ -13,6 +13,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+os.environ["TRITOPS_TUNING"] = os.path.join(os.devnull, "absent")  # The user's own tuning must not change the plans.
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -1,15 +1,18 @@
 """Overrides that the dispatcher calls in Python, for platforms and machines without the native executor."""
 
+import dataclasses
 import functools
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from tritops.dispatch.switch import Setting
 from tritops.runtime import counters, signature, torch_private
 from tritops.runtime.executor import Executor
+from tritops.runtime.plan import Plan
 from tritops.runtime.planning import Target
 from tritops.runtime.registry import Op
 
@@ -22,33 +25,59 @@ _thread = _Thread()
 _executor = functools.cache(Executor)
 
 
-def install(target: Target, op: Op) -> Callable[[], None]:
+class Served(NamedTuple):
+    """A call that is about to be served. Its observer calls `serve` once, and returns the result."""
+
+    target: Target
+    op: Op
+    plan: Plan
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    serve: Callable[[], Any]
+    original: Callable[..., Any]  # The kernel that we replaced.
+
+
+Observer = Callable[[Served], Any]
+
+
+def observed(setting: Setting, observer: Observer) -> Setting:
+    """The same setting with every served call going through `observer`, whose own calls are left to PyTorch."""
+    return dataclasses.replace(setting, install=functools.partial(install, observer=observer))
+
+
+def install(target: Target, op: Op, observer: Observer | None = None) -> Callable[[], None]:
     """Override an op, and return the function that restores it."""
     executor, platform = _executor(target), target.platform
     original = torch_private.current_kernel(op.qualified_name, platform.dispatch_key)
     defaults = [(argument.name, argument.default_value) for argument in op.schema.arguments]
 
+    def complete(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return [*args, *(kwargs.get(name, default) for name, default in defaults[len(args) :])]
+
+    def hand_back(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if original is None:
+            raise NotImplementedError(f"{op.qualified_name} has no kernel for this call on {platform.device_type}")
+        call, given = functools.partial(original.call_boxed, keys, *args, **kwargs), complete(args, kwargs)
+        if any("Tensor" in kind and isinstance(value, int | float | complex) for kind, value in zip(op.types, given)):
+            return torch_private.with_numbers_as_tensors(call)
+        return call()
+
     def override(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        arguments = [*args, *(kwargs.get(name, default) for name, default in defaults[len(args) :])]
         if not _thread.replaying:
-            call = signature.encode(op, arguments, platform.device_type)
+            call = signature.encode(op, complete(args, kwargs), platform.device_type)
             entry = executor.lookup(op, call)
             uncapturable = entry.plan.tables and not platform.keeps_tables and platform.capturing()
             counters.count(counters.counter_for(op.name, "graph capture") if uncapturable else entry.plan.counter)
             if entry.plan.served and not uncapturable:
                 _thread.replaying = True
                 try:
-                    return executor.run(entry, call)
+                    if observer is None:
+                        return executor.run(entry, call)
+                    serve, stock = functools.partial(executor.run, entry, call), functools.partial(hand_back, keys)
+                    return observer(Served(target, op, entry.plan, args, kwargs, serve, stock))
                 finally:
                     _thread.replaying = False
-        if original is None:
-            raise NotImplementedError(f"{op.qualified_name} has no kernel for this call on {platform.device_type}")
-        hand_back = functools.partial(original.call_boxed, keys, *args, **kwargs)
-        if any(
-            "Tensor" in kind and isinstance(value, int | float | complex) for kind, value in zip(op.types, arguments)
-        ):
-            return torch_private.with_numbers_as_tensors(hand_back)
-        return hand_back()
+        return hand_back(keys, *args, **kwargs)
 
     torch_private.hide_from_compiler(override)
     namespace, _, name = op.qualified_name.partition("::")

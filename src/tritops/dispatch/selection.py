@@ -18,17 +18,20 @@ def own_ops() -> list[Op]:
     return [op for op in OPS.values() if op.schema.name.startswith("tritops::")]
 
 
+def hint(misspelt: str) -> str:
+    nearest = difflib.get_close_matches(misspelt, {op.name for op in aten_ops()})
+    return f"did you mean {', '.join(nearest)}?" if nearest else "see tritops.list_ops()"
+
+
 def _matching(patterns: str | Iterable[str], names: set[str]) -> set[str]:
     found: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"ops are named by strings such as 'add', not by {pattern!r}")
-        bare = pattern.removeprefix("aten::")
+        bare = pattern.lower().removeprefix("aten::")
         matches = {*fnmatch.filter(names, bare), *fnmatch.filter(names, bare + "_")}
         if not matches:
-            nearest = difflib.get_close_matches(bare.lower(), names)
-            hint = f"did you mean {', '.join(nearest)}?" if nearest else "see tritops.list_ops()"
-            raise ValueError(f"tritops has no op named {pattern!r}; {hint}")
+            raise ValueError(f"tritops has no op named {pattern!r}; {hint(bare)}")
         found |= matches
     return found
 
@@ -39,3 +42,7 @@ def select(include: Patterns, exclude: Patterns) -> list[Op]:
     names = {op.name for op in ops}
     chosen = (names if include is None else _matching(include, names)) - _matching(exclude or (), names)
     return [op for op in ops if op.name in chosen]
+
+
+def names(include: Patterns) -> list[str]:
+    return sorted({op.name for op in select(include, None)})

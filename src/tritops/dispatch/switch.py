@@ -49,7 +49,7 @@ def resolve(include: Patterns, exclude: Patterns, name: str | None, everything: 
     return Setting(Target(platform, everything, tuning.load()), routes.route_for(platform), served)
 
 
-def _apply(setting: Setting | None) -> Setting | None:
+def apply(setting: Setting | None) -> Setting | None:
     """Make a setting the current one, and return the one before."""
     global _current
     with _lock:
@@ -66,11 +66,11 @@ def _apply(setting: Setting | None) -> Setting | None:
 
 @contextlib.contextmanager
 def applied(setting: Setting | None) -> Iterator[None]:
-    previous = _apply(setting)
+    previous = apply(setting)
     try:
         yield
     finally:
-        _apply(previous)
+        apply(previous)
 
 
 def current() -> Setting | None:
@@ -95,13 +95,13 @@ def enable(
         rehearse: Run `backend`'s kernels, under its limits, on the device at hand.
     """
     with _lock:
-        _apply(resolve(include, exclude, backend, everything, rehearse))
+        apply(resolve(include, exclude, backend, everything, rehearse))
 
 
 @atexit.register
 def disable() -> None:
     """Restore PyTorch's own kernels. Calls that other threads have begun finish safely."""
-    _apply(None)
+    apply(None)
 
 
 @contextlib.contextmanager
@@ -124,4 +124,4 @@ def list_ops() -> list[str]:
     """The sorted ATen names that have a kernel."""
     from tritops.dispatch import selection
 
-    return sorted({op.name for op in selection.aten_ops()})
+    return selection.names(None)

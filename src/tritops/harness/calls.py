@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tritops.harness.timing import accelerator
+
 aten = torch.ops.aten
 Call = partial
 Cases = Iterator[tuple[str, Call]]
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=dtype)
+    return torch.randn(shape, device=accelerator(), dtype=dtype)
 
 
 def bytes_moved(call: Call) -> int:
@@ -40,7 +42,7 @@ def small() -> Cases:
         x.new_ones(()).float(),
         x.new_zeros(1).float(),
     )
-    streak = torch.zeros((), dtype=torch.int32, device="cuda")
+    streak = torch.zeros((), dtype=torch.int32, device=accelerator())
     yield "add", partial(torch.add, x, y)
     yield "add_", partial(x.clone().add_, y)
     yield "sub", partial(torch.sub, x, y)
@@ -97,7 +99,7 @@ def large() -> Cases:
     )
     yield "rms_norm", partial(torch.rms_norm, x, [4096], weight)
     yield "rms_norm_backward", partial(aten._fused_rms_norm_backward, y, x, [4096], rstd, weight, [True] * 2)
-    tokens = torch.randint(50257, (16384,), device="cuda")
+    tokens = torch.randint(50257, (16384,), device=accelerator())
     yield "embedding_backward", partial(aten.embedding_dense_backward, randn(16384, 768), tokens, 50257, -1, False)
     volume = randn(8, 64, 32, 56, 56, dtype=torch.float16)
     yield "adaptive_max_pool3d", partial(aten.adaptive_max_pool3d, volume, [8, 14, 14])
@@ -131,16 +133,16 @@ def _pool_backward(x: Tensor, dim: int) -> Call:
 
 def _embedding_backward(x: Tensor, dim: int) -> Call:
     rows = min(30000, (1 << 27) // x.shape[-1])
-    tokens = (rows ** torch.rand(x.shape[:-1], device="cuda")).long() - 1  # As skewed as words are.
+    tokens = (rows ** torch.rand(x.shape[:-1], device=accelerator())).long() - 1  # As skewed as words are.
     return partial(aten.embedding_dense_backward, x, tokens, rows, -1, False)
 
 
 def _positions(x: Tensor, dim: int, *shape: int) -> Tensor:
-    return torch.randint(x.shape[dim], shape, device="cuda")
+    return torch.randint(x.shape[dim], shape, device=accelerator())
 
 
 SWEPT: dict[str, Callable[[Tensor, int], Call]] = {
-    "add": lambda x, dim: partial(torch.add, x, torch.randn(x.shape, device="cuda", dtype=x.dtype)),
+    "add": lambda x, dim: partial(torch.add, x, torch.randn(x.shape, device=accelerator(), dtype=x.dtype)),
     "mul broadcast": lambda x, dim: partial(torch.mul, x, x.narrow(dim, 0, 1).clone()),
     "where": lambda x, dim: partial(torch.where, x > 0, x, x.clone()),
     "compare": lambda x, dim: partial(torch.gt, x, 0.5),

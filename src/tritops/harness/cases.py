@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,6 +46,10 @@ _NUMBERS = {"min": 0.25, "min_val": 0.25, "max": 0.75, "max_val": 0.75, "eps": 1
 _NUMBERS |= {"beta1": 0.9, "beta2": 0.999, "momentum": 0.9, "weight_decay": 0.01, "p": 0.1}
 _VECTORS = ("weight", "bias", "running_mean", "running_var", "save_mean", "save_var", "save_invstd")
 _MOST_INDICES = 1 << 14
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def shapes_for(name: str) -> Shapes:
@@ -97,6 +102,9 @@ class Case:
         if self.transposed and isinstance(args[0], Tensor) and args[0].ndim > 1:
             args[0] = args[0].mT.contiguous().mT
         return tuple(args), kwargs
+
+    def call(self, arguments: Arguments) -> Callable[[], Any]:
+        return functools.partial(self.overload, *arguments[0], **arguments[1])
 
     def bytes_moved(self, arguments: Arguments, result: Any) -> int:
         """Each argument that matters read once, and each result written once."""

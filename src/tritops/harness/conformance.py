@@ -4,31 +4,15 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from dataclasses import dataclass, field
 
 import torch
 
 from tritops.dispatch import switch
 from tritops.harness import cases, opinfo, oracle
 from tritops.harness.agreement import replicate
+from tritops.reports.results import FAILED, PASSED, UNCHECKED, Verdict
 from tritops.runtime.dtypes import ALL
 from tritops.runtime.errors import TritopsWarning
-
-PASSED, FAILED = "passed", "failed"
-UNCHECKED = "unchecked"  # The backend serves none of the calls, or PyTorch has no kernel here to compare with.
-
-
-@dataclass
-class Verdict:
-    op: str
-    status: str  # Also "crashed" or "timed out", from a worker.
-    served: int = 0
-    others: dict[str, int] = field(default_factory=dict)  # The calls that were not compared, by reason.
-    failures: list[str] = field(default_factory=list)
-
-    @property
-    def ok(self) -> bool:
-        return self.status in (PASSED, UNCHECKED)
 
 
 def check_cases(name: str, device: str, judge: oracle.Oracle) -> None:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torchvision
 
 from tritops import optim
-from tritops.harness.timing import ROUNDS, Row, Work, compare, wall
+from tritops.harness.timing import ROUNDS, Bench, Clock, Work, accelerator, wall
+from tritops.reports.results import Row
 
 
 def sizes() -> dict[str, list[int]]:
@@ -32,7 +33,7 @@ class Parameters:
     PLACES = 7  # More than a table keeps copies for, so that every call uploads its addresses.
 
     def __init__(self, counts: list[int], moving: bool = False) -> None:
-        self.params = [torch.randn(count, device="cuda", requires_grad=True) for count in counts]
+        self.params = [torch.randn(count, device=accelerator(), requires_grad=True) for count in counts]
         self.nbytes = sum(param.nbytes for param in self.params)
         self._places = [[torch.randn_like(p) for p in self.params] for _ in range(self.PLACES if moving else 1)]
         self._turn = 0
@@ -57,7 +58,7 @@ class Parameters:
 
 
 def _ops(state: Parameters) -> Iterator[tuple[str, Work, int]]:
-    one, flag = torch.ones((), device="cuda"), torch.zeros((), device="cuda")
+    one, flag = torch.ones((), device=accelerator()), torch.zeros((), device=accelerator())
     params = [param.detach() for param in state.params]
     moments = [[torch.zeros_like(param) for param in params] for _ in range(2)]
     steps = [one.clone() for _ in params]
@@ -72,18 +73,20 @@ def _ops(state: Parameters) -> Iterator[tuple[str, Work, int]]:
     )
 
 
-def ops(clock: Callable[[Work, int], float] = wall, moving: bool = False) -> Iterator[Row]:
+def ops(bench: Bench, clock: Clock = wall, moving: bool = False) -> Iterator[Row]:
     for label, counts in sizes().items():
         state = Parameters(counts, moving)
         for name, work, passes in _ops(state):
-            yield compare(
+            yield bench.compare(
                 f"{name}, {label}", work, None, passes * state.nbytes, clock, rounds=ROUNDS if clock is wall else 1
             )
 
 
 def _whole_step(state: Parameters, ours: bool) -> Work:
     """Unscale, clip to 1 and update. The scale stays 1, so that repeated unscaling leaves the gradients in range."""
-    scaler = (optim.GradScaler if ours else torch.amp.GradScaler)(init_scale=1.0, growth_interval=1 << 30)
+    scaler = (optim.GradScaler if ours else torch.amp.GradScaler)(
+        accelerator(), init_scale=1.0, growth_interval=1 << 30
+    )
     scaler.scale(state.params[0].new_ones(()))
     optimizer = optim.AdamW(state.params, max_grad_norm=1.0) if ours else torch.optim.AdamW(state.params, fused=True)
 
@@ -97,10 +100,12 @@ def _whole_step(state: Parameters, ours: bool) -> Work:
     return state.stepping(step)
 
 
-def steps(moving: bool = False) -> Iterator[Row]:
+def steps(bench: Bench, moving: bool = False) -> Iterator[Row]:
     for label, counts in sizes().items():
         state = Parameters(counts, moving)
-        yield compare(f"tritops.optim, {label}", _whole_step(state, False), _whole_step(state, True), 8 * state.nbytes)
+        yield bench.compare(
+            f"tritops.optim, {label}", _whole_step(state, False), _whole_step(state, True), 8 * state.nbytes
+        )
         for name, fused in () if moving else (("AdamW()", None), ("AdamW(fused=True)", True)):
             step = torch.optim.AdamW(state.params, fused=fused).step
-            yield compare(f"{name} under enable(), {label}", step, None, 7 * state.nbytes)
+            yield bench.compare(f"{name} under enable(), {label}", step, None, 7 * state.nbytes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import time
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import transformers
 
-import tritops
-from tritops.harness.timing import Row, Work, compare, wall
+from tritops.harness.timing import Bench, Work, accelerator, wall
+from tritops.reports.results import Row
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,11 @@ def _resnet(dropout: float) -> Any:
 
 def _tokens(vocabulary: int, *shape: int) -> Callable[[], tuple[torch.Tensor]]:
     """Skewed like words, which gives a model something to learn."""
-    return lambda: ((vocabulary ** torch.rand(shape, device="cuda")).long() - 1,)
+    return lambda: ((vocabulary ** torch.rand(shape, device=accelerator())).long() - 1,)
 
 
 def _images() -> tuple[torch.Tensor, torch.Tensor]:
-    images = torch.randn(128, 224, 224, 3, device="cuda").permute(0, 3, 1, 2)
+    images = torch.randn(128, 224, 224, 3, device=accelerator()).permute(0, 3, 1, 2)
     return images, *_tokens(1000, 128)()
 
 
@@ -71,10 +71,10 @@ WORKLOADS = {
 
 def trainer(workload: Workload, model: torch.nn.Module) -> Callable[..., torch.Tensor]:
     """One step on a batch: fp16 autocast, GradScaler, clipping to 1 and fused AdamW."""
-    optimizer, scaler = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), torch.amp.GradScaler()
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), torch.amp.GradScaler(accelerator())
 
     def step(*batch: torch.Tensor) -> torch.Tensor:
-        with torch.autocast("cuda", torch.float16):
+        with torch.autocast(accelerator(), torch.float16):
             loss = workload.loss(model, *batch)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
@@ -88,13 +88,14 @@ def trainer(workload: Workload, model: torch.nn.Module) -> Callable[..., torch.T
 
 
 def _peak_bytes(work: Work) -> int:
-    torch.cuda.reset_peak_memory_stats()
+    device = torch.get_device_module(accelerator())
+    device.reset_peak_memory_stats()
     work()
-    return torch.cuda.max_memory_allocated()
+    return device.max_memory_allocated()
 
 
 def work_for(name: str) -> Work:
-    with torch.device("cuda"):
+    with torch.device(accelerator()):
         model: Any = WORKLOADS["Llama" if name == "Llama decode" else name].build(0.1)
     if name == "Llama decode":
         model, (prompt,) = model.bfloat16().eval(), _tokens(32000, 1, 32)()
@@ -103,35 +104,42 @@ def work_for(name: str) -> Work:
     return lambda: step(*batch)
 
 
-def steps() -> Iterator[Row]:
+def steps(bench: Bench) -> Iterator[Row]:
     for name in (*WORKLOADS, "Llama decode"):
         work = work_for(name)
-        row = compare(name, work, rounds=5)
+        row = bench.compare(name, work, rounds=5)
         stock = _peak_bytes(work)
-        with tritops.enabled():
+        with bench.enabled():
             row.note = f"peak memory {_peak_bytes(work) / stock - 1:+.1%}"
         yield row
 
 
-def first_step(name: str) -> Row:
-    """The first step of this process with the library on, beside a later one without."""
-    work, started = work_for(name), time.perf_counter()
-    with tritops.enabled():
-        switched = time.perf_counter() - started
-        first = wall(work, 1)
-    return Row(name, wall(work, 1), first, note=f"after {switched:.1f} s in enable()")
+def first_steps(bench: Bench) -> Iterator[Row]:
+    """Each model's first step with the library on, beside a later one without. Later ones find kernels loaded."""
+    for name in WORKLOADS:
+        work = work_for(name)
+        with bench.enabled():
+            first = wall(work, 1)
+        yield Row(name, wall(work, 1), first)
 
 
-def losses(name: str, count: int = 200) -> Row:
+def losses(bench: Bench) -> Iterator[Row]:
+    return (_losses(bench, name) for name in WORKLOADS)
+
+
+def _losses(bench: Bench, name: str, count: int = 200) -> Row:
     """The mean of the last ten losses, from the same weights and batches, with dropout off."""
     workload, curves = WORKLOADS[name], []
-    with torch.device("cuda"):
+    with torch.device(accelerator()):
         model = workload.build(0.0).train()
-    for setting in (contextlib.nullcontext, tritops.enabled):
+    for setting in (contextlib.nullcontext, bench.enabled):
         step = trainer(workload, copy.deepcopy(model))
         torch.manual_seed(0)
         with setting():
             curves.append(torch.stack([step(*workload.batch()) for _ in range(count)]))
     gap = ((curves[1] - curves[0]).abs() / curves[0]).max().item()
     note = f"from {curves[0][0].item():.3f}; at most {gap:.2%} apart at any step"
-    return Row(name, curves[0][-10:].mean().item(), curves[1][-10:].mean().item(), note=note)
+    stock, ours = (curve[-10:].mean().item() for curve in curves)
+    if not math.isfinite(stock + ours):
+        return Row(name, unit="loss", error=f"the losses end at {stock} and {ours}")
+    return Row(name, stock, ours, unit="loss", note=note)

@@ -1,4 +1,4 @@
-"""Times one function with the library off and on, in alternating rounds."""
+"""Times work with the library off and on, in alternating rounds."""
 
 from __future__ import annotations
 
@@ -6,87 +6,121 @@ import contextlib
 import functools
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 import tritops
+from tritops.dispatch import switch
+from tritops.reports.results import Row
 
 Work = Callable[[], Any]
+Clock = Callable[[Work, int], float]
 
 ROUNDS = 7
+QUICK_ROUNDS = 3
 ROUND_SECONDS = 0.02  # Long enough that the synchronisation at both ends is under a thousandth of it.
+PROFILED_CALLS = 5
 
 
-@dataclass
-class Row:
-    """Times are in microseconds. `served` and `handed_back` count our calls during one run of the work."""
+@functools.cache
+def accelerator() -> str:
+    """The type of device that the suites run on."""
+    return getattr(torch.accelerator.current_accelerator(check_available=True), "type", "cpu")
 
-    name: str
-    stock: float
-    ours: float
-    floor: float | None = None
-    served: int = 0
-    handed_back: int = 0
-    note: str = ""
+
+def synchronize() -> None:
+    if accelerator() != "cpu":
+        torch.accelerator.synchronize()
 
 
 def wall(work: Work, calls: int) -> float:
     """Microseconds for each of `calls` back-to-back calls, synchronised at both ends."""
-    torch.cuda.synchronize()
+    synchronize()
     start = time.perf_counter()
     for _ in range(calls):
         work()
-    torch.cuda.synchronize()
+    synchronize()
     return (time.perf_counter() - start) / calls * 1e6
 
 
 def on_device(work: Work, calls: int) -> float:
     """Microseconds of kernels and copies for each call. The profiler slows the host for good, so use this last."""
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        wall(work, min(calls, 5))
-    events = [event for event in profile.events() or () if event.device_type == torch.autograd.DeviceType.CUDA]
-    return sum(event.device_time for event in events) / min(calls, 5)
+    kind, calls = {"cuda": "CUDA", "xpu": "XPU"}.get(accelerator(), "PrivateUse1"), min(calls, PROFILED_CALLS)
+    synchronize()
+    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)]) as profile:
+        wall(work, calls)
+    events = [event for event in profile.events() or () if event.device_type != torch.autograd.DeviceType.CPU]
+    return sum(event.device_time for event in events) / calls
 
 
 @functools.cache
-def bandwidth() -> float:
-    """Bytes read and written in a microsecond by PyTorch's own copy of a gigabyte."""
-    source = torch.rand(1 << 28, device="cuda")
+def bandwidth(device: str) -> float:
+    """Bytes read and written in a microsecond by PyTorch's own copy: of a gigabyte, or on the host a sixteenth."""
+    source = torch.rand(1 << (24 if device == "cpu" else 28), device=device)
     copy = functools.partial(torch.empty_like(source).copy_, source)
     return 2 * source.nbytes / min(wall(copy, 20) for _ in range(3))
 
 
-def compare(
-    name: str,
-    stock: Work,
-    ours: Work | None = None,
-    moved: int | None = None,
-    clock: Callable[[Work, int], float] = wall,
-    rounds: int = ROUNDS,
-    min_calls: int = 3,
-) -> Row:
-    """The median round of `stock` as it is, and of `ours`, or else of `stock` with the library on."""
-    sides: list[tuple[Work, Any]] = [
-        (stock, contextlib.nullcontext),
-        (ours, contextlib.nullcontext) if ours else (stock, tritops.enabled),
-    ]
-    calls, times = [], ([], [])  # type: ignore[var-annotated]
+class Side(NamedTuple):
+    work: Work
+    setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+
+
+class Timing(NamedTuple):
+    median: float
+    noise: float
+    served: int
+    handed_back: int
+
+
+def race(sides: Sequence[Side], rounds: int, clock: Clock = wall) -> list[Timing]:
+    """The sides take turns, so that a drift in clock speed or load falls on all alike."""
+    calls, counts = [], []
     for work, setting in sides:
         with setting():
             wall(work, 2)
-            calls.append(max(int(ROUND_SECONDS * 1e6 / wall(work, 3)), min_calls))
+            calls.append(max(int(ROUND_SECONDS * 1e6 / wall(work, 3)), 3))
             tritops.reset_stats()
             work()
-    records = tritops.stats().values()
+        records = tritops.stats().values()
+        counts.append((sum(record.served for record in records), sum(record.handed_back for record in records)))
+    times: list[list[float]] = [[] for _ in sides]
     for _ in range(rounds):
         for (work, setting), count, kept in zip(sides, calls, times):
             with setting():
                 work()
                 kept.append(clock(work, count))
-    served, handed_back = sum(record.served for record in records), sum(record.handed_back for record in records)
-    floor = moved / bandwidth() if moved else None
-    return Row(name, statistics.median(times[0]), statistics.median(times[1]), floor, served, handed_back)
+    quartiles = [statistics.quantiles(kept, method="inclusive") if rounds > 1 else kept * 3 for kept in times]
+    return [Timing(mid, (high - low) / (mid or 1), *count) for (low, mid, high), count in zip(quartiles, counts)]
+
+
+class Bench:
+    def __init__(self, setting: switch.Setting, quick: bool = False) -> None:
+        self.setting, self.quick, self.device = setting, quick, setting.target.platform.device_type
+        self.enabled = functools.partial(switch.applied, setting)
+
+    def rounds(self, wanted: int = ROUNDS) -> int:
+        return min(wanted, QUICK_ROUNDS) if self.quick else wanted
+
+    def compare(
+        self,
+        name: str,
+        stock: Work,
+        ours: Work | None = None,
+        moved: int | None = None,
+        clock: Clock = wall,
+        rounds: int = ROUNDS,
+    ) -> Row:
+        """The median round of `stock` as it is, and of `ours` or else `stock` with the library on.
+
+        Work of our own has no ATen op replaced: the setting only chooses its backend.
+        """
+        own_only = functools.partial(switch.applied, switch.Setting(self.setting.target, self.setting.install, ()))
+        sides = Side(stock), Side(ours, own_only) if ours else Side(stock, self.enabled)
+        theirs, mine = race(sides, self.rounds(rounds), clock)
+        row = Row(name, theirs.median, mine.median, noise=mine.noise, served=mine.served, handed_back=mine.handed_back)
+        if moved:
+            row.moved, row.floor = moved, moved / bandwidth(self.device)
+        return row

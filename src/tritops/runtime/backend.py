@@ -37,11 +37,15 @@ class Backend:
     automatic: bool = True  # Whether detection may pick it.
     everything: bool = False  # Whether it serves even the calls that PyTorch runs faster.
 
+    @property
+    def plugin_is_installed(self) -> bool:
+        return self.plugin is not None and importlib.util.find_spec(self.plugin) is not None
+
     @functools.cached_property
-    def _plugin_trouble(self) -> str | None:
+    def plugin_trouble(self) -> str | None:
         if self.plugin is None:
             return None
-        if importlib.util.find_spec(self.plugin) is None:
+        if not self.plugin_is_installed:
             return f"the {self.name} backend needs the package {self.plugin}, which is not installed"
         try:
             importlib.import_module(self.plugin)
@@ -51,8 +55,8 @@ class Backend:
 
     def absence(self) -> str | None:
         """Why the backend cannot run here, or None if it can."""
-        if self._plugin_trouble:
-            return self._plugin_trouble
+        if self.plugin_trouble:
+            return self.plugin_trouble
         module = getattr(torch, self.device_type, None)
         return None if module and module.is_available() and self.recognise() else f"there is no {self.name} device here"
 

@@ -22,11 +22,26 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TRITOPS_CACHE") or platformdirs.user_cache_dir("tritops"))
 
 
-def read(path: Path, kind: str, version: int) -> dict[str, Any]:
+def _bytes_of(path: Path) -> bytes:
     try:
-        content = json.loads(path.read_bytes())
+        return path.read_bytes()
     except OSError as error:
         raise FileError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def read_yaml(path: Path) -> Any:
+    import yaml
+
+    try:
+        return yaml.safe_load(_bytes_of(path))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise FileError(f"{path} is not YAML: {' '.join(str(error).split())[:200]}") from None
+
+
+def read(path: Path, kind: str, version: int) -> dict[str, Any]:
+    data = _bytes_of(path)
+    try:
+        content = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise FileError(f"{path} is not whole JSON: {error}") from None
     if not isinstance(content, dict) or content.get("format") != kind or type(content.get("version")) is not int:
@@ -36,12 +51,22 @@ def read(path: Path, kind: str, version: int) -> dict[str, Any]:
     return content
 
 
+def check_writable(path: Path) -> None:
+    """For a command that would otherwise find out after its work."""
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise FileError(f"{path} cannot be written: it must be a file in a writable folder")
+
+
 def write_text(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never a part."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    real = path.resolve()
+    draft = real.parent / f".{real.name}.{os.getpid()}"
     try:
+        if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
+            path.write_text(text, "utf-8")
+            return
         draft.write_text(text, "utf-8")
-        draft.replace(path)
+        draft.replace(real)
     except OSError as error:
         if draft.is_file():
             draft.unlink()

@@ -38,6 +38,10 @@ def backend_names() -> set[str]:
     return set(backends)
 
 
+def cache_folder() -> str:
+    return triton.knobs.cache.dir
+
+
 def source_hash(kernel: JITFunction) -> str:
     """It covers the functions that the kernel calls."""
     with language_lock:

@@ -55,13 +55,13 @@ class Winner(NamedTuple):
     kernel: str
     hash: str
     size_class: str
-    config: dict[str, int]
+    config: dict[str, int]  # Empty if the default rules won.
     gain: float  # The default's time over the winner's.
 
     @property
     def is_current(self) -> bool:
         tunable = TUNABLES.get(self.kernel)
-        return tunable is not None and self.hash == tunable.hash and self.config in tunable.candidates()
+        return tunable is not None and self.hash == tunable.hash and self.config in [{}, *tunable.candidates()]
 
 
 _FIELD_TYPES = (str, str, str, str, str, dict, float | int)

@@ -1,0 +1,29 @@
+"""The `tritops` command. Each subcommand imports torch only when it runs, so that help and reports are quick."""
+
+import sys
+
+import typer
+
+from tritops.cli import measuring, program, reporting, status
+from tritops.cli.common import MISUSE, complain
+from tritops.runtime.storage import FileError
+
+app = typer.Typer(
+    help="Run, test and time tritops. The exit status is 0 for a pass, 1 for a failure and 2 for misuse.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(status.info)
+app.command()(status.ops)
+app.command(context_settings={"allow_interspersed_args": False})(program.run)
+for _command in (measuring.test, measuring.bench, measuring.tune, reporting.report, reporting.compare, reporting.check):
+    app.command()(_command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="tritops")
+    except FileError as error:
+        complain(str(error))
+        sys.exit(MISUSE)

@@ -1,0 +1,73 @@
+"""What the subcommands share: options, exit statuses, errors, progress and output."""
+
+import contextlib
+import json
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, TextIO
+
+import typer
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import MofNCompleteColumn, Progress
+
+from tritops.reports import document
+from tritops.reports.document import Document
+
+FAILURE, MISUSE, INTERRUPTED = 1, 2, 130
+
+Ops = Annotated[list[str] | None, typer.Argument(help="ATen names or globs. All ops by default.", show_default=False)]
+Backend = Annotated[str | None, typer.Option("--backend", help="Instead of the detected one.")]
+Rehearse = Annotated[bool, typer.Option("--rehearse", help="Run the backend's plans on the device at hand.")]
+Everything = Annotated[bool, typer.Option("--everything", help="Also serve the calls that PyTorch runs faster.")]
+Quick = Annotated[bool, typer.Option("--quick", help="Fewer samples, dtypes, shapes and rounds.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+
+
+def complain(message: str) -> None:
+    print(f"error: {document.plain(message)}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def reading_arguments() -> Iterator[None]:
+    """An error in here is the user's to mend, so it is one line."""
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        complain(str(error))
+        raise typer.Exit(MISUSE) from None
+
+
+@contextlib.contextmanager
+def progress(total: int | None) -> Iterator[Callable[[str], None]]:
+    """A bar on the terminal. Calling the result begins a step. SIGTERM interrupts it as Ctrl-C does."""
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    # It is drawn at each step and not by a thread, which would disturb timings.
+    bar = Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
+    task, begun = bar.add_task("", total=total), 0
+
+    def step(description: str) -> None:
+        nonlocal begun
+        bar.update(task, description=escape(description), completed=begun, refresh=True)
+        begun += 1
+
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with bar:
+            yield step
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def show(content: Document, file: TextIO | None = None) -> None:
+    file = file or sys.stdout
+    if file.isatty():
+        document.show(content, Console(file=file))
+    else:
+        file.write(document.as_text(content))
+
+
+def show_json(content: Any) -> None:
+    print(json.dumps(content, indent=1))

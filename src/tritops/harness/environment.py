@@ -1,0 +1,90 @@
+"""What a run happens on, and what is wrong with that."""
+
+from __future__ import annotations
+
+import datetime
+import platform
+import warnings
+from importlib import metadata
+
+import torch
+import triton
+
+from tritops import backends
+from tritops.dispatch import python_route, switch
+from tritops.runtime import storage, triton_private, tuning
+from tritops.runtime.counters import OpStats, reset_stats, stats
+from tritops.runtime.device import Device
+from tritops.runtime.errors import TritopsWarning
+
+NO_ACCELERATOR = "there is no accelerator here; --backend interpreter runs the kernels on the CPU"
+
+
+def versions() -> dict[str, str]:
+    try:
+        ours = metadata.version("tritops")
+    except metadata.PackageNotFoundError:
+        ours = "not installed"
+    return {
+        "tritops": ours,
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+        "python": platform.python_version(),
+    }
+
+
+def resolve(backend: str | None, rehearse: bool = False, everything: bool = False) -> switch.Setting:
+    """A setting for every op. Unlike `enable`, this refuses to go on without a device."""
+    setting = switch.resolve(None, None, backend, everything, rehearse) if backends.choose(backend) else None
+    if setting is None:
+        raise RuntimeError(NO_ACCELERATOR)
+    return setting
+
+
+def current_device(setting: switch.Setting) -> Device:
+    place = setting.target.platform
+    return place.describe(0 if place.device_type == "cpu" else torch.accelerator.current_device_index())
+
+
+def describe(setting: switch.Setting) -> dict[str, str]:
+    device, target = current_device(setting), setting.target
+    return {
+        "backend": target.platform.backend.name,
+        "device": device.name,
+        "executor": "Python" if setting.install is python_route.install else "native",
+        "serving": "everything" if target.everything else "what is faster",
+        "tuned classes": str(len(target.tuning.usable(device.name))),
+        **versions(),
+        "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+    }
+
+
+def _try_a_kernel(setting: switch.Setting) -> None:
+    x = torch.ones(8, device=setting.target.platform.device_type)
+    reset_stats()
+    with switch.applied(setting):
+        total = x + x
+    if stats().get("add", OpStats()).served != 1 or total.tolist() != [2] * 8:
+        raise RuntimeError("a first kernel was not served, or gave a wrong answer")
+
+
+def diagnose(backend: str | None) -> tuple[dict[str, str], list[str]]:
+    """The facts, and the problems that show when a first kernel is run."""
+    facts, problems = versions(), []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            setting = resolve(backend)
+            device = current_device(setting)
+            facts = describe(setting) | {"cores": str(device.cores), "architecture": device.architecture}
+            _try_a_kernel(setting)
+        except (RuntimeError, ValueError) as error:
+            problems.append(str(error))
+    problems += [str(warning.message) for warning in caught if warning.category is TritopsWarning]
+    plugins = [other.plugin_trouble for other in backends.available().values() if other.plugin_is_installed]
+    facts |= {
+        "executor cache": str(storage.cache_folder()),
+        "kernel cache": triton_private.cache_folder(),
+        "tuning file": str(tuning.path()),
+    }
+    return {name: value for name, value in facts.items() if value}, problems + list(filter(None, plugins))

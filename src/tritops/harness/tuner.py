@@ -1,0 +1,113 @@
+"""Searches the engines' candidate settings on scratch tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import triton
+
+from tritops.dispatch import switch
+from tritops.harness import environment, oracle, timing
+from tritops.harness.agreement import Arguments, replicate
+from tritops.harness.cases import Case
+from tritops.runtime import tuning
+from tritops.runtime.device import Device
+from tritops.runtime.errors import TritopsWarning
+from tritops.runtime.tuning import Config, Tunable, Winner
+
+MIN_GAIN = 1.02  # Less than this does not repeat from one run to the next.
+SCREENING_ROUNDS = 3
+FINALISTS = 3
+
+Choice = tuple[Tunable, str]  # What a planner asks for, with the call's size class.
+
+
+class _Trial(tuning.Tuning):
+    """Notes the choices that planning meets, and answers one of them with a candidate."""
+
+    def __init__(self, choice: Choice | None = None, config: Config | None = None) -> None:
+        super().__init__()
+        self._choice, self._config = choice, config
+        self.met: dict[Choice, None] = {}
+
+    def find(self, device: Device, tunable: Tunable, traits: Sequence[object]) -> Config | None:
+        choice = tunable, tuning.size_class(*traits)
+        self.met[choice] = None
+        return self._config if choice == self._choice else None
+
+
+class Finding(NamedTuple):
+    winner: Winner  # With an empty config, the default rules won.
+    rejected: list[tuple[Config, str]]
+
+
+class Tuner:
+    def __init__(self, setting: switch.Setting) -> None:
+        self._setting, self._device = setting, environment.current_device(setting)
+        self._done: set[Choice] = set()
+
+    def _under(self, case: Case, trial: _Trial) -> switch.Setting:
+        target = dataclasses.replace(self._setting.target, tuning=trial)
+        return switch.Setting(
+            target, self._setting.install, tuple(op for op in self._setting.ops if op.name == case.name)
+        )
+
+    def tune(self, case: Case) -> Iterator[Finding]:
+        """One finding for each choice that the case meets, unless an earlier case of its size class has met it."""
+        arguments, probe = case.arguments(self._setting.target.platform.device_type), _Trial()
+        with switch.applied(self._under(case, probe)):
+            case.call(replicate(arguments))()
+        for choice in [choice for choice in probe.met if choice not in self._done]:
+            self._done.add(choice)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", TritopsWarning)  # That of a candidate which does not compile.
+                finding = self._search(case, arguments, choice)
+            yield finding
+
+    def _search(self, case: Case, arguments: Arguments, choice: Choice) -> Finding:
+        """Screen all candidates, then race the fastest that are right against the rules, so that luck wins nothing."""
+        (tunable, size_class), work = choice, case.call(replicate(arguments))
+        rejected: list[tuple[Config, str]] = []
+
+        def side(setting: switch.Setting) -> timing.Side:
+            return timing.Side(work, functools.partial(switch.applied, setting))
+
+        screened = []
+        for config in tunable.candidates():
+            setting = self._under(case, _Trial(choice, config))
+            [result] = timing.race([side(setting)], SCREENING_ROUNDS)
+            if result.served and not result.handed_back:
+                screened.append((result.median, config, setting))
+            else:
+                rejected.append((config, "it does not compile, or is not served"))
+        finalists: list[tuple[Config, switch.Setting]] = []
+        for _, config, setting in sorted(screened, key=lambda entry: entry[0]):
+            if len(finalists) == FINALISTS:
+                break
+            if fault := _fault(setting, case, arguments):
+                rejected.append((config, fault))
+            else:
+                finalists.append((config, setting))
+        sides = [side(self._under(case, _Trial())), *(side(setting) for _, setting in finalists)]
+        rules, *others = timing.race(sides, timing.ROUNDS)
+        best, gain = {}, 1.0
+        for (config, _), result in zip(finalists, others):
+            if (ratio := rules.median / result.median) > max(gain, MIN_GAIN, 1 + rules.noise + result.noise):
+                best, gain = dict(config), round(ratio, 3)
+        identity = self._device.name, triton.__version__, tunable.name, tunable.hash, size_class
+        return Finding(Winner(*identity, best, gain), rejected)
+
+
+def _fault(setting: switch.Setting, case: Case, arguments: Arguments) -> str | None:
+    """A call that this device's PyTorch lacks is held to the CPU's."""
+    try:
+        outcome = oracle.check(setting, case.overload, arguments)
+        if outcome == oracle.NO_REFERENCE:
+            outcome = oracle.check(setting, case.overload, arguments, on_cpu=True)
+    except AssertionError as error:
+        return f"wrong result: {' '.join(str(error).split())[:200]}"
+    return None if outcome == oracle.SERVED else outcome

@@ -1,0 +1,1 @@
+"""Turns results into documents: reports, comparisons and the verdict on a change. Nothing here imports torch."""

@@ -1,0 +1,153 @@
+"""Judges a change to one op: each side's own `tritops` command tests and times it, in a process of its own."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tritops.reports import results, summary
+from tritops.reports.comparison import Comparison
+from tritops.reports.document import Document
+from tritops.reports.results import PASSED, Results
+
+STEPS = 6
+
+
+class Request(NamedTuple):
+    op: str
+    base: str
+    options: Sequence[str]  # For both `test` and `bench`.
+    least: float
+    seconds: float  # For each step.
+    keep: Path | None = None  # A folder for the result files.
+
+
+class Broken(Exception):
+    """One side could not be run."""
+
+
+def _git(*arguments: str, problem: str) -> str:
+    try:
+        done = subprocess.run(["git", *arguments], capture_output=True, text=True, errors="replace")
+    except FileNotFoundError:
+        raise ValueError("check needs git, which is not installed") from None
+    if done.returncode:
+        raise ValueError(problem)
+    return done.stdout.strip()
+
+
+class _Side:
+    def __init__(self, name: str, source: Path, folder: Path, request: Request, step: Callable[[str], None]) -> None:
+        self.name, self._folder, self._request, self._step = name, folder, request, step
+        path = os.pathsep.join(filter(None, (str(source), os.environ.get("PYTHONPATH"))))
+        self._environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
+
+    def _run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        self._step(f"{arguments[0]}, {self.name}")
+        command, seconds = [sys.executable, "-m", "tritops", *arguments], self._request.seconds
+        with subprocess.Popen(
+            command, cwd=self._folder, env=self._environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        ) as process:
+            try:
+                output, errors = process.communicate(timeout=seconds)
+            except subprocess.TimeoutExpired:
+                raise Broken(f"tritops {arguments[0]} took more than {seconds:g} s {self.name} the change") from None
+            finally:
+                _end(process)
+        return subprocess.CompletedProcess(command, process.returncode, output, errors)
+
+    def _broken(self, done: subprocess.CompletedProcess[str]) -> Broken:
+        cause = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
+        return Broken(f"tritops {done.args[3]} fails {self.name} the change: {cause}")
+
+    def ops(self) -> list[str]:
+        if (done := self._run("ops", "--json")).returncode:
+            raise self._broken(done)
+        return [entry["op"] for entry in json.loads(done.stdout)]
+
+    def measure(self, command: str, *options: str) -> Results:
+        file = self._folder / f"{command}-{self.name}.json"
+        file.unlink(missing_ok=True)
+        done = self._run(command, self._request.op, *self._request.options, *options, "--out", str(file))
+        if not file.exists() or not (found := results.load(file)).complete:
+            raise self._broken(done)
+        return found
+
+
+def _end(process: subprocess.Popen[str]) -> None:
+    """Ask first, so that the command stops its own workers."""
+    process.terminate()
+    try:
+        process.wait(10)
+    except subprocess.TimeoutExpired:
+        process.kill()
+
+
+def _judge(before: _Side, after: _Side, request: Request, document: Document) -> str | None:
+    """Fill the document, and return what is wrong with the change."""
+    if request.op not in (known := after.ops()):
+        hint = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(request.op, known, 1))
+        raise ValueError(f"the working tree has no op named {request.op!r}{hint}")
+    tested = after.measure("test")
+    document.paragraphs += summary.setting_of(tested)
+    document.tables += summary.verdict_tables(tested.verdicts, "Conformance after")
+    if not tested.ok:
+        return "the op does not give PyTorch's answers"
+    if not any(verdict.status == PASSED for verdict in tested.verdicts):
+        return "no call of the op could be checked on this backend"
+    timed = after.measure("bench", "--everything")
+    if request.op not in before.ops():
+        document.paragraphs.append("The op is new, so it is timed beside PyTorch alone.")
+        document.tables += summary.timing_tables(timed.rows)
+        return None if timed.ok else "a benchmark of the op fails"
+    # The two timings come one straight after the other, so that the machine changes least between them.
+    comparison = Comparison(before.measure("bench", "--everything"), timed)
+    document.tables += summary.verdict_tables(before.measure("test").verdicts, "Conformance before")[:1]
+    compared = comparison.document()
+    document.paragraphs.append(compared.paragraphs[0])
+    document.tables += [*compared.tables, *summary.timing_tables(timed.rows)]
+    return comparison.objection(request.least)
+
+
+def check(request: Request, step: Callable[[str], None]) -> tuple[Document, bool]:
+    """The report, and whether the change passes. The base is unpacked elsewhere, and the checkout is only read."""
+    root = Path(_git("rev-parse", "--show-toplevel", problem="check must run inside a git checkout of tritops"))
+    if not (root / "src" / "tritops").is_dir():
+        raise ValueError(f"{root} is not a checkout of tritops")
+    revision = "rev-parse", "--verify", "--end-of-options", f"{request.base}^{{commit}}"
+    commit = _git(*revision, problem=f"git knows no commit {request.base!r}")
+    document = Document("")
+    with tempfile.TemporaryDirectory() as scratch:
+        archive, folder = Path(scratch, "base.zip"), request.keep.resolve() if request.keep else Path(scratch)
+        _git(
+            "-C",
+            str(root),
+            "archive",
+            "-o",
+            str(archive),
+            commit,
+            "src/tritops",
+            problem=f"{request.base} has no tritops",
+        )
+        with zipfile.ZipFile(archive) as packed:
+            packed.extractall(scratch)
+        sides = ("before", Path(scratch, "src")), ("after", root / "src")
+        before, after = (_Side(name, source, folder, request, step) for name, source in sides)
+        try:
+            objection = _judge(before, after, request, document)
+        except Broken as error:
+            objection = str(error)
+    document.title = f"{request.op}: {'failed' if objection else 'passed'}"
+    document.paragraphs.insert(
+        0, f"Cause: {objection}." if objection else "The op gives PyTorch's answers, and the change costs no speed."
+    )
+    document.paragraphs.append(f"The base is {commit[:12]}.")
+    return document, not objection

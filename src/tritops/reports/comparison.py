@@ -1,0 +1,106 @@
+"""How much faster one result file is than another."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from typing import Any, NamedTuple
+
+from tritops.reports import summary
+from tritops.reports.document import Cell, Chart, Document, Table
+from tritops.reports.results import TIME, Results, Row
+
+MIN_NOISE = 0.02  # Even rounds that agree within one process differ by this much from the next process's.
+
+
+class Match(NamedTuple):
+    op: str
+    dtype: str
+    shape: str
+    before: float
+    after: float
+    noise: float
+
+    @property
+    def speed_up(self) -> float:
+        return self.before / self.after
+
+    @property
+    def is_noise(self) -> bool:
+        return abs(math.log(self.speed_up)) <= math.log1p(self.noise)
+
+
+def _name(row: Row) -> str:
+    return row.op if row.suite == "ops" else f"{row.suite}: {row.op}"
+
+
+class Comparison:
+    """Rows are matched on suite, op, dtype and shape. Only those that both files timed are averaged."""
+
+    def __init__(self, before: Results, after: Results) -> None:
+        self.before, self.after = before, after
+        self.matches: list[Match] = []
+        self.left_out: list[list[Cell]] = []
+        self.newly_failed = 0
+        first, second = ({row.key: row for row in side.rows if row.unit == TIME} for side in (before, after))
+        alike = all(before.environment.get(key) == after.environment.get(key) for key in ("device", "torch"))
+        for key, row in (first | second).items():
+            a, b = first.get(key), second.get(key)
+            if a and b and a.ours and b.ours and a.stock and b.stock and not (a.error or b.error):
+                # On one kind of machine, as much of a change as PyTorch's own time shares is the machine's.
+                drift = max((b.stock / a.stock if b.ours > a.ours else a.stock / b.stock) - 1, 0) * alike
+                noise = max(a.noise + b.noise + drift, MIN_NOISE)
+                self.matches.append(Match(_name(row), row.dtype, row.shape, a.ours, b.ours, noise))
+                continue
+            errors = [
+                f"failed {when}: {side.error}" for when, side in (("before", a), ("after", b)) if side and side.error
+            ]
+            self.newly_failed += bool(b and b.error and not (a and a.error))
+            why = "; ".join(errors) or ("only before" if a else "only after")
+            self.left_out.append([_name(row), row.dtype, row.shape, why])
+
+    def mean(self, beyond_noise: bool = False) -> float | None:
+        ratios = [1 if beyond_noise and match.is_noise else match.speed_up for match in self.matches]
+        return statistics.geometric_mean(ratios) if ratios else None
+
+    def objection(self, least: float) -> str | None:
+        """Why the second file does not pass a gate, if it does not."""
+        if self.newly_failed:
+            return f"rows that fail and did not before: {self.newly_failed}"
+        if (mean := self.mean(beyond_noise=True)) is None:
+            return "the two runs have no row in common"
+        return f"the speed-up beyond noise is {mean:.3f}, which is below {least:g}" if mean < least else None
+
+    def content(self) -> dict[str, Any]:
+        return {
+            "speed_up": self.mean(),
+            "speed_up_beyond_noise": self.mean(beyond_noise=True),
+            "matched": [m._asdict() | {"speed_up": m.speed_up, "is_noise": m.is_noise} for m in self.matches],
+            "left_out": [dict(zip(("op", "dtype", "shape", "why"), row)) for row in self.left_out],
+        }
+
+    def document(self) -> Document:
+        headline = "No row was timed in both runs."
+        if self.matches:
+            headline = (
+                f"After is {self.mean():.3f} times as fast as before, in geometric mean over {len(self.matches)} rows, "
+                f"or {self.mean(beyond_noise=True):.3f} if a change within the noise counts as none."
+            )
+        sides = ("Before", self.before), ("After", self.after)
+        paragraphs = [headline, *(f"{when}: {' '.join(summary.setting_of(side))}" for when, side in sides)]
+        rows: list[list[Cell]] = [
+            [
+                *m[:5],
+                m.speed_up,
+                f"{m.noise:.0%}",
+                "within noise" if m.is_noise else "faster" if m.speed_up > 1 else "slower",
+            ]
+            for m in self.matches
+        ]
+        chart = Chart(
+            "Times as fast as before, in geometric mean for each op.",
+            summary.by_op((m.op, m.speed_up) for m in self.matches),
+        )
+        headers = "op", "dtype", "shape", "before µs", "after µs", "speed-up", "noise", "change"
+        left_out = Table("Not averaged", ("op", "dtype", "shape", "why"), self.left_out)
+        return Document("tritops comparison", paragraphs, [Table("Before and after", headers, rows, chart), left_out])
