@@ -1,5 +1,6 @@
 """Detection and the vendors' records, against stand-ins for their builds of torch, and backends from other packages."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.machinery
@@ -15,7 +16,9 @@ from support import BACKEND, DEVICE, finish, install, run_python, start
 import tritops
 from tritops import backends
 from tritops.dispatch import switch
-from tritops.runtime import triton_private
+from tritops.runtime import cuda, signature, triton_private
+from tritops.runtime.planning import Target
+from tritops.runtime.registry import OPS
 
 ROOT = Path(__file__).parent.parent
 PLUGINS = {"mthreads": "musa", "cambricon": "mlu", "ascend": "npu", "enflame": "gcu"}
@@ -23,10 +26,9 @@ PLUGINS = {"mthreads": "musa", "cambricon": "mlu", "ascend": "npu", "enflame": "
 
 @pytest.fixture
 def machine(monkeypatch):
-    """One with a `cuda` device, new records, and no way to start a process."""
+    """One with a `cuda` device, and new records."""
     fresh = {name: dataclasses.replace(backend) for name, backend in backends.available().items()}
     monkeypatch.setattr(backends, "available", lambda: fresh)
-    monkeypatch.setattr(subprocess, "Popen", None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     monkeypatch.setattr(torch.version, "cuda", "12.9")
@@ -68,6 +70,7 @@ def plug_in(machine, monkeypatch):
 def test_vendors_that_share_cuda_are_told_apart(machine, expected, attributes, hip, compilers):
     for name, value in attributes.items():
         machine(torch, name, value)
+    machine(subprocess, "Popen", None)
     machine(torch.version, "hip", hip)
     machine(triton_private, "backend_names", lambda: compilers)
     present = [name for name, backend in backends.available().items() if backend.automatic and not backend.absence()]
@@ -75,7 +78,8 @@ def test_vendors_that_share_cuda_are_told_apart(machine, expected, attributes, h
 
 
 @pytest.mark.parametrize("name, device_type", [*PLUGINS.items(), ("intel", "xpu")])
-def test_a_device_of_its_own_type_comes_before_cuda(plug_in, name, device_type):
+def test_a_device_of_its_own_type_comes_before_cuda(plug_in, machine, name, device_type):
+    machine(subprocess, "Popen", None)
     plug_in(device_type)
     assert backends.detect().name == name
 
@@ -130,6 +134,18 @@ def test_an_impossible_device_is_refused():
 def test_ops_left_to_the_vendor_need_everything(everything):
     names = {op.name for op in switch.resolve(None, None, "amd", everything, True).ops}
     assert "add" in names and ("mm" in names) == everything
+
+
+@pytest.mark.parametrize("rehearsed, threads", [(None, 128), ("nvidia", 128), ("amd", 256), ("cambricon", 256)])
+def test_a_gpu_compiles_a_plan_with_the_threads_that_it_was_made_for(plug_in, machine, rehearsed, threads):
+    plug_in("cuda", multi_processor_count=132, shared_memory_per_block_optin=227 << 10, warp_size=32)
+    torch.cuda.device, torch.cuda.get_device_capability = lambda _: contextlib.nullcontext(), lambda: (9, 0)
+    machine(triton_private, "current_target", lambda: triton_private.GPUTarget("cuda", 90, 32))
+    platform, op = backends.connect(backends.choose(rehearsed), rehearsed is not None), OPS["aten::neg"]
+    words = signature.encode(op, [torch.empty(1 << 20)], "cpu").words
+    [launch] = Target(platform).plan(op, words).launches
+    assert isinstance(platform, cuda.Cuda) and platform.host.name == "nvidia"
+    assert cuda.verified_abi(launch.variant, platform.prepare(launch.variant, 0)).threads == threads
 
 
 def test_an_installed_package_adds_a_backend(tmp_path):

@@ -174,6 +174,7 @@ def test_bench_with_own_shapes_and_peers_then_compare(tritops):
     compared = tritops.json("compare a.json a.json --fail-below 1")
     assert compared["speed_up"] == 1 and [row["op"] for row in compared["left_out"]] == ["adaptive_max_pool3d"]
     tritops("report a.json --format html --out page.html")
+    assert "µs" in tritops("report a.json --format csv", LC_ALL="C", PYTHONUTF8=0, PYTHONCOERCECLOCALE=0)
     assert "<svg" in (tritops.folder / "page.html").read_text()
 
 

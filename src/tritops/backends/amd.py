@@ -7,7 +7,6 @@ import torch
 
 from tritops.backends import cuda_like
 from tritops.engines import multi_tensor
-from tritops.runtime.backend import Backend
 from tritops.runtime.builder import Builder
 from tritops.runtime.device import Device
 from tritops.runtime.registry import Planner
@@ -38,14 +37,10 @@ WAVES_OF_64 = {
     **dict.fromkeys(("_fused_adam_", "_fused_adamw_", "optim_adam_", "apex_adam_"), (adam,)),
 }
 
-BACKEND = Backend(
+BACKEND = cuda_like.backend(
     "amd",
-    "cuda",
-    "CUDA",
     MI325X,
-    describe,
-    recognise=lambda: cuda_like.vendor() == "amd",
+    describe=describe,
     math=("hip",),
-    left_to_vendor=cuda_like.PRODUCTS,
     architectures=dict.fromkeys(("gfx90a", "gfx942", "gfx950"), WAVES_OF_64),
 )

@@ -1,11 +1,13 @@
 """The vendors whose devices torch calls `cuda`: telling them apart, and reading their properties."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
 
 from tritops.runtime import triton_private
+from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
 
 # Our rules for matrix products answer a weakness of cuBLAS. Nothing says that another vendor's library shares it.
@@ -37,3 +39,9 @@ def describe(typical: Device, index: int) -> Device:
         shared_bytes=max(shared) or typical.shared_bytes,
         name=properties.name,
     )
+
+
+def backend(name: str, typical: Device, **fields: Any) -> Backend:
+    """The record of a vendor that `vendor` can name."""
+    usual = Backend(name, "cuda", "CUDA", typical, functools.partial(describe, typical), left_to_vendor=PRODUCTS)
+    return dataclasses.replace(usual, **{"recognise": lambda: vendor() == name, **fields})

@@ -1,9 +1,6 @@
 """Hygon DCUs, on their own build of torch."""
 
-import functools
-
 from tritops.backends import cuda_like
-from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
 
 TYPICAL = Device(
@@ -14,13 +11,4 @@ TYPICAL = Device(
     max_programs=65535,  # Unknown, so cautious.
 )
 
-BACKEND = Backend(
-    "hygon",
-    "cuda",
-    "CUDA",
-    TYPICAL,
-    functools.partial(cuda_like.describe, TYPICAL),
-    recognise=lambda: cuda_like.vendor() == "hygon",
-    math=("hip",),
-    left_to_vendor=cuda_like.PRODUCTS,
-)
+BACKEND = cuda_like.backend("hygon", TYPICAL, math=("hip",))

@@ -1,11 +1,8 @@
 """NVIDIA GPUs."""
 
-import functools
-
 import torch
 
 from tritops.backends import cuda_like
-from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
 
 H100 = Device(cores=132, lanes=32, max_warps=32, shared_bytes=227 << 10)
@@ -16,6 +13,4 @@ def recognise() -> bool:
     return cuda_like.vendor() == "nvidia" and torch.cuda.get_device_capability() >= (8, 0)
 
 
-BACKEND = Backend(
-    "nvidia", "cuda", "CUDA", H100, functools.partial(cuda_like.describe, H100), recognise=recognise, native=True
-)
+BACKEND = cuda_like.backend("nvidia", H100, recognise=recognise, left_to_vendor=(), native=True)

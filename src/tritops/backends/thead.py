@@ -1,9 +1,6 @@
 """T-Head PPUs, on their own build of torch."""
 
-import functools
-
 from tritops.backends import cuda_like
-from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
 
 TYPICAL = Device(
@@ -15,13 +12,4 @@ TYPICAL = Device(
     pointer_tables=False,  # Unknown, so cautious.
 )
 
-BACKEND = Backend(
-    "thead",
-    "cuda",
-    "CUDA",
-    TYPICAL,
-    functools.partial(cuda_like.describe, TYPICAL),
-    recognise=lambda: cuda_like.vendor() == "thead",
-    math=("ppu", "cuda"),
-    left_to_vendor=cuda_like.PRODUCTS,
-)
+BACKEND = cuda_like.backend("thead", TYPICAL, math=("ppu", "cuda"))

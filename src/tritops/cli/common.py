@@ -61,12 +61,19 @@ def progress(total: int | None) -> Iterator[Callable[[str], None]]:
         signal.signal(signal.SIGTERM, previous)
 
 
+def write(text: str, file: TextIO) -> None:
+    """As UTF-8 whatever the locale, like our files."""
+    file.flush()
+    file.buffer.write(text.encode())
+    file.flush()
+
+
 def show(content: Document, file: TextIO | None = None) -> None:
     file = file or sys.stdout
     if file.isatty():
         document.show(content, Console(file=file))
     else:
-        file.write(document.as_text(content))
+        write(document.as_text(content), file)
 
 
 def show_json(content: Any) -> None:

@@ -96,7 +96,7 @@ def run(
         unchecked
     )
     if rank in (None, "0"):
-        show(_calls(remarks), sys.stderr)
+        show(_calls(remarks), sys.__stderr__)  # The program may have replaced sys.stderr.
     if verifier.first:
         print(f"tritops{f' on rank {rank}' * bool(rank)}: {verifier.first}", file=sys.stderr)
     if json:

@@ -18,6 +18,7 @@ from tritops.cli.common import (
     reading_arguments,
     show,
     show_json,
+    write,
 )
 from tritops.reports import change, results
 from tritops.reports.comparison import Comparison
@@ -45,7 +46,7 @@ def _emit(document: Document, style: Style, out: Path | None) -> None:
     elif style is Style.text:
         show(document)
     else:
-        sys.stdout.write(FORMATS[style.value](document))
+        write(FORMATS[style.value](document), sys.stdout)
 
 
 def _spare(out: Path | None, *inputs: Path) -> None:

@@ -18,6 +18,7 @@ from rich.text import Text
 
 Cell = str | int | float | None
 UNWRAPPED = 400  # The width of text that does not go to a terminal.
+LONGEST_WORD = 48
 CHART_BARS = 60
 
 
@@ -69,12 +70,20 @@ def show(document: Document, console: Console) -> None:
     for paragraph in document.paragraphs:
         console.print(Text(plain(paragraph)))
     for table in document.filled:
-        drawn = rich.table.Table(title=Text(plain(table.title), "bold"), title_justify="left", box=rich.box.SIMPLE_HEAD)
-        for header, numeric in zip(table.headers, table.numeric):
-            drawn.add_column(Text(plain(header)), justify="right" if numeric else "left", overflow="fold")
+        drawn = rich.table.Table(
+            title=Text(plain(table.title), "bold"), title_justify="left", box=rich.box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
+        )
+        for column, numeric in zip(zip(table.headers, *table.rows), table.numeric):
+            longest = max(
+                len(word) for cell in column for word in plain(cell).split(" ")
+            )  # Names and numbers stay whole.
+            if numeric:
+                drawn.add_column(Text(plain(column[0])), justify="right", width=longest)
+            else:
+                drawn.add_column(Text(plain(column[0])), overflow="fold", min_width=min(longest, LONGEST_WORD))
         for row in table.rows:
             drawn.add_row(*(Text(plain(cell)) for cell in row))
-        console.print("", drawn)
+        console.print("", drawn, crop=False)
 
 
 def as_text(document: Document) -> str:

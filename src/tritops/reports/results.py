@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 from dataclasses import dataclass, field
@@ -92,9 +93,13 @@ def load(path: Path) -> Results:
     try:
         rows, verdicts = [Row(**row) for row in content["rows"]], [Verdict(**entry) for entry in content["verdicts"]]
         results = Results({**content["environment"]}, rows, verdicts, bool(content["complete"]))
-        sound = all(map(_is_sound, rows)) and len({row.key for row in rows}) == len(rows)
-        if sound and all(isinstance(v.others, dict) and isinstance(v.failures, list) for v in verdicts):
-            return results
-    except (KeyError, TypeError, AttributeError):
-        pass
-    raise storage.FileError(f"{path} has missing, repeated or damaged entries")
+        counts = collections.Counter(row.key for row in rows)
+        damaged = [row.op for row in rows if not _is_sound(row) or counts[row.key] > 1]
+        damaged += [v.op for v in verdicts if not (isinstance(v.others, dict) and isinstance(v.failures, list))]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise storage.FileError(f"{path} is damaged: a field is missing or of the wrong kind ({error})") from None
+    if damaged:
+        raise storage.FileError(
+            f"{path} is damaged: an entry for {damaged[0]!r} is repeated, or has an impossible value"
+        )
+    return results

@@ -40,12 +40,15 @@ def _timings(suite: str, rows: Sequence[Row]) -> Table:
     for row in rows:
         ratio, busy = _over(row.stock, row.ours) if row.unit == TIME else None, row.ours_device or row.ours
         ratios += [(row.op, ratio)] if ratio else []
-        note = row.error or row.note or "handed back" * bool(row.handed_back and not row.served)
+        note = "failed" * bool(row.error) or row.note or "handed back" * bool(row.handed_back and not row.served)
         times = [row.stock, row.ours, ratio, row.stock_device, row.ours_device, *map(row.peers.get, peers)]
         traffic = [_over(row.moved and row.moved / 1000, busy), row.floor, _over(row.floor, busy)]
         lines.append([row.op, row.dtype, row.shape, *times, *traffic, note])
     return Table(
-        suite, headers, lines, Chart("Times as fast as PyTorch, in geometric mean for each op.", by_op(ratios))
+        f"Suite {suite}",
+        headers,
+        lines,
+        Chart("Times as fast as PyTorch, in geometric mean for each op.", by_op(ratios)),
     )
 
 
@@ -63,7 +66,10 @@ def verdict_tables(verdicts: Sequence[Verdict], title: str = "Conformance") -> l
 
 def timing_tables(rows: Sequence[Row]) -> list[Table]:
     suites = dict.fromkeys(row.suite for row in rows)
-    return [_timings(suite, [row for row in rows if row.suite == suite]) for suite in suites]
+    errors = Table(
+        "Failed rows", ("op", "dtype", "shape", "cause"), [[*row.key[1:], row.error] for row in rows if row.error]
+    )
+    return [*(_timings(suite, [row for row in rows if row.suite == suite]) for suite in suites), errors]
 
 
 def summarise(results: Results) -> Document:

@@ -29,7 +29,7 @@ from tritops.runtime.plan import (
 )
 from tritops.runtime.signature import Flags, float_bits
 from tritops.runtime.specs import VECTOR_BYTES, Number, Shape, Tensor, dense_strides
-from tritops.runtime.tuning import Config, Tunable, Tuning
+from tritops.runtime.tuning import UNTUNED, Config, Tunable, Tuning
 from tritops.runtime.variants import Const, const, variant_of, word
 
 INT32_LIMIT = 2**31 - 2**24  # Leaves room for the masked lanes of a last tile, whose indices must not wrap.
@@ -147,6 +147,8 @@ class Builder:
 
     def choose(self, tunable: Tunable, *traits: object) -> Sequence[int]:
         """The settings for this op on calls with such dtypes and sizes: tuned, else preferred, else the defaults."""
+        if self._tuning is UNTUNED and not self._preferred:
+            return tunable.default
         config = self._tuning.find(self.device, tunable, (self._name, *traits)) or self._preferred.get(tunable)
         return [*map(config.get, tunable.options, tunable.default)] if config else tunable.default
 

@@ -1,5 +1,6 @@
 """The limits that tiling rules read, so that no engine tests a vendor's name."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -29,7 +30,7 @@ class Device:
         if min(self.cores, self.max_programs) < 1:
             raise ValueError("a device needs at least one core and one program")
 
-    @property
+    @functools.cached_property
     def grid(self) -> int:
         """The most programs in one launch."""
         return min(self.cores, self.max_programs) if self.persistent else self.max_programs
