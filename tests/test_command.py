@@ -118,7 +118,7 @@ def test_run_keeps_arguments_and_status_and_counts_calls(tritops, target):
 def test_run_shows_the_programs_own_error(tritops):
     tritops.write("program.py", "import torch\ntorch.ones(2, device=DEVICE) + torch.ones(3, device=DEVICE)")
     output = tritops("run --include add program.py", 1)
-    assert re.search(r'Traceback.*\n  File "program.py", line 2', output) and "invalid arguments (1)" in output
+    assert re.search(r'Traceback.*\n  File "\S*program.py", line 2', output) and "invalid arguments (1)" in output
 
 
 def test_verify_names_a_planted_wrong_kernel(tritops):

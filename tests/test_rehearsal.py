@@ -112,7 +112,7 @@ def reckless(x, BLOCK: tl.constexpr, FAULT: tl.constexpr):
     tl.store(x, tl.max(values))
 
 
-def with_specialists(base, **fields):
+def altered(base, **fields):
     backend = dataclasses.replace(backends.choose(base), **fields)
     setting = rehearsal(base)
     return dataclasses.replace(
@@ -136,9 +136,16 @@ def test_a_plan_that_breaks_a_limit_fails_its_rehearsal(base, programs, block, f
         return x
 
     x = tensor([2])
-    with switch.applied(with_specialists(base, specialised={"neg_": [specialist]})):
+    with switch.applied(altered(base, specialised={"neg_": [specialist]})):
         with pytest.raises((RuntimeError, LimitError), match=message):
             x.neg_()
+
+
+@pytest.mark.parametrize("name", [*EVERYWHERE, "_amp_foreach_non_finite_check_and_unscale_"])
+def test_moore_threads_older_warps_of_128(name):
+    older = dataclasses.replace(backends.choose("mthreads").typical, lanes=128, max_warps=4)
+    case = cases.Case(name, torch.float16, cases.shapes_for(name).checked[-1])
+    assert oracle.check(altered("mthreads", typical=older), case.overload, case.arguments(DEVICE)) == "served"
 
 
 def test_the_architecture_comes_first_and_each_may_decline():

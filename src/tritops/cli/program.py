@@ -36,7 +36,7 @@ def _execute(command: list[str], is_module: bool, silent: tuple[type[BaseExcepti
         if is_module:
             runpy.run_module(command[0], run_name="__main__", alter_sys=True)
         else:
-            runpy.run_path(command[0], run_name="__main__")
+            runpy.run_path(os.path.abspath(command[0]), run_name="__main__")
     except SystemExit as request:
         return request.code
     except KeyboardInterrupt:
@@ -85,6 +85,8 @@ def run(
     verifier, rank = Verifier(), os.environ.get("RANK")
     with reading_arguments():
         _locate(command[0], module)
+        if json:
+            storage.check_writable(json := json.absolute())  # The program may change its folder.
         setting = switch.resolve(include or None, exclude, backend, everything, rehearse)
         if verify and setting is None:
             raise RuntimeError(environment.NO_ACCELERATOR)

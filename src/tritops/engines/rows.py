@@ -114,10 +114,10 @@ def summing(
     """`resident` for every n-th tile, with column sums of the formula's last two results."""
     first = tl.zeros((shape[0], shape[1]), partials.dtype.element_ty)
     second = first
-    for turn in tl.range(
+    for lap in tl.range(
         tl.cdiv(tl.cdiv(extents[0], shape[0]) - tl.program_id(0), tl.num_programs(0)), num_stages=STAGES
     ):
-        tile = program(None, WIDE) + turn * tl.num_programs(0)
+        tile = program(None, WIDE) + lap * tl.num_programs(0)
         results = _map_tile(tile, outputs, inputs, extents, options, (SUMMARISE, FORMULA), shape)
         first += results[1]
         second += results[2]
@@ -240,9 +240,8 @@ def apply(plan: Builder, op: RowOp, outputs: Sequence[Tensor], inputs: Sequence[
 
 
 def can_sum(plan: Builder, result: Tensor) -> bool:
-    return result.shape[-1] * opmath(result.dtype).itemsize <= 4 * plan.device.block(
-        RESIDENT_WARPS, 2 * SUMS_PER_THREAD
-    )
+    words = opmath(result.dtype).itemsize // 4
+    return result.shape[-1] * words <= plan.device.block(RESIDENT_WARPS, 2 * SUMS_PER_THREAD)
 
 
 def apply_with_sums(plan: Builder, op: RowOp, result: Tensor, inputs: Sequence[Tensor | Argument]) -> Tensor:
