@@ -45,7 +45,7 @@ def served(*names, real_tiles=False):
         assert stats[name].served and not stats[name].handed_back, f"{name}: {stats[name]}"
 
 
-def plan_for(backend, device, overload, *args, **kwargs):
+def plan_for(backend, device, overload, /, *args, **kwargs):
     """What a backend would do with a call on such a device. Nothing is compiled or run."""
     op = OPS[overload.name()]
     given = [kwargs.get(argument.name, argument.default_value) for argument in op.schema.arguments[len(args) :]]

@@ -187,8 +187,7 @@ def test_a_suite(tritops):
 
 @pytest.mark.parametrize("line, key, number", [("bench", "rows", signal.SIGINT), ("test", "verdicts", signal.SIGTERM)])
 def test_an_interrupted_run_keeps_its_results(tritops, line, key, number):
-    launcher = "-c", "import signal, tritops.cli; signal.signal(2, signal.default_int_handler); tritops.cli.main()"
-    process = tritops.start(f"{line} --quick --out out.json", launcher)
+    process = tritops.start(f"{line} --quick --out out.json")
     while not (tritops.folder / "out.json").exists() and process.poll() is None:
         time.sleep(0.05)
     process.send_signal(number)

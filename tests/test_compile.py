@@ -40,7 +40,7 @@ TARGETS |= {"gfx90a": amd("gfx90a", 64), "gfx942": amd("gfx942", 64), "gfx950": 
 aten, own = torch.ops.aten, torch.ops.tritops
 
 
-def variants_for(target, overload, *args, **kwargs):
+def variants_for(target, overload, /, *args, **kwargs):
     return [launch.variant for launch in plan_for(*TARGETS[target][1:], overload, *args, **kwargs).launches]
 
 

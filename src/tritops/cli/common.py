@@ -46,19 +46,27 @@ def progress(total: int | None) -> Iterator[Callable[[str], None]]:
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     # It is drawn at each step and not by a thread, which would disturb timings.
     bar = Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
-    task, begun = bar.add_task("", total=total), 0
+    task, begun, interrupted = bar.add_task("", total=total), 0, False
+
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        raise KeyboardInterrupt
 
     def step(description: str) -> None:
         nonlocal begun
+        if interrupted:  # Python drops an exception that is raised in a finaliser or as a C callback begins.
+            raise KeyboardInterrupt
         bar.update(task, description=escape(description), completed=begun, refresh=True)
         begun += 1
 
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         with bar:
             yield step
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def write(text: str, file: TextIO) -> None:
