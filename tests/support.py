@@ -67,6 +67,8 @@ def assert_values(actual, expected, **tolerances):
 
 def start(*arguments, cwd=None, **environment):
     """Python with these arguments, as the leader of a process group that `finish` ends as a whole."""
+    inherited = map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(environment.get("PYTHONPATH", "")), *inherited]))
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,

@@ -253,7 +253,7 @@ def test_forked_workers_and_exit_while_enabled():
 
 
 def test_a_planner_that_fails_leaves_the_call_to_pytorch(monkeypatch):
-    monkeypatch.setattr("tritops.engines.pointwise.apply", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("tritops.engines.pointwise.Space", lambda *arguments: 1 / 0)
     x = randn(3, 1, 4, 1, 5)
     with on("hypot"), pytest.warns(tritops.TritopsWarning, match="ZeroDivisionError"):
         result = torch.hypot(x, x)

@@ -87,6 +87,7 @@ def _source(variant: Variant) -> ASTSource:
 
 
 _OPTIONS = {
+    "enable_fp_fusion": True,  # As PyTorch's kernels are built. Triton's default is due to change.
     "enable_reflect_ftz": False,  # PyTorch keeps subnormal numbers, which libdevice would flush to zero.
     "debug": True,  # Keeps `tl.device_assert`, which stops at a bad index as PyTorch's kernels do...
     "sanitize_overflow": False,  # ...without the checks on integer arithmetic that it would bring.
