@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import inspect
+import itertools
 import re
 
 import pytest
@@ -54,13 +55,15 @@ def build(variant, target):
 
 
 def pytest_generate_tests(metafunc):
-    """Without --full, the entries take turns among the targets, and the large calls go to one target of each vendor."""
-    full, names = metafunc.config.getoption("--full"), list(TARGETS)
+    """Without --full, all goes to one target of each vendor, and the other targets share a sample of the entries."""
+    usual = list(TARGETS) if metafunc.config.getoption("--full") else ["sm_90", "gfx942"]
     if "entry_name" in metafunc.fixturenames:
-        turns = [(name, names if full else [names[index % len(names)]]) for index, name in enumerate(ENTRIES)]
-        metafunc.parametrize("entry_name, target", [(name, target) for name, targets in turns for target in targets])
+        others = itertools.cycle([target for target in TARGETS if target not in usual])
+        metafunc.parametrize(
+            "entry_name, target", [*itertools.product(ENTRIES, usual), *zip(list(ENTRIES)[::8], others)]
+        )
     elif "any_target" in metafunc.fixturenames:
-        metafunc.parametrize("any_target", names if full else ["sm_90", "gfx942"])
+        metafunc.parametrize("any_target", usual)
 
 
 class Planning(TorchDispatchMode):

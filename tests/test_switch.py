@@ -50,7 +50,7 @@ def test_enabling_twice_needs_one_disable():
         ({"include": ["treshold"]}, ValueError, "did you mean threshold"),
         ({"exclude": "zzz*"}, ValueError, "list_ops"),
         ({"include": [torch.add]}, TypeError, "strings"),
-        ({"backend": "abacus"}, ValueError, "the backends are .*nvidia"),
+        ({"backend": "abacus"}, ValueError, "the backends are .*nvidia, interpreter"),
     ],
 )
 def test_bad_arguments_are_named_and_change_nothing(arguments, error, message):

@@ -113,8 +113,9 @@ def assert_agree(name: str, ours: Run, stock: Run, exact: Callable[[], Run], sam
     """Compare results and arguments. Another device lays tensors out differently, so then only values count."""
     if name == "native_dropout":
         stock = _dropped_like(ours.result[1], stock)
-    pairs = list(zip(tensors_in(ours), tensors_in(stock)))
     expect(pytree.tree_structure(ours.result) == pytree.tree_structure(stock.result), "the results differ in number")
+    expect(len(tensors_in(ours)) == len(tensors_in(stock)), "one side has a tensor where the other has none")
+    pairs = zip(tensors_in(ours), tensors_in(stock))
 
     def reference(index: int) -> Tensor | None:
         try:
@@ -123,8 +124,6 @@ def assert_agree(name: str, ours: Run, stock: Run, exact: Callable[[], Run], sam
             return None
 
     for index, (a, b) in enumerate(pairs):
-        if name == "cudnn_batch_norm" and a.dtype is torch.uint8:  # cuDNN's scratch space means nothing to us.
-            continue
         if same_device:
             expect(_layout(a) == _layout(b), f"tensor {index} is {_layout(a)}, not {_layout(b)}")
         elif index and a.numel() != b.numel() and not b.numel():  # The CPU saves no statistics in evaluation.

@@ -53,11 +53,11 @@ def _assert_same_side_effects(name: str, mine: Arguments, theirs: Arguments) -> 
             expect(torch.equal(_surroundings(a).cpu(), _surroundings(b).cpu()), "a neighbour was overwritten")
 
 
-def _lacks_kernel(name: str, tensors: list[Tensor]) -> bool:
+def _lacks_kernel(name: str, tensors: list[Tensor], served: bool) -> bool:
     """The calls that we serve on purpose although PyTorch cannot."""
     if name == "_amp_foreach_non_finite_check_and_unscale_":
-        return tensors[0].dtype is torch.bfloat16
-    return name.startswith(("cudnn_", "_fused_rms_norm")) and not tensors[0].is_cuda
+        return served and tensors[0].dtype is torch.bfloat16
+    return name.startswith(("cudnn_", "_fused_rms_norm_backward")) and not tensors[0].is_cuda
 
 
 def check(setting: switch.Setting, overload: Any, arguments: Arguments, on_cpu: bool = False) -> str:
@@ -74,7 +74,9 @@ def check(setting: switch.Setting, overload: Any, arguments: Arguments, on_cpu: 
     served = bool(record and record.served)
     expect(not (record and "planning failed" in record.reasons), "planning failed")
     stock, stock_error = attempt(overload, theirs)
-    if stock_error and ((on_cpu and not our_error) or _lacks_kernel(name, tensors_in(arguments))):
+    if stock_error and (
+        (on_cpu and not our_error) or _lacks_kernel(name, tensors_in(arguments), served and not our_error)
+    ):
         return NO_REFERENCE
     if not (on_cpu and our_error and record and record.handed_back):  # The device's own errors are not the CPU's.
         assert_same_error(our_error, stock_error)

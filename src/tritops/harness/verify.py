@@ -36,6 +36,11 @@ def _source_line() -> str:
     return f"{frame.filename}:{frame.lineno}: {frame.line}"
 
 
+def _meaningful(name: str, run: Run) -> Run:
+    """Without cuDNN's scratch space, whose size and contents are cuDNN's own."""
+    return run._replace(result=run.result[:3]) if name == "cudnn_batch_norm" else run
+
+
 class Verifier:
     """An observer for the Python route."""
 
@@ -64,7 +69,7 @@ class Verifier:
             return Run(call.original(*wide[0], **wide[1]), wide)
 
         try:
-            assert_agree(name, ours, stock, exact)
+            assert_agree(name, _meaningful(name, ours), _meaningful(name, stock), lambda: _meaningful(name, exact()))
         except AssertionError as error:
             lines = (
                 f"{call.op.qualified_name} disagrees with PyTorch",
