@@ -17,12 +17,8 @@ from tritops.runtime.errors import require
 from tritops.runtime.registry import Planner
 from tritops.runtime.specs import Tensor
 
-BLOCKS = (
-    131072,
-    65536,
-    16384,
-    4096,
-)  # One that the on-chip memory cannot hold does not compile, and the next is tried.
+# One that the on-chip memory cannot hold does not compile, and the next is tried.
+BLOCKS = (131072, 65536, 16384, 4096)
 
 TYPICAL = Device(
     cores=48,  # Assumed. A real device gives its own count.

@@ -164,7 +164,7 @@ def tune(
     json: Json = False,
 ) -> None:
     """Search tile settings on scratch tensors, and keep the winners for later runs on this kind of device."""
-    from tritops.harness import environment
+    from tritops.harness import environment, oracle
     from tritops.harness.tuner import Finding, Tuner
     from tritops.runtime import tuning
 
@@ -181,9 +181,10 @@ def tune(
             step(f"{case.name} {case.label}")
             try:
                 found = list(tuner.tune(case))
-            except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            except oracle.ERRORS as error:
                 errors.append([case.name, case.label, str(error).strip().partition("\n")[0]])
-            else:
+                continue
+            if found:
                 findings += found
                 tuning.save(finding.winner for finding in found)
         status = FAILURE if errors else 0

@@ -9,7 +9,6 @@ import torch
 
 from tritops import backends
 from tritops.dispatch import routes, selection, switch
-from tritops.runtime import tuning
 from tritops.runtime.planning import Target
 
 _lock = threading.Lock()
@@ -23,14 +22,14 @@ def _default() -> tuple[Target, routes.Install] | None:
     if backend is None or backend.absence():
         return None
     platform = backends.connect(backend)
-    return Target(platform, True, tuning.load()), routes.route_for(platform)
+    return Target(platform, everything=True), routes.route_for(platform)
 
 
 def ops() -> Any:
     """The namespace, served by the enabled backend or else the detected one."""
     global _installed
     setting = switch.current()
-    wanted = (Target(setting.target.platform, True, setting.target.tuning), setting.install) if setting else _default()
+    wanted = (Target(setting.target.platform, everything=True), setting.install) if setting else _default()
     if wanted != _installed:
         with _lock:
             while _restorers:

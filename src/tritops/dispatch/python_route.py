@@ -51,20 +51,20 @@ def install(target: Target, op: Op, observer: Observer | None = None) -> Callabl
     original = torch_private.current_kernel(op.qualified_name, platform.dispatch_key)
     defaults = [(argument.name, argument.default_value) for argument in op.schema.arguments]
 
-    def complete(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        return [*args, *(kwargs.get(name, default) for name, default in defaults[len(args) :])]
-
-    def hand_back(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def hand_back(keys: Any, arguments: list[Any], /, *args: Any, **kwargs: Any) -> Any:
         if original is None:
             raise NotImplementedError(f"{op.qualified_name} has no kernel for this call on {platform.device_type}")
-        call, given = functools.partial(original.call_boxed, keys, *args, **kwargs), complete(args, kwargs)
-        if any("Tensor" in kind and isinstance(value, int | float | complex) for kind, value in zip(op.types, given)):
+        call = functools.partial(original.call_boxed, keys, *args, **kwargs)
+        if any(
+            "Tensor" in kind and isinstance(value, int | float | complex) for kind, value in zip(op.types, arguments)
+        ):
             return torch_private.with_numbers_as_tensors(call)
         return call()
 
     def override(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        arguments = [*args, *(kwargs.get(name, default) for name, default in defaults[len(args) :])]
         if not _thread.replaying:
-            call = signature.encode(op, complete(args, kwargs), platform.device_type)
+            call = signature.encode(op, arguments, platform.device_type)
             entry = executor.lookup(op, call)
             uncapturable = entry.plan.tables and not platform.keeps_tables and platform.capturing()
             counters.count(counters.counter_for(op.name, "graph capture") if uncapturable else entry.plan.counter)
@@ -73,11 +73,14 @@ def install(target: Target, op: Op, observer: Observer | None = None) -> Callabl
                 try:
                     if observer is None:
                         return executor.run(entry, call)
-                    serve, stock = functools.partial(executor.run, entry, call), functools.partial(hand_back, keys)
+                    serve, stock = (
+                        functools.partial(executor.run, entry, call),
+                        functools.partial(hand_back, keys, arguments),
+                    )
                     return observer(Served(target, op, entry.plan, args, kwargs, serve, stock))
                 finally:
                     _thread.replaying = False
-        return hand_back(keys, *args, **kwargs)
+        return hand_back(keys, arguments, *args, **kwargs)
 
     torch_private.hide_from_compiler(override)
     namespace, _, name = op.qualified_name.partition("::")

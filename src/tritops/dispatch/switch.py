@@ -26,6 +26,9 @@ class Setting:
     install: Install
     ops: tuple[Op, ...]
 
+    def only(self, *names: str) -> Setting:
+        return Setting(self.target, self.install, tuple(op for op in self.ops if op.name in names))
+
 
 _lock = threading.RLock()
 _current: Setting | None = None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tritops.runtime import torch_private
+from tritops.runtime.dtypes import dtype_name
 from tritops.runtime.torch_private import pytree
 
 MARGIN = 2  # Where results are not close, ours may be this many times as far from the fp64 result as PyTorch's.
@@ -67,7 +68,7 @@ def in_fp64(tree: Any, device: str | None = None) -> Any:
 def describe(tree: Any) -> str:
     def show(x: Tensor) -> str:
         values = f" = {x.flatten().tolist()}" if x.numel() < 5 else ""
-        return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)} strides {list(x.stride())}{values}"
+        return f"{dtype_name(x.dtype)}{list(x.shape)} strides {list(x.stride())}{values}"
 
     args, kwargs = pytree.tree_map_only(Tensor, show, tree)
     return ", ".join([*map(str, args), *(f"{name}={value}" for name, value in kwargs.items())])

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from tritops.harness import cases, timing
+from tritops.harness import timing
 from tritops.harness.cases import Case
 from tritops.harness.peers import PEERS
 from tritops.harness.suites import SUITES
 from tritops.harness.timing import Bench, Side
 from tritops.reports.results import Row
+from tritops.runtime.dtypes import dtype_name
 
 
 def _one_line(error: Exception) -> str:
@@ -30,7 +31,7 @@ def time_case(bench: Bench, case: Case, peers: Sequence[str] = ()) -> Row:
                 row.peers[name] = timing.race([side], bench.rounds())[0].median
         except Exception as error:  # A peer's failure is not ours.
             row.note += f"{name} failed: {_one_line(error)} "
-    return dataclasses.replace(row, dtype=cases.dtype_name(case.dtype), shape=case.label)
+    return dataclasses.replace(row, dtype=dtype_name(case.dtype), shape=case.label)
 
 
 def add_device_times(bench: Bench, case: Case, row: Row) -> None:

@@ -48,10 +48,6 @@ _VECTORS = ("weight", "bias", "running_mean", "running_var", "save_mean", "save_
 _MOST_INDICES = 1 << 14
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def shapes_for(name: str) -> Shapes:
     return next(shapes for prefixes, shapes in _SHAPES.items() if name.startswith(prefixes))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -68,7 +67,7 @@ def check(setting: switch.Setting, overload: Any, arguments: Arguments, on_cpu: 
     name, home = OPS[overload.name()].name, "cpu" if on_cpu else None
     mine, theirs = replicate(arguments), replicate(arguments, home)
     tritops.reset_stats()
-    with switch.applied(dataclasses.replace(setting, ops=tuple(op for op in setting.ops if op.name == name))):
+    with switch.applied(setting.only(name)):
         ours, our_error = attempt(overload, mine)
     record = tritops.stats().get(name)
     served = bool(record and record.served)

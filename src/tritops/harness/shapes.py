@@ -12,11 +12,11 @@ from tritops.dispatch import selection
 from tritops.harness import cases
 from tritops.runtime import storage
 from tritops.runtime.device import Device
-from tritops.runtime.dtypes import ALL
+from tritops.runtime.dtypes import ALL, dtype_name
 from tritops.runtime.specs import Shape
 
 MAX_ELEMENTS = 1 << 40
-_DTYPES = {cases.dtype_name(dtype): dtype for dtype in sorted(ALL, key=str)}
+_DTYPES = {dtype_name(dtype): dtype for dtype in sorted(ALL, key=str)}
 _DTYPES |= {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 
 

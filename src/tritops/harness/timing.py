@@ -117,7 +117,7 @@ class Bench:
 
         Work of our own has no ATen op replaced: the setting only chooses its backend.
         """
-        own_only = functools.partial(switch.applied, switch.Setting(self.setting.target, self.setting.install, ()))
+        own_only = functools.partial(switch.applied, self.setting.only())
         sides = Side(stock), Side(ours, own_only) if ours else Side(stock, self.enabled)
         theirs, mine = race(sides, self.rounds(rounds), clock)
         row = Row(name, theirs.median, mine.median, noise=mine.noise, served=mine.served, handed_back=mine.handed_back)

@@ -52,9 +52,7 @@ class Tuner:
 
     def _under(self, case: Case, trial: _Trial) -> switch.Setting:
         target = dataclasses.replace(self._setting.target, tuning=trial)
-        return switch.Setting(
-            target, self._setting.install, tuple(op for op in self._setting.ops if op.name == case.name)
-        )
+        return dataclasses.replace(self._setting.only(case.name), target=target)
 
     def tune(self, case: Case) -> Iterator[Finding]:
         """One finding for each choice that the case meets, unless an earlier case of its size class has met it."""

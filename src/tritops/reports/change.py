@@ -103,8 +103,9 @@ def _judge(before: _Side, after: _Side, request: Request, document: Document) ->
         return "the op does not give PyTorch's answers"
     if not any(verdict.status == PASSED for verdict in tested.verdicts):
         return "no call of the op could be checked on this backend"
+    is_new = request.op not in before.ops()
     timed = after.measure("bench", "--everything")
-    if request.op not in before.ops():
+    if is_new:
         document.paragraphs.append("The op is new, so it is timed beside PyTorch alone.")
         document.tables += summary.timing_tables(timed.rows)
         return None if timed.ok else "a benchmark of the op fails"

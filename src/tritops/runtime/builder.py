@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tritops.runtime.device import Device
-from tritops.runtime.dtypes import ALL, CODES, TRITON_NAMES
+from tritops.runtime.dtypes import ALL, CODES, TRITON_NAMES, dtype_name
 from tritops.runtime.errors import HandBack, require
 from tritops.runtime.limits import declared_dtypes
 from tritops.runtime.persistent import persistent
@@ -139,7 +139,7 @@ class Builder:
     def needs(self, *dtypes: torch.dtype) -> None:
         """Hand back if the device lacks a dtype. `launch` sees to those that its arguments show."""
         for dtype in dtypes:
-            require(dtype in self.device.dtypes, f"the device lacks {str(dtype).removeprefix('torch.')}")
+            require(dtype in self.device.dtypes, f"the device lacks {dtype_name(dtype)}")
 
     def prefer(self, tunable: Tunable, **config: int) -> None:
         """Replace some of an engine's default settings for this plan."""

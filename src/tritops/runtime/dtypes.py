@@ -43,6 +43,10 @@ LIMITS: dict[torch.dtype, tuple[float, float]] = {
 }
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def opmath(dtype: torch.dtype) -> torch.dtype:
     """The dtype that arithmetic on `dtype` runs in. Triton's one-bit integers wrap, so bool widens too."""
     return torch.float32 if dtype in HALVES else torch.int8 if dtype is torch.bool else dtype

@@ -38,11 +38,10 @@ def _breach_in_code(variant: Variant, device: Device) -> str | None:
     if device.dtypes == ALL and device.pointer_tables and device.max_block == Device.max_block:
         return None
     code = triton_private.front_end(variant)
+    # Attributes, such as `tt.divisibility = 16 : i64`, and names are no arithmetic.
+    arithmetic = re.sub(r"\{.*?\}|\".*?\"", "", code)
     for dtype in ALL - device.dtypes:
-        # Attributes, such as the lines of `tt.divisibility = 16 : i64`, are no arithmetic.
-        if dtype in _IN_IR and re.search(
-            rf"(?<![a-z0-9])(\d+x)*{_IN_IR[dtype]}\b", re.sub(r"\{.*?\}|\".*?\"", "", code)
-        ):
+        if dtype in _IN_IR and re.search(rf"(?<![a-z0-9])(\d+x)*{_IN_IR[dtype]}\b", arithmetic):
             return f"computes in {dtype}"
     if not device.pointer_tables and "tt.int_to_ptr" in code:
         return "follows an address that it has loaded"
