@@ -147,8 +147,6 @@ def check(request: Request, step: Callable[[str], None]) -> tuple[Document, bool
         except Broken as error:
             objection = str(error)
     document.title = f"{request.op}: {'failed' if objection else 'passed'}"
-    document.paragraphs.insert(
-        0, f"Cause: {objection}." if objection else "The op gives PyTorch's answers, and the change costs no speed."
-    )
+    document.paragraphs.insert(0, f"Cause: {objection}." if objection else "The op gives PyTorch's answers.")
     document.paragraphs.append(f"The base is {commit[:12]}.")
     return document, not objection
