@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import importlib
 import os
 import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import torch
 
@@ -51,6 +53,12 @@ def plan_for(backend, device, overload, /, *args, **kwargs):
     given = [kwargs.get(argument.name, argument.default_value) for argument in op.schema.arguments[len(args) :]]
     platform = Interpreter(dataclasses.replace(backend, describe=lambda _: device))
     return Target(platform, True).plan(op, signature.encode(op, [*args, *given], DEVICE).words)
+
+
+def gathered(name):
+    """What the families in tests/ops add, under this name, to the tests that cover every op or kernel."""
+    families = [importlib.import_module(path.stem) for path in sorted(Path(__file__).parent.glob("ops/test_*.py"))]
+    return [getattr(family, name) for family in families if hasattr(family, name)]
 
 
 def tensor(values, dtype=torch.float32):

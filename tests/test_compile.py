@@ -8,7 +8,7 @@ import re
 
 import pytest
 import torch
-from support import DEVICE, plan_for
+from support import DEVICE, gathered, plan_for
 from test_opinfo import COVERS, ENTRIES
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -166,6 +166,7 @@ def large_calls():
             True,
         ),
         (own.apex_sgd_.default, flag, *lists[:4], 0.1, 0.9, 0.0, 0.1, True, False, True, 1.0),
+        *(call for family in gathered("large_calls") for call in family(empty)),
     ]
 
 

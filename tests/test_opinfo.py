@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 from oracle import watching
-from support import DEVICE, ON_GPU, on
+from support import DEVICE, ON_GPU, gathered, on
 
 import tritops
 from tritops.harness import conformance
@@ -25,8 +25,10 @@ ELSEWHERE = {
     "copy_": "test_properties.py",
     "native_dropout": "test_dropout.py",
 }
+ELSEWHERE |= {name: file for family in gathered("ELSEWHERE") for name, file in family.items()}
 # On the CPU, PyTorch has no kernel of this name to compare with, or never calls it.
 GPU_ONLY = {"cudnn_batch_norm", "cudnn_batch_norm_backward", "_fused_rms_norm", "_fused_rms_norm_backward"}
+GPU_ONLY = GPU_ONLY.union(*gathered("GPU_ONLY"))
 
 
 def label(entry):

@@ -16,6 +16,7 @@ from tritops import backends, optim
 from tritops.dispatch import switch
 from tritops.engines.language import kernel
 from tritops.harness import cases, conformance, oracle
+from tritops.harness.recipe import recipe_for
 from tritops.runtime import platform
 from tritops.runtime.errors import CompileError, require
 from tritops.runtime.limits import LimitError
@@ -36,7 +37,7 @@ def rehearsal(backend):
 @pytest.mark.parametrize("backend", VENDORS)
 @pytest.mark.parametrize("name", EVERYWHERE + WITH_INT64)
 def test_a_large_call_of_each_kernel(name, backend):
-    case = cases.Case(name, torch.bfloat16, cases.shapes_for(name).checked[-1])
+    case = cases.Case(name, torch.bfloat16, recipe_for(name).shapes.checked[-1])
     outcome = oracle.check(rehearsal(backend), case.overload, case.arguments(DEVICE))
     assert outcome == ("the device lacks int64" if backend == "enflame" and name in WITH_INT64 else "served")
 
@@ -144,7 +145,7 @@ def test_a_plan_that_breaks_a_limit_fails_its_rehearsal(base, programs, block, f
 @pytest.mark.parametrize("name", [*EVERYWHERE, "_amp_foreach_non_finite_check_and_unscale_"])
 def test_moore_threads_older_warps_of_128(name):
     older = dataclasses.replace(backends.choose("mthreads").typical, lanes=128, max_warps=4)
-    case = cases.Case(name, torch.float16, cases.shapes_for(name).checked[-1])
+    case = cases.Case(name, torch.float16, recipe_for(name).shapes.checked[-1])
     assert oracle.check(altered("mthreads", typical=older), case.overload, case.arguments(DEVICE)) == "served"
 
 

@@ -11,7 +11,7 @@ import torch
 import triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, finish, randn, setting, start_python
+from support import DEVICE, finish, gathered, randn, setting, start_python
 from test_properties import shapes, views
 
 from tritops.dispatch import switch
@@ -175,6 +175,7 @@ CALLS = {
     "cumsum": lambda x, dim: (aten.cumsum.default, x.long(), dim),
     "matmul": lambda x, dim: (aten.mm.default, randn(131, 70, dtype=torch.half), randn(70, 259, dtype=torch.half)),
 }
+CALLS |= {name: call for family in gathered("TUNED_CALLS") for name, call in family.items()}
 
 
 @pytest.mark.parametrize("name", TUNABLES)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from tritops.runtime.dtypes import dtype_name
 from tritops.runtime.torch_private import pytree
 
 MARGIN = 2  # Where results are not close, ours may be this many times as far from the fp64 result as PyTorch's.
-MAX_SIGMAS = 6  # A fair dropout mask strays further from its probability once in 500 million calls.
+MAX_SIGMAS = 6  # A fair random sample strays further from its expectation once in 500 million calls.
 LARGE = 1 << 20  # Below this many elements, the host compares sooner than a device can be asked to.
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -25,6 +24,10 @@ class Run(NamedTuple):
 
     result: Any
     arguments: Arguments
+
+
+# Checks that our answer is one of the right ones, and returns PyTorch's run as it would be with the same choices.
+Reconcile = Callable[[Run, Run], Run]
 
 
 def expect(condition: object, message: str) -> None:
@@ -101,26 +104,19 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
     return x.shape, x.dtype, x.device, [stride for size, stride in zip(x.shape, x.stride()) if size > 1 and x.numel()]
 
 
-def _dropped_like(mask: Tensor, stock: Run) -> Run:
-    """PyTorch's dropout as it would be with our mask, once that is known to keep its share."""
-    (x, p, *_), (result, kept) = stock.arguments[0], stock.result
-    spread = MAX_SIGMAS * (math.sqrt(mask.numel() * p * (1 - p)) + 1)
-    expect(abs(mask.sum().item() - (1 - p) * mask.numel()) <= spread, "the mask keeps another share than 1 - p")
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return stock._replace(result=(result.copy_(wide * kept.copy_(mask) / (1 - p)), kept))
-
-
-def assert_agree(name: str, ours: Run, stock: Run, exact: Callable[[], Run], same_device: bool = True) -> None:
+def assert_agree(
+    ours: Run, stock: Run, exact: Callable[[], Run], reconcile: Reconcile | None = None, same_device: bool = True
+) -> None:
     """Compare results and arguments. Another device lays tensors out differently, so then only values count."""
-    if name == "native_dropout":
-        stock = _dropped_like(ours.result[1], stock)
+    if reconcile:
+        stock = reconcile(ours, stock)
     expect(pytree.tree_structure(ours.result) == pytree.tree_structure(stock.result), "the results differ in number")
     expect(len(tensors_in(ours)) == len(tensors_in(stock)), "one side has a tensor where the other has none")
     pairs = zip(tensors_in(ours), tensors_in(stock))
 
     def reference(index: int) -> Tensor | None:
         try:
-            return None if name == "native_dropout" else tensors_in(exact())[index].cpu()
+            return None if reconcile else tensors_in(exact())[index].cpu()
         except RuntimeError:  # Some ops take certain arguments in fp32 alone.
             return None
 

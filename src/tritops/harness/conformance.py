@@ -10,15 +10,16 @@ import torch
 from tritops.dispatch import switch
 from tritops.harness import cases, opinfo, oracle
 from tritops.harness.agreement import replicate
+from tritops.harness.recipe import recipe_for
 from tritops.reports.results import FAILED, PASSED, UNCHECKED, Verdict
 from tritops.runtime.dtypes import ALL
 from tritops.runtime.errors import TritopsWarning
 
 
 def check_cases(name: str, device: str, judge: oracle.Oracle) -> None:
-    shapes = cases.shapes_for(name).checked
+    shapes = recipe_for(name).shapes.checked
     layouts = [*itertools.product(shapes, [False]), (shapes[-1], True)]
-    for dtype, (shape, transposed) in itertools.product(cases.dtypes_for(name), layouts):
+    for dtype, (shape, transposed) in itertools.product(recipe_for(name).dtypes, layouts):
         case = cases.Case(name, dtype, shape, transposed)
         judge.judge(case.overload, case.arguments(device))
 

@@ -11,28 +11,17 @@ import torch
 
 from tritops.harness.agreement import replicate, tensors_in
 from tritops.harness.oracle import ERRORS
+from tritops.harness.recipe import recipe_for
 from tritops.runtime import torch_private
 from tritops.runtime.torch_private import pytree
 
 QUICK_DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 QUICK_SAMPLES = 12
 
-# The entries that reach an op whose name does not give them away.
-REACHED_BY = {
-    "_to_copy": "double",
-    "cudnn_batch_norm": "nn.functional.batch_norm",
-    "embedding_dense_backward": "nn.functional.embedding",
-    "_fused_rms_norm": "nn.functional.rms_norm",
-    "linalg_vector_norm": "linalg.vector_norm",
-    "max_pool2d_with_indices": "nn.functional.max_pool2d",
-    "nll_loss_forward": "nn.functional.nll_loss",
-    "native_dropout_backward": "native_dropout_backward",
-}
-
 
 def entries_for(name: str) -> list[Any]:
-    forward = name if name in REACHED_BY else re.sub("_backward(_data)?$", "", name)
-    stems = {REACHED_BY.get(forward, forward), forward.rstrip("_"), forward.strip("_")}
+    forward = re.sub("_backward(_data)?$", "", name)
+    stems = {*recipe_for(name).entries, forward, forward.rstrip("_"), forward.strip("_")}
     stems |= {f"nn.functional.{stem}" for stem in stems}
     return [entry for entry in torch_private.opinfo_entries() if entry.name in stems]
 

@@ -13,6 +13,7 @@ from torch import Tensor
 import tritops
 from tritops.dispatch import switch
 from tritops.harness.agreement import Arguments, Run, assert_agree, describe, expect, in_fp64, replicate, tensors_in
+from tritops.harness.recipe import recipe_for
 from tritops.runtime import torch_private
 from tritops.runtime.dtypes import ALL
 from tritops.runtime.registry import OPS
@@ -90,7 +91,7 @@ def check(setting: switch.Setting, overload: Any, arguments: Arguments, on_cpu: 
         wide = in_fp64(arguments, home if has_fp64 else "cpu")
         return Run(overload(*wide[0], **wide[1]), wide)
 
-    assert_agree(name, Run(ours, mine), Run(stock, theirs), exact, same_device=not on_cpu)
+    assert_agree(Run(ours, mine), Run(stock, theirs), exact, recipe_for(name).reconcile, same_device=not on_cpu)
     if OPS[overload.name()].schema.is_mutable:
         _assert_same_side_effects(name, mine, theirs)
     return SERVED

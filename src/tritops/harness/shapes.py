@@ -10,6 +10,7 @@ import torch
 
 from tritops.dispatch import selection
 from tritops.harness import cases
+from tritops.harness.recipe import recipe_for
 from tritops.runtime import storage
 from tritops.runtime.device import Device
 from tritops.runtime.dtypes import ALL, dtype_name
@@ -55,7 +56,7 @@ def choose(
     name: str, device: Device, dtypes: Sequence[torch.dtype], own: Mapping[str, Sequence[Shape]], quick: bool
 ) -> list[cases.Case]:
     """The interpreter takes the shapes that are meant for checking, since the others would take hours."""
-    usual = cases.shapes_for(name).checked if device.is_cpu else cases.shapes_for(name).timed
+    usual = recipe_for(name).shapes.checked if device.is_cpu else recipe_for(name).shapes.timed
     shapes = dict.fromkeys(own.get(name) or (usual[:2] if quick else usual))
-    dtypes = dtypes or [dtype for dtype in cases.dtypes_for(name) if dtype in device.dtypes][: 1 if quick else None]
+    dtypes = dtypes or [dtype for dtype in recipe_for(name).dtypes if dtype in device.dtypes][: 1 if quick else None]
     return [cases.Case(name, dtype, shape) for dtype in dict.fromkeys(dtypes) for shape in shapes]

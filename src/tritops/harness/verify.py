@@ -15,6 +15,7 @@ import tritops
 from tritops.dispatch.python_route import Served
 from tritops.harness.agreement import Run, assert_agree, describe, in_fp64, replicate, tensors_in
 from tritops.harness.oracle import ERRORS
+from tritops.harness.recipe import recipe_for
 
 _MACHINERY = (str(Path(torch.__file__).parent), str(Path(tritops.__file__).parent), "<frozen")
 _LIBRARIES = (*_MACHINERY, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")))
@@ -69,7 +70,8 @@ class Verifier:
             return Run(call.original(*wide[0], **wide[1]), wide)
 
         try:
-            assert_agree(name, _meaningful(name, ours), _meaningful(name, stock), lambda: _meaningful(name, exact()))
+            both = _meaningful(name, ours), _meaningful(name, stock)
+            assert_agree(*both, lambda: _meaningful(name, exact()), recipe_for(name).reconcile)
         except AssertionError as error:
             lines = (
                 f"{call.op.qualified_name} disagrees with PyTorch",

@@ -1,0 +1,28 @@
+"""Tensor lists. A list's shape is the number of its members, then the shape of each."""
+
+from typing import Any
+
+import torch
+
+from tritops.harness.recipe import Inputs, Shapes, add, recipe
+
+LISTS = Shapes(((3, 5), (3, 9001)), ((4, 4096), (448, 65536), (4000, 5001), (48, 1 << 21)))
+
+add("_foreach_*", shapes=LISTS)
+add("_foreach_copy_", "_foreach_zero_", shapes=LISTS, unread=("self",))
+
+
+@recipe("_fused_adam*", "_fused_sgd_", shapes=LISTS, overload="", unwritten=("grads",))
+def optimizer(make: Inputs) -> dict[str, Any]:
+    return {"max_exp_avg_sqs": [], "state_steps": [make.single(3) for _ in range(make.shape[0])]}
+
+
+@recipe("_amp_foreach_*", shapes=LISTS, dtypes=(torch.float16, torch.float32))
+def unscale(make: Inputs) -> dict[str, Any]:
+    return {"found_inf": make.single(0), "inv_scale": make.single(1 - 2**-8)}
+
+
+@recipe("_amp_update_scale_", shapes=Shapes(((1,),), ((1,),)), dtypes=(torch.float32,))
+def update_scale(make: Inputs) -> dict[str, Any]:
+    tracker = {"growth_tracker": make.single(0, torch.int32), "growth_interval": 1}
+    return {"self": make.single(8), "found_inf": make.single(0), **tracker}

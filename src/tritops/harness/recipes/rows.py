@@ -1,0 +1,41 @@
+"""Softmax, norms and losses over rows, and batch norm."""
+
+from typing import Any
+
+import torch
+
+from tritops.harness.recipe import Inputs, Shapes, add, recipe
+from tritops.runtime.dtypes import opmath
+
+IMAGES = Shapes(((2, 3, 5, 5), (3, 16, 27, 27)), ((2, 8, 16, 16), (128, 256, 14, 14), (128, 64, 112, 112)))
+
+add("linalg_vector_norm", entries=("linalg.vector_norm",))
+
+
+@recipe("_softmax_backward_data", "_log_softmax_backward_data")
+def softmax_backward(make: Inputs) -> dict[str, Any]:
+    forward = torch.log_softmax if "log" in make.name else torch.softmax
+    return {"input_dtype": make.dtype, "output": forward(make.values(*make.shape), -1)}
+
+
+@recipe("native_layer_norm*")
+@recipe("_fused_rms_norm*", entries=("nn.functional.rms_norm",))
+def row_norm(make: Inputs) -> dict[str, Any]:
+    *rows, width = make.shape
+    saved = make.dtype if make.device == "cpu" and "layer" in make.name else opmath(make.dtype)
+    statistics = {name: make.values(*rows, 1, dtype=saved) for name in ("mean", "rstd")}
+    return {"normalized_shape": [width], "weight": make.values(width), "bias": make.values(width), **statistics}
+
+
+@recipe("native_batch_norm*", "_native_batch_norm*", shapes=IMAGES)
+@recipe("cudnn_batch_norm*", shapes=IMAGES, entries=("nn.functional.batch_norm",))
+def batch_norm(make: Inputs) -> dict[str, Any]:
+    names = "weight", "bias", "running_mean", "running_var", "save_mean", "save_var", "save_invstd"
+    by_channel = {name: make.values(make.shape[1], dtype=opmath(make.dtype)) for name in names}
+    return {**by_channel, "reserveSpace": make.values(0, dtype=torch.uint8)}
+
+
+@recipe("nll_loss_*", entries=("nn.functional.nll_loss",), unread=("self",))  # It is read at one element a row.
+def nll_loss(make: Inputs) -> dict[str, Any]:
+    labels = {"target": make.indices(make.shape[-1], *make.shape[:-1]), "reduction": 1, "ignore_index": -100}
+    return {**labels, "grad_output": make.single(1, make.dtype), "total_weight": make.single(8, make.dtype)}
