@@ -33,6 +33,12 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, repr=name)
 
 
+def flushing(entry: Any) -> Any:
+    """Lets a kernel's math functions flush subnormal numbers to zero, which makes `exp2` a single instruction."""
+    entry.flushes = True
+    return entry
+
+
 @triton.jit
 def convert(x: Tile, dtype: tl.constexpr) -> Tile:
     """A cast by PyTorch's rules."""
@@ -91,6 +97,23 @@ def square_root(x: Tile) -> Tile:
 
 
 @triton.jit
+def _nearest_tf32(x: Tile) -> Tile:
+    """Matrix units drop the last 13 bits, which would shrink every product a little. cuBLAS rounds them."""
+    rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def multiply(a: Tile, b: Tile, total: Tile, TF32: tl.constexpr) -> Tile:
+    """`total + a @ b`, for a total in fp32 or fp64. With TF32 a target uses that format if it has it."""
+    if TF32:
+        result = tl.dot(_nearest_tf32(a), _nearest_tf32(b), total)
+    else:
+        result = tl.dot(a, b, total, input_precision="ieee", out_dtype=total.dtype)
+    return result
+
+
+@triton.jit
 def larger(x: Tile, y: Tile) -> Tile:
     """The maximum, or NaN if either is."""
     return tl.maximum(x, y, tl.PropagateNan.ALL)
@@ -128,6 +151,14 @@ def unravel(index: Tile, sizes: Tuple) -> Tuple:
         coordinates = coordinates + (index % sizes[dim],)
         index = index // sizes[dim]
     return coordinates + (index,)
+
+
+@triton.jit
+def in_bands(index: Scalar, height: Scalar, width: Scalar, band: Scalar) -> Tuple:
+    """Row and column on a walk down the columns of `band` rows at a time, whose data so stays in the L2 cache."""
+    within, number = unravel(index, (band * width,))
+    down, across = unravel(within, (tl.minimum(height - number * band, band),))
+    return number * band + down, across
 
 
 @triton.jit

@@ -1,164 +1,242 @@
-"""Half-precision matrix products whose rows are off the 16-byte grid, where cuBLAS drops to a far slower kernel.
+"""Batches of matrix products, with any strides.
 
-An operand that cannot be read in whole vectors is first copied to rows that are padded with zeros.
+A program takes one tile of the result. When there are too few tiles to fill the chip, several share each tile's sum and
+the reduce engine adds their parts. A product with a vector is that engine's work alone.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.language import Pointer, Scalar, Tile, Tuple, kernel, program, store, unravel, widen
-from tritops.engines.layout import ceil_div, needs_wide, stride_arguments
-from tritops.runtime.builder import Argument, Builder, constants, integer
-from tritops.runtime.device import Device
-from tritops.runtime.specs import Tensor
+from tritops.engines import folds, reduce
+from tritops.engines.language import (
+    TYPES,
+    Scalar,
+    Tile,
+    Tuple,
+    in_bands,
+    kernel,
+    multiply,
+    offset_of,
+    program,
+    store,
+    unravel,
+    widen,
+)
+from tritops.engines.layout import SMALL, ceil_div, needs_wide, power_of_two, stride_arguments
+from tritops.runtime.builder import Argument, Builder, constants, integer, pointer
+from tritops.runtime.dtypes import HALVES, opmath
+from tritops.runtime.specs import VECTOR_BYTES, Tensor
 from tritops.runtime.tuning import Tunable
+from tritops.runtime.variants import const
 
-VECTOR = 8
 TILE = (128, 256, 64)
-STAGES = 3
-GROUP = 16  # Tiles are walked in bands this many high, so that the operands of one wave stay in the L2 cache.
+LEAST_SIDE = 16  # Of a `tl.dot`.
+BAND = 16  # Rows of tiles whose operands fit the L2 cache together.
+FULL = 0.7  # With this share of the cores busy, larger tiles gain more than the idle cores lose.
+MIN_STEPS = 8  # Less of the sum than this does not pay for writing a part and reading it again.
 PAD_WIDTH = 512
-
-
-@kernel
-def pad_rows(
-    turn: Scalar,
-    padded: Pointer,
-    source: Tuple,
-    height: Scalar,
-    width: Scalar,
-    pitch: Scalar,
-    shape: Tuple,
-    WIDE: tl.constexpr,
-) -> None:
-    across, down = unravel(program(turn, WIDE), (tl.cdiv(pitch, shape[1]),))
-    row, column = down * shape[0] + tl.arange(0, shape[0])[:, None], across * shape[1] + tl.arange(0, shape[1])[None, :]
-    values = tl.load(
-        source[0] + (row * source[1][0] + column * source[1][1]), (row < height) & (column < width), other=0
-    )
-    tl.store(padded + (row * pitch + column), values, (row < height) & (column < pitch))
+PAD_REUSE = 128  # An operand that is used fewer times than this is read as it lies.
 
 
 @triton.jit
-def _load(operand: Tuple, row: Tile, column: Tile) -> Tile:
-    """An operand is a pointer, its strides and its padded sizes."""
-    at = operand[0] + (row[:, None] * operand[1][0] + column[None, :] * operand[1][1])
-    return tl.load(at, (row[:, None] < operand[2][0]) & (column[None, :] < operand[2][1]), other=0)
+def _locate(operand: Tuple, batch: Scalar, row: Tile, column: Tile) -> Tuple:
+    """Addresses and their mask. An operand is a pointer, its three strides, and its height and width."""
+    at = operand[0] + offset_of((batch, row[:, None], column[None, :]), operand[1])
+    return at, (row[:, None] < operand[2][0]) & (column[None, :] < operand[2][1])
+
+
+@triton.jit
+def _load(operand: Tuple, batch: Scalar, row: Tile, column: Tile) -> Tile:
+    at, mask = _locate(operand, batch, row, column)
+    return tl.load(at, mask, other=0)
+
+
+@kernel
+def pad_rows(turn: Scalar, padded: Tuple, source: Tuple, tile: Tuple, WIDE: tl.constexpr) -> None:
+    counts = tl.cdiv(padded[2][1], tile[1]), tl.cdiv(padded[2][0], tile[0])
+    across, down, batch = unravel(program(turn, WIDE), counts)
+    row, column = down * tile[0] + tl.arange(0, tile[0]), across * tile[1] + tl.arange(0, tile[1])
+    at, mask = _locate(padded, batch, row, column)
+    tl.store(at, _load(source, batch, row, column), mask)
 
 
 @kernel
 def matmul(
     turn: Scalar,
-    result: Pointer,
+    result: Tuple,
     a: Tuple,
     b: Tuple,
     addend: Tuple,
-    height: Scalar,
-    width: Scalar,
+    factors: Tuple,
     depth: Scalar,
+    splits: Scalar,
     tile: Tuple,
-    GROUP: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    TF32: tl.constexpr,
+    BAND: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """One tile of `a @ b`, accumulated in fp32. An addend is a matrix with its strides, then beta and alpha."""
-    within, band = unravel(program(turn, WIDE), (GROUP * tl.cdiv(width, tile[1]),))
-    down, across = unravel(within, (tl.minimum(tl.cdiv(height, tile[0]) - band * GROUP, GROUP),))
-    row = (band * GROUP + down) * tile[0] + tl.arange(0, tile[0])
-    column = across * tile[1] + tl.arange(0, tile[1])
-    total = tl.zeros((tile[0], tile[1]), tl.float32)
-    for step in range(tl.cdiv(depth, tile[2])):
-        inner = (step * tile[2] + tl.arange(0, tile[2])).to(row.dtype)
-        total = tl.dot(_load(a, row, inner), _load(b, inner, column), total)
+    """One tile of `a @ b`, or one of `splits` parts of its sum, which then follow each other like batches."""
+    height, width = tl.cdiv(result[2][0], tile[0]), tl.cdiv(result[2][1], tile[1])
+    index, part = unravel(program(turn, WIDE), (height * width,))
+    down, across = in_bands(index, height, width, BAND)
+    split, batch = unravel(part, (splits,))
+    row, column = down * tile[0] + tl.arange(0, tile[0]), across * tile[1] + tl.arange(0, tile[1])
+    total = tl.zeros((tile[0], tile[1]), COMPUTE)
+    for step in range(tl.cdiv(tl.cdiv(depth, tile[2]) - split, splits).to(tl.int32)):
+        inner = (step * splits + split) * tile[2] + tl.arange(0, tile[2])
+        total = multiply(_load(a, batch, row, inner), _load(b, batch, inner, column), total, TF32)
     if len(addend) > 0:
-        total = addend[1] * widen(_load(addend[0], row, column)) + addend[2] * total
-    store(result + (row[:, None] * width + column[None, :]), total, (row[:, None] < height) & (column[None, :] < width))
+        factors = factors + (widen(_load(addend, batch, row, column)),)
+    at, mask = _locate(result, part, row, column)
+    store(at, _scaled((total,), factors, ())[0], mask)
 
 
-MATMUL = Tunable("matmul", matmul, warps=(8, 4), rows=(TILE[0], 64), columns=(TILE[1], 128), depth=(TILE[2], 32))
+@triton.jit
+def _scaled(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
+    """The extras are alpha, beta and the addend, or as many of them as matter."""
+    total = state[0]
+    if len(extras) > 0:
+        total = total * extras[0]
+    if len(extras) > 1:
+        total = total + extras[1] * extras[2]
+    return (total,)
 
 
-def _stage_bytes(tile: Sequence[int]) -> int:
-    return 2 * (tile[0] + tile[1]) * tile[2]
+@triton.jit
+def _term(values: Tuple, extras: Tuple, options: Tuple) -> Tile:
+    return values[0] * values[1]
 
 
-def _fitted(device: Device, tile: list[int]) -> list[int]:
-    """Halve the longest side until the operands' tiles and the result's fit the device."""
-    while math.prod(sorted(tile)[1:]) > device.max_block or _stage_bytes(tile) > device.shared_bytes:
+MATMUL = Tunable(
+    "matmul", matmul, warps=(8, 4), stages=(3, 4), rows=(TILE[0], 64), columns=(TILE[1], 128), depth=(TILE[2], 32)
+)
+
+
+class _Tiling(NamedTuple):
+    tile: Sequence[int]
+    warps: int
+    stages: int
+    splits: int
+
+
+def _tiling(plan: Builder, result: Tensor, depth: int, tf32: bool) -> _Tiling:
+    device, (batches, height, width), itemsize = plan.device, result.shape, result.dtype.itemsize
+    if max(result.numel, batches * depth * max(height, width)) <= SMALL:
+        return _Tiling((32, 32, LEAST_SIDE), 4, 1, 1)
+    warps, stages, rows, columns, step = plan.choose(MATMUL, result.dtype, batches, height, width, depth)
+    tile = [min(rows, power_of_two(height)), min(columns, power_of_two(width)), step * 2 // itemsize]
+    tile = [max(side, LEAST_SIDE) for side in tile]
+    # A thread has registers for 128 sums if matrix units feed them straight from shared memory, and else for 32.
+    per_thread = 128 if itemsize == 2 else 64 if tf32 else 32
+
+    def tiles() -> int:
+        return batches * ceil_div(height, tile[0]) * ceil_div(width, tile[1])
+
+    def stage_bytes() -> int:
+        return (tile[0] + tile[1]) * tile[2] * itemsize
+
+    def splits() -> int:
+        return max(min(device.cores // tiles(), depth // (tile[2] * MIN_STEPS)), 1)
+
+    while tile[0] * tile[1] > device.block(warps, per_thread):
+        tile[int(tile[1] > tile[0])] //= 2
+    # The widest tile is only worth its registers whole. A narrower one may share its sum, and so stay efficient.
+    while max(tile[:2]) > 64 and tiles() * (splits() if max(tile) <= 128 else 1) < FULL * device.cores:
+        tile[int(tile[1] > tile[0])] //= 2
+    while max(tile[:2]) * tile[2] > device.max_block or stage_bytes() > device.shared_bytes:
         tile[tile.index(max(tile))] //= 2
-    return tile
+    warps = warps if tile[0] * tile[1] > device.block(4, per_thread // 2) else 4
+    stages += tile[0] * tile[1] < TILE[0] * TILE[1]  # A smaller tile's step hides less of a load's latency.
+    return _Tiling(tile, warps, min(stages, device.shared_bytes // stage_bytes()), splits())
 
 
-def _inner(matrix: Tensor) -> int:
-    return int(matrix.strides[1] <= matrix.strides[0])
+def _inner(matrices: Tensor) -> int:
+    """The dimension along which to read."""
+    return 2 if matrices.shape[1] == 1 or 0 < matrices.strides[2] <= matrices.strides[1] else 1
 
 
-def alignment(matrix: Tensor) -> int:
+def alignment(matrices: Tensor) -> int:
     """The widest access, in elements, that suits every row."""
-    inner = _inner(matrix)
-    return math.gcd(matrix.alignment // matrix.dtype.itemsize, matrix.shape[inner], matrix.strides[1 - inner])
+    inner = _inner(matrices)
+    steps = [stride for dim, stride in enumerate(matrices.strides) if dim != inner and matrices.shape[dim] > 1]
+    return math.gcd(matrices.alignment // matrices.dtype.itemsize, matrices.shape[inner], *steps)
 
 
-def _operand(matrix: Tensor) -> tuple[Any, ...]:
-    inner = _inner(matrix)
-    sizes = [integer(size, VECTOR if dim == inner else 1) for dim, size in enumerate(matrix.shape)]
-    return matrix, stride_arguments(matrix.strides, VECTOR, inner), sizes
+def _operand(matrices: Tensor, hinted: bool = True) -> tuple[Any, ...]:
+    if not hinted:
+        return pointer(matrices, 1), matrices.strides, matrices.shape[1:]
+    inner, vector = _inner(matrices), alignment(matrices)
+    strides = [stride if size > 1 else 0 for size, stride in zip(matrices.shape, matrices.strides)]
+    sizes = [integer(matrices.shape[dim], vector if dim == inner else 1) for dim in (1, 2)]
+    return matrices, stride_arguments(strides, vector, inner), sizes
 
 
-def _padded(plan: Builder, matrix: Tensor) -> Tensor:
-    if not _inner(matrix):
-        return _padded(plan, matrix.permute((1, 0))).permute((1, 0))
-    if alignment(matrix) == VECTOR and matrix.strides[1] == 1:
-        return matrix
-    height, width = matrix.shape
-    padded = plan.empty((height, ceil_div(width, 8 * VECTOR) * 8 * VECTOR), matrix.dtype)  # Whole 128-byte lines.
+def _padded(plan: Builder, matrices: Tensor, reuse: int) -> Tensor:
+    """Half-precision rows that cannot be read in whole vectors are copied to ones that are padded with zeros."""
+    inner, vector = _inner(matrices), VECTOR_BYTES // matrices.dtype.itemsize
+    aligned = alignment(matrices) == vector and matrices.strides[inner] == 1
+    if aligned or matrices.dtype not in HALVES or reuse < PAD_REUSE:
+        return matrices
+    order = (0, 3 - inner, inner)
+    source = matrices.permute(order)
+    batches, height, width = source.shape
+    padded = plan.empty((batches, height, ceil_div(width, 8 * vector) * 8 * vector), source.dtype)  # 128-byte lines.
     rows = ceil_div(plan.device.block(4, 16), PAD_WIDTH)
     plan.launch(
         pad_rows,
-        ceil_div(height, rows) * ceil_div(padded.shape[1], PAD_WIDTH),
-        padded,
-        (matrix, stride_arguments(matrix.strides, 1, 1)),
-        height,
-        width,
-        integer(padded.shape[1], VECTOR),
+        batches * ceil_div(height, rows) * ceil_div(padded.shape[2], PAD_WIDTH),
+        _operand(padded),
+        _operand(source),
         constants(rows, PAD_WIDTH),
-        WIDE=needs_wide(padded, matrix),
+        WIDE=needs_wide(padded, source),
     )
-    return padded
+    return padded.permute(order)
+
+
+def _summed(plan: Builder, result: Tensor, terms: Sequence[Tensor], extras: Sequence[Tensor | Argument]) -> None:
+    """The sum over the second of four dimensions, of one tensor or of the product of two."""
+    how = reduce.Reduction(folds.SUM, opmath(result.dtype), _scaled, _term if len(terms) == 2 else reduce.first)
+    extras = [x.unsqueeze(1) if isinstance(x, Tensor) else x for x in extras]
+    reduce.apply(plan, how, [result.unsqueeze(1)], terms, [1], extras)
 
 
 def product(
-    plan: Builder, result: Tensor, a: Tensor, b: Tensor, addend: tuple[Tensor, Argument, Argument] | None = None
+    plan: Builder, result: Tensor, a: Tensor, b: Tensor, factors: Sequence[Argument] = (), addend: Tensor | None = None
 ) -> None:
-    """A contiguous `result = a @ b`, or `beta * matrix + alpha * (a @ b)` for an addend of (matrix, beta, alpha)."""
-    (height, width), depth = result.shape, a.shape[1]
-    a, b = _padded(plan, a), _padded(plan, b)
-    extra: tuple[Any, ...] = ()
-    if addend:
-        extra = (
-            (addend[0], stride_arguments(addend[0].broadcast_strides(result.shape), VECTOR, 1), (height, width)),
-            *addend[1:],
-        )
-    warps, *tile = plan.choose(MATMUL, result.dtype, height, width, depth)
-    tile = _fitted(plan.device, tile)
+    """`result = alpha * (a @ b) + beta * addend`, in three dimensions. The factors are alpha, and beta if needed."""
+    (batches, height, width), depth = result.shape, a.shape[2]
+    extras = [*factors, addend] if addend else list(factors)
+    if 1 in (height, width):
+        terms = [a.permute((0, 2, 1)).unsqueeze(3), b.unsqueeze(2)]
+        return _summed(plan, result, terms[::-1] if width > 1 else terms, extras)
+    tf32, hinted = plan.flags.tf32 and a.dtype is torch.float32, max(a.numel, b.numel, result.numel) > SMALL
+    tile, warps, stages, splits = _tiling(plan, result, depth, tf32)
+    if hinted:
+        a, b = _padded(plan, a, width), _padded(plan, b, height)
+    parts = plan.empty((batches * splits, height, width), opmath(a.dtype)) if splits > 1 else None
     plan.launch(
         matmul,
-        ceil_div(height, tile[0]) * ceil_div(width, tile[1]),
-        result,
-        _operand(a),
-        _operand(b),
-        extra,
-        height,
-        integer(width, VECTOR),
+        batches * splits * ceil_div(height, tile[0]) * ceil_div(width, tile[1]),
+        *(_operand(x, hinted) for x in (parts or result, a, b)),
+        _operand(addend, hinted) if addend and not parts else (),
+        () if parts else list(factors),
         depth,
+        splits if parts else const(1),
         constants(*tile),
         warps=warps,
-        stages=min(STAGES, plan.device.shared_bytes // _stage_bytes(tile)),
-        GROUP=GROUP,
-        WIDE=needs_wide(result, a, b, *(addend or ())[:1]),
+        stages=stages,
+        COMPUTE=TYPES[opmath(a.dtype)],
+        TF32=tf32,
+        BAND=BAND,
+        WIDE=needs_wide(parts or result, a, b, addend or result),
     )
+    if parts:
+        _summed(plan, result, [parts.view((batches, splits, height, width))], extras)

@@ -104,6 +104,14 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
     return x.shape, x.dtype, x.device, [stride for size, stride in zip(x.shape, x.stride()) if size > 1 and x.numel()]
 
 
+def _are_equal(pairs: list[tuple[Tensor, Tensor]]) -> list[bool]:
+    """With one wait for the device, however many pairs there are."""
+    answers = [torch.equal(a, b) if a.is_cpu else (a == b).all() for a, b in pairs]
+    pending = [answer for answer in answers if isinstance(answer, Tensor)]
+    fetched = iter(torch.stack(pending).tolist() if pending else ())
+    return [next(fetched) if isinstance(answer, Tensor) else answer for answer in answers]
+
+
 def assert_agree(
     ours: Run, stock: Run, exact: Callable[[], Run], reconcile: Reconcile | None = None, same_device: bool = True
 ) -> None:
@@ -120,12 +128,13 @@ def assert_agree(
         except RuntimeError:  # Some ops take certain arguments in fp32 alone.
             return None
 
+    kept = {}
     for index, (a, b) in enumerate(pairs):
         if same_device:
             expect(_layout(a) == _layout(b), f"tensor {index} is {_layout(a)}, not {_layout(b)}")
-        elif index and a.numel() != b.numel() and not b.numel():  # The CPU saves no statistics in evaluation.
-            continue
-        else:
-            a, b = a.cpu(), b.to(a.dtype)
-        if not torch.equal(a, b) and not (a.numel() > LARGE and _is_close(a, b)):
+            kept[index] = a, b
+        elif not (index and a.numel() and not b.numel()):  # The CPU saves no statistics in evaluation.
+            kept[index] = a.cpu(), b.to(a.dtype)
+    for (index, (a, b)), equal in zip(kept.items(), _are_equal(list(kept.values()))):
+        if not equal and not (a.numel() > LARGE and _is_close(a, b)):
             assert_as_accurate(a.cpu(), b.cpu(), lambda index=index: reference(index))  # type: ignore[misc]

@@ -1,13 +1,14 @@
-"""The matrix products that cuBLAS does badly. It keeps all the others."""
+"""Products of matrices and vectors."""
 
 from __future__ import annotations
 
-import torch
+import functools
+from collections.abc import Sequence
 
 from tritops.engines import matmul
 from tritops.engines.layout import broadcast
 from tritops.runtime.builder import Builder, number
-from tritops.runtime.dtypes import HALVES
+from tritops.runtime.dtypes import FLOATS, HALVES, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.registry import op
 from tritops.runtime.specs import Number, Tensor
@@ -17,31 +18,69 @@ MIN_SIDE = 512  # With a shorter side, padding an operand takes as long as the p
 # runs at a sixth of its speed for single elements and a third for pairs, but fills the chip by splitting the sum.
 WORTHWHILE = {1: (1 / 3, 2e9), 2: (1, 1e10)}
 
+Ranks = tuple[int, int]
 
-def _result(plan: Builder, a: Tensor, b: Tensor) -> Tensor:
-    require(a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0] and a.dtype is b.dtype)
-    require(a.dtype in HALVES, "PyTorch is faster: not half precision")
-    require(a.numel and b.numel, "empty")
-    result = plan.output((a.shape[0], b.shape[1]), a.dtype)
+
+def _leave_to_cublas(plan: Builder, result: Tensor, a: Tensor, b: Tensor) -> None:
+    """It keeps all but large half-precision products whose rows are off the 16-byte grid."""
+    plan.slower_if(a.dtype not in HALVES, "not half precision")
     alignment = min(map(matmul.alignment, (a, b, result)))
     plan.slower_if(alignment not in WORTHWHILE, "aligned")
     tiles, work = WORTHWHILE.get(alignment, (0, 0))
     too_few = result.numel < tiles * plan.device.cores * matmul.TILE[0] * matmul.TILE[1]
-    plan.slower_if(too_few or min(*a.shape, *b.shape) < MIN_SIDE or result.numel * a.shape[1] < work, "small")
+    plan.slower_if(too_few or min(*a.shape[1:], b.shape[2]) < MIN_SIDE or result.numel * a.shape[2] < work, "small")
+
+
+def _batched(x: Tensor, column: bool) -> Tensor:
+    """As a batch of matrices, with a vector as one column or one row."""
+    x = x.unsqueeze(x.ndim) if column else x
+    return x.view((1,) * (3 - x.ndim) + x.shape, (0,) * (3 - x.ndim) + x.strides)
+
+
+def _result_shape(ranks: Ranks, a: Tensor, b: Tensor) -> Sequence[int]:
+    require((a.ndim, b.ndim) == ranks and a.dtype is b.dtype)
+    require(a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[max(b.ndim - 2, 0)])
+    require(a.dtype in FLOATS, "unsupported dtype")
+    require(a.numel and b.numel, "empty")
+    return a.shape[:-1] + b.shape[1:][-1:]
+
+
+def _multiply(plan: Builder, result: Tensor, a: Tensor, b: Tensor, *added: Tensor | Number) -> Tensor:
+    by_vector = b.ndim == 1
+    operands = _batched(result, by_vector), _batched(a, False), _batched(b, by_vector)
+    _leave_to_cublas(plan, *operands)
+    match added:
+        case Tensor() as addend, Number() as beta, Number() as alpha:
+            require(addend.dtype is a.dtype and broadcast([result, addend]) == result.shape)
+            require(not alpha.equals(0), "a term is ignored")
+            factors = [number(factor, opmath(a.dtype)) for factor in (alpha, beta)]
+            addend = _batched(addend.view(result.shape, addend.broadcast_strides(result.shape)), by_vector)
+            # As in BLAS, a beta of zero hides even a NaN.
+            matmul.product(plan, *operands, *((factors[:1], None) if beta.equals(0) else (factors, addend)))
+        case _:
+            matmul.product(plan, *operands)
     return result
 
 
-@op("mm")
-def mm(plan: Builder, a: Tensor, b: Tensor) -> Tensor:
-    result = _result(plan, a, b)
-    matmul.product(plan, result, a, b)
-    return result
+def product(ranks: Ranks, plan: Builder, a: Tensor, b: Tensor) -> Tensor:
+    return _multiply(plan, plan.output(_result_shape(ranks, a, b), a.dtype), a, b)
 
 
-@op("addmm")
-def addmm(plan: Builder, addend: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
-    result = _result(plan, a, b)
-    require(addend.dtype is a.dtype and broadcast([result, addend]) == result.shape)
-    require(not beta.equals(0) and not alpha.equals(0), "a term is ignored")
-    matmul.product(plan, result, a, b, (addend, number(beta, torch.float32), number(alpha, torch.float32)))
-    return result
+def add_product(
+    ranks: Ranks, plan: Builder, addend: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number
+) -> Tensor:
+    return _multiply(plan, plan.output(_result_shape(ranks, a, b), a.dtype), a, b, addend, beta, alpha)
+
+
+def add_product_in_place(
+    ranks: Ranks, plan: Builder, result: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number
+) -> Tensor:
+    require(result.shape == _result_shape(ranks, a, b) and not result.may_overlap_itself())
+    return _multiply(plan, result, a, b, result, beta, alpha)
+
+
+op("dot", "vdot")(functools.partial(product, (1, 1)))
+for _plain, _added, _ranks in (("mv", "addmv", (2, 1)), ("mm", "addmm", (2, 2)), ("bmm", "baddbmm", (3, 3))):
+    op(_plain)(functools.partial(product, _ranks))
+    op(_added)(functools.partial(add_product, _ranks))
+    op(f"{_added}_")(functools.partial(add_product_in_place, _ranks))

@@ -88,7 +88,6 @@ def _source(variant: Variant) -> ASTSource:
 
 _OPTIONS = {
     "enable_fp_fusion": True,  # As PyTorch's kernels are built. Triton's default is due to change.
-    "enable_reflect_ftz": False,  # PyTorch keeps subnormal numbers, which libdevice would flush to zero.
     "debug": True,  # Keeps `tl.device_assert`, which stops at a bad index as PyTorch's kernels do...
     "sanitize_overflow": False,  # ...without the checks on integer arithmetic that it would bring.
 }
@@ -113,6 +112,7 @@ def _math_from(folders: Sequence[str]) -> Iterator[None]:
 def compile_variant(variant: Variant, target: GPUTarget, math: Sequence[str] = (), warps: int | None = None) -> Any:
     """Compile for any target, present or not."""
     options = {"num_warps": warps or variant.warps, "num_stages": variant.stages, **_OPTIONS}
+    options["enable_reflect_ftz"] = hasattr(variant.body, "flushes")  # PyTorch keeps subnormal numbers.
     try:
         with language_lock, _math_from(math):
             return triton.compile(_source(variant), target=target, options=options)

@@ -48,10 +48,13 @@ class Variant:
     stages: int
 
     @property
+    def body(self) -> Any:
+        """The kernel, or the one which it loops over."""
+        return self.parameters[-1].value if self.kernel.arg_names[-1] == "KERNEL" else self.kernel
+
+    @property
     def name(self) -> str:
-        """The kernel's, or that of the one which it loops over."""
-        looped = self.kernel.arg_names[-1] == "KERNEL"
-        return (self.parameters[-1].value if looped else self.kernel).__name__
+        return self.body.__name__
 
     def leaves(self) -> Iterator[tuple[tuple[int, ...], Const | Word]]:
         """Each constant and word with its path through the nested tuples."""

@@ -1,14 +1,29 @@
-"""Matrix products. A shape is m, n and k."""
+"""Products. A shape is the batch if there is one, the result's sides, and the length of the sum."""
 
 from typing import Any
 
-from tritops.harness.recipe import Inputs, Shapes, recipe
+from tritops.harness.recipe import Inputs, Shapes, add, recipe
 
-MATRICES = Shapes(((130, 257, 65),), ((512, 513, 512), (2048, 2049, 2048), (8192, 50257, 768)))
+MATRICES = Shapes(((5, 7, 3), (130, 257, 265)), ((512, 513, 512), (4096, 4096, 4096), (8192, 50257, 768)))
+BATCHES = Shapes(((2, 5, 7, 3), (3, 72, 136, 120)), ((8, 32, 32, 32), (96, 1024, 1024, 64), (16, 1024, 1024, 1024)))
+VECTORS = Shapes(((5, 3), (72, 1024)), ((32, 128), (5632, 2048), (32000, 4096)))
 
 
-@recipe("mm", "addmm", shapes=MATRICES)
-def product(make: Inputs) -> dict[str, Any]:
-    m, n, k = make.shape
-    left = {"self": make.values(m, k)} if make.name == "mm" else {"self": make.values(n), "mat1": make.values(m, k)}
-    return left | {"mat2": make.values(k, n)}
+@recipe("mm", "addmm", "addmm_", shapes=MATRICES, overload="")
+@recipe("bmm", "baddbmm", "baddbmm_", shapes=BATCHES, overload="")
+def matrices(make: Inputs) -> dict[str, Any]:
+    *batch, m, n, k = make.shape
+    a, b = make.values(*batch, m, k), make.values(*batch, k, n)
+    if "add" not in make.name:
+        return {"self": a, "mat2": b}
+    addend = make.values(*batch, m, n) if make.name.endswith("_") else make.values(n)
+    return {"self": addend, "mat1": a, "mat2": b, "batch1": a, "batch2": b}
+
+
+@recipe("mv", "addmv", "addmv_", shapes=VECTORS)
+def matrix_and_vector(make: Inputs) -> dict[str, Any]:
+    matrix, (m, k) = make.values(*make.shape), make.shape
+    return {"self": matrix if make.name == "mv" else make.values(m), "mat": matrix, "vec": make.values(k)}
+
+
+add("dot", "vdot", shapes=Shapes(((5,), (40_000,)), ((4096,), (1 << 26,))))
