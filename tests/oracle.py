@@ -9,11 +9,12 @@ from support import setting
 from tritops.dispatch import switch
 from tritops.harness import oracle
 from tritops.harness.agreement import replicate, tensors_in
+from tritops.runtime.registry import OPS
 
 
 def check(overload, *args, real_tiles=False, **kwargs):
     """Under the Python executor the call is also replayed natively, and the two must agree bit for bit."""
-    name = overload._schema.name.removeprefix("aten::")
+    name = OPS[overload.name()].name
     outcome = oracle.check(setting(name, real_tiles=real_tiles), overload, (args, kwargs))
     if outcome == oracle.SERVED and os.environ.get("TRITOPS_NATIVE") == "0":
         results = []

@@ -17,7 +17,7 @@ from tritops.dispatch import switch
 from tritops.runtime import signature
 from tritops.runtime.planning import Target
 from tritops.runtime.platform import Interpreter
-from tritops.runtime.registry import OPS
+from tritops.runtime.registry import OPS, Op
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -49,7 +49,7 @@ def served(*names, real_tiles=False):
 
 def plan_for(backend, device, overload, /, *args, **kwargs):
     """What a backend would do with a call on such a device. Nothing is compiled or run."""
-    op = OPS[overload.name()]
+    op = overload if isinstance(overload, Op) else OPS[overload.name()]
     given = [kwargs.get(argument.name, argument.default_value) for argument in op.schema.arguments[len(args) :]]
     platform = Interpreter(dataclasses.replace(backend, describe=lambda _: device))
     return Target(platform, True).plan(op, signature.encode(op, [*args, *given], DEVICE).words)

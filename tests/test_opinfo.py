@@ -11,7 +11,7 @@ from support import DEVICE, ON_GPU, gathered, on
 import tritops
 from tritops.harness import conformance
 from tritops.harness.agreement import replicate
-from tritops.harness.opinfo import QUICK_DTYPES, entries_for, exercise, samples_of
+from tritops.harness.opinfo import QUICK_DTYPES, entries_for, examine, samples_of
 from tritops.harness.oracle import assert_same_error, attempt
 from tritops.runtime.dtypes import ALL
 
@@ -56,8 +56,7 @@ def test_samples(name, dtype, request, record_property):
     entry = ENTRIES[name]
     oracle = watching(COVERS[entry.name])
     for sample in samples_of(entry, DEVICE, dtype, request.config.getoption("--full")):
-        with oracle:
-            exercise(entry, sample)
+        examine(oracle, entry, sample)
     oracle.verify()
     record_property("outcomes", dict(oracle.outcomes))
 
@@ -67,8 +66,7 @@ def test_op_has_samples_that_our_kernel_serves(name):
     for entry, dtype in itertools.product(entries_for(name), (torch.float32, torch.int64, torch.bfloat16)):
         oracle = watching([name])
         for sample in samples_of(entry, DEVICE, dtype, full=False):
-            with oracle:
-                exercise(entry, sample)
+            examine(oracle, entry, sample)
             oracle.verify()
             if oracle.outcomes["served"]:
                 return

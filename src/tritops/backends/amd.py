@@ -10,6 +10,7 @@ from tritops.engines import multi_tensor
 from tritops.runtime.builder import Builder
 from tritops.runtime.device import Device
 from tritops.runtime.registry import Planner
+from tritops.runtime.specs import VECTOR_BYTES
 
 # A grid has fewer than 2^32 threads, and a program at most 1,024.
 MI325X = Device(cores=304, lanes=64, max_warps=16, shared_bytes=64 << 10, max_programs=2**22 - 1, architecture="gfx942")
@@ -27,8 +28,10 @@ def norm(generic: Planner, plan: Builder, *arguments: Any) -> Any:
 
 
 def adam(generic: Planner, plan: Builder, *arguments: Any) -> Any:
-    """A lane takes eight elements of each list, which is a whole 128-bit access even of 2-byte floats."""
-    plan.prefer(multi_tensor.WRITING, warps=multi_tensor.chunk_size(plan) // (8 * plan.device.lanes))
+    """A lane takes one 128-bit access of the narrowest list. More would only take registers from other waves."""
+    itemsize = min(x.dtype.itemsize for members in arguments if isinstance(members, list) for x in members[:1])
+    per_wave = plan.device.lanes * VECTOR_BYTES // itemsize
+    plan.prefer(multi_tensor.WRITING, warps=multi_tensor.chunk_size(plan) // per_wave)
     return generic(plan, *arguments)
 
 

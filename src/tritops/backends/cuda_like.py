@@ -10,8 +10,11 @@ from tritops.runtime import triton_private
 from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
 
-# Our rules for matrix products answer a weakness of cuBLAS. Nothing says that another vendor's library shares it.
-PRODUCTS = ("mm", "addmm")
+# What a vendor's libraries of products, convolution and attention do. Ours have been timed against NVIDIA's alone.
+PRODUCTS = (
+    *"mm addmm addmm_ bmm baddbmm baddbmm_ mv addmv addmv_ dot vdot".split(),
+    *"convolution convolution_backward scaled_dot_product_attention".split(),
+)
 
 
 def vendor() -> str | None:

@@ -6,6 +6,8 @@ from tritops.backends import cuda_like
 from tritops.runtime.device import Device
 
 H100 = Device(cores=132, lanes=32, max_warps=32, shared_bytes=227 << 10)
+# cuBLAS loses some calls of mm and addmm, which hand back the others.
+SLOWER = tuple(name for name in cuda_like.PRODUCTS if name not in ("mm", "addmm"))
 
 
 def recognise() -> bool:
@@ -13,4 +15,4 @@ def recognise() -> bool:
     return cuda_like.vendor() == "nvidia" and torch.cuda.get_device_capability() >= (8, 0)
 
 
-BACKEND = cuda_like.backend("nvidia", H100, recognise=recognise, left_to_vendor=(), native=True)
+BACKEND = cuda_like.backend("nvidia", H100, recognise=recognise, left_to_vendor=SLOWER, native=True)

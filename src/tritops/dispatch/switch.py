@@ -62,7 +62,11 @@ def apply(setting: Setting | None) -> Setting | None:
                 _restorers.pop()()
             _current = setting
             if setting is not None:
+                from tritops.dispatch import composite
+
                 for op in setting.ops:
+                    if op.composite:  # First in and last out, so that the op is never without a gradient.
+                        _restorers.append(composite.guard(setting.target.platform, op, op.composite))
                     _restorers.append(setting.install(setting.target, op))
         return previous
 

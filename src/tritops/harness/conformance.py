@@ -21,14 +21,13 @@ def check_cases(name: str, device: str, judge: oracle.Oracle) -> None:
     layouts = [*itertools.product(shapes, [False]), (shapes[-1], True)]
     for dtype, (shape, transposed) in itertools.product(recipe_for(name).dtypes, layouts):
         case = cases.Case(name, dtype, shape, transposed)
-        judge.judge(case.overload, case.arguments(device))
+        judge.judge(oracle.WithGradients(name) if case.op.composite else case.overload, case.arguments(device))
 
 
 def check_tables(name: str, device: str, dtypes: list[torch.dtype], full: bool, judge: oracle.Oracle) -> None:
     for entry in opinfo.entries_for(name):
         for sample in [sample for dtype in dtypes for sample in opinfo.samples_of(entry, device, dtype, full)]:
-            with judge:
-                opinfo.exercise(entry, sample)
+            opinfo.examine(judge, entry, sample)
         for error in entry.error_inputs(device) if entry.error_inputs_func else ():
             sample = error.sample_input
             with judge:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-from tritops.harness.timing import Bench, Work, accelerator, wall
+from tritops.harness.timing import Bench, Work, accelerator, device_times, wall
 from tritops.reports.results import Row
 
 
@@ -121,6 +121,20 @@ def first_steps(bench: Bench) -> Iterator[Row]:
         with bench.enabled():
             first = wall(work, 1)
         yield Row(name, wall(work, 1), first)
+
+
+def coverage(bench: Bench) -> Iterator[Row]:
+    """A step's device time, and the share of it that our kernels take."""
+    for name in (*WORKLOADS, "Llama decode"):
+        work, times = work_for(name), []
+        for setting in (contextlib.nullcontext, bench.enabled):
+            with setting():
+                wall(work, 2)
+                times.append(device_times(work, 1))
+        others = [(kernel, time) for kernel, time in times[1].most_common() if not kernel.startswith("tritops_")]
+        share = 1 - sum(time for _, time in others) / times[1].total()
+        note = f"{share:.2%} in our kernels" + "".join(f"; {kernel[:70]} {time:.0f}" for kernel, time in others[:3])
+        yield Row(name, times[0].total(), times[1].total(), note=note)
 
 
 def losses(bench: Bench) -> Iterator[Row]:

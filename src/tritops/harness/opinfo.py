@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from tritops.harness.agreement import replicate, tensors_in
-from tritops.harness.oracle import ERRORS
+from tritops.harness.oracle import ERRORS, Oracle, WithGradients
 from tritops.harness.recipe import recipe_for
 from tritops.runtime import torch_private
+from tritops.runtime.registry import OPS
 from tritops.runtime.torch_private import pytree
 
 QUICK_DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
@@ -60,3 +61,13 @@ def exercise(entry: Any, sample: Any) -> None:
         if entry.supports_out and not _is_foreach(entry):
             with torch.no_grad():
                 entry.op(*arguments, **kwargs, out=pytree.tree_map_only(torch.Tensor, torch.empty_like, result))
+
+
+def examine(oracle: Oracle, entry: Any, sample: Any) -> None:
+    """PyTorch takes a composite op apart before an oracle could see it, so the oracle is given the call."""
+    name = entry.name.rpartition(".")[2]
+    if name in oracle.names and any(op.composite for op in OPS.values() if op.name == name):
+        oracle.judge(WithGradients(name), ((sample.input, *sample.args), sample.kwargs))
+        return
+    with oracle:
+        exercise(entry, sample)

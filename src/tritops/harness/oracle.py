@@ -33,6 +33,28 @@ def attempt(function: Callable[..., Any], arguments: Arguments) -> tuple[Any, Ex
         return None, error
 
 
+class WithGradients:
+    """A composite op that also returns its gradients, since its backward is no op that could be checked by itself.
+
+    All are contiguous: PyTorch's own layout depends on the kernel that it picks.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._overload = getattr(torch.ops.aten, name).default
+        self.name = self._overload.name
+
+    def __repr__(self) -> str:
+        return f"{self._overload} with its gradients"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in args[:3]]
+        with torch.enable_grad():
+            result = self._overload(*inputs, *args[3:], **kwargs)
+        # Multiples of a quarter are the same in every dtype.
+        weights = (torch.arange(result.numel(), device=result.device) % 7 - 3).to(result.dtype).view(result.shape) / 4
+        return [x.detach().contiguous() for x in (result, *torch.autograd.grad(result, inputs, weights))]
+
+
 def assert_same_error(ours: Exception | None, stock: Exception | None) -> None:
     same = stock if ours and BAD_INDEX in str(ours) else (type(ours), str(ours)) == (type(stock), str(stock))
     expect(same, f"we raise {ours!r} and PyTorch {stock!r}")
@@ -85,6 +107,8 @@ def check(setting: switch.Setting, overload: Any, arguments: Arguments, on_cpu: 
         return RAISED
     if record is None or record.handed_back:
         return next(iter(record.reasons)) if record else "not dispatched"
+    if not recipe_for(name).comparable(arguments):
+        return NO_REFERENCE
 
     def exact() -> Run:
         has_fp64 = torch.float64 in setting.target.platform.host.typical.dtypes

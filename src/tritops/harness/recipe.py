@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritops.harness.agreement import Reconcile
+from tritops.harness.agreement import Arguments, Reconcile
 from tritops.runtime.specs import Shape
 
 
@@ -63,6 +63,7 @@ class Recipe:
     unread: tuple[str, ...] = ()  # Arguments that are overwritten, or that give only a shape.
     unwritten: tuple[str, ...] = ()  # Arguments that the schema lets it write, although this call does not.
     reconcile: Reconcile | None = None  # For an op with many right answers.
+    comparable: Callable[[Arguments], bool] = lambda arguments: True
 
 
 _RECIPES: dict[str, Recipe] = {}

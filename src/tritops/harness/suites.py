@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 
 from tritops.dispatch import switch
-from tritops.harness import calls, timing
+from tritops.harness import arithmetic, calls, timing
 from tritops.harness.timing import Bench
 from tritops.reports.results import Row
 
@@ -54,6 +54,8 @@ SUITES: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "new-shapes": _new_shapes,
     "large": lambda bench: _calls(bench, calls.large()),
     "sweep": lambda bench: _calls(bench, calls.sweep(), rounds=3),
+    "products": arithmetic.products,
+    "attention": arithmetic.attention,
     "lists": lambda bench: _module("lists").ops(bench),
     "lists-moving": lambda bench: _module("lists").ops(bench, moving=True),
     "steps": lambda bench: _module("lists").steps(bench),
@@ -61,6 +63,7 @@ SUITES: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "models": lambda bench: _module("models").steps(bench),
     "losses": lambda bench: _module("models").losses(bench),
     "lists-device": lambda bench: _module("lists").ops(bench, timing.on_device),  # It attaches the profiler.
+    "coverage": lambda bench: _module("models").coverage(bench),
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import statistics
@@ -45,14 +46,23 @@ def wall(work: Work, calls: int) -> float:
     return (time.perf_counter() - start) / calls * 1e6
 
 
-def on_device(work: Work, calls: int) -> float:
-    """Microseconds of kernels and copies for each call. The profiler slows the host for good, so use this last."""
-    kind, calls = {"cuda": "CUDA", "xpu": "XPU"}.get(accelerator(), "PrivateUse1"), min(calls, PROFILED_CALLS)
+def device_times(work: Work, calls: int) -> collections.Counter[str]:
+    """Microseconds in each kind of kernel or copy. The profiler slows the host for good, so use this last."""
+    kind = {"cuda": "CUDA", "xpu": "XPU"}.get(accelerator(), "PrivateUse1")
     synchronize()
     with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)]) as profile:
         wall(work, calls)
-    events = [event for event in profile.events() or () if event.device_type != torch.autograd.DeviceType.CPU]
-    return sum(event.device_time for event in events) / calls
+    times: collections.Counter[str] = collections.Counter()
+    for event in profile.events() or ():
+        if event.device_type != torch.autograd.DeviceType.CPU:
+            times[event.name] += event.device_time
+    return times
+
+
+def on_device(work: Work, calls: int) -> float:
+    """Microseconds of kernels and copies for each call."""
+    calls = min(calls, PROFILED_CALLS)
+    return device_times(work, calls).total() / calls
 
 
 @functools.cache

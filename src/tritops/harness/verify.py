@@ -52,7 +52,8 @@ class Verifier:
 
     def __call__(self, call: Served) -> object:
         name, arguments = call.op.name, (call.args, call.kwargs)
-        if not call.op.qualified_name.startswith("aten::") or call.target.platform.capturing():
+        comparable = call.op.qualified_name.startswith("aten::") and recipe_for(name).comparable(arguments)
+        if not comparable or call.target.platform.capturing():
             self.unchecked[name] += 1
             return call.serve()
         before, theirs = replicate(arguments), replicate(arguments)
@@ -71,7 +72,7 @@ class Verifier:
 
         try:
             both = _meaningful(name, ours), _meaningful(name, stock)
-            assert_agree(*both, lambda: _meaningful(name, exact()), recipe_for(name).reconcile)
+            assert_agree(*both, lambda: _meaningful(name, exact()), recipe_for(name).reconcile, not call.op.composite)
         except AssertionError as error:
             lines = (
                 f"{call.op.qualified_name} disagrees with PyTorch",

@@ -82,7 +82,10 @@ def _float32_bits(value: float) -> int:
 
 def bind(values: Iterable[Any]) -> Argument:
     """A tuple of arguments, which can be kept and used again. Tensors, ints and Arguments are passed at run time,
-    tuples and lists nest, and all else is constant."""
+    tuples and lists nest, and all else is constant.
+
+    Triton 3.6 forgets the constants of a nested tuple that a run-time value follows, so nested ones go last.
+    """
     slots: list[int] = []
     return Argument(_bind(values, slots), slots)
 

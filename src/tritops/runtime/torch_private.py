@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -93,15 +94,35 @@ def cxx11_abi() -> bool:
     return _C._GLIBCXX_USE_CXX11_ABI
 
 
-def unregister(library: torch.library.Library) -> None:
-    library._destroy()
-
-
 def hide_from_compiler(function: Callable[..., Any]) -> None:
     """Keep torch.compile from tracing a function that the dispatcher calls, and all that it calls in turn."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def override(name: str, key: str, function: Callable[..., Any]) -> Callable[[], None]:
+    """Have the dispatcher call `function` with its keys and the arguments, and return the function that undoes that."""
+    hide_from_compiler(function)
+    namespace, _, overload = name.partition("::")
+    library = torch.library.Library(namespace, "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl(overload, function, key, with_keyset=True, allow_override=True)
+    return library._destroy
+
+
+def keys(name: str) -> Any:
+    return _C.DispatchKeySet(getattr(_C.DispatchKey, name))
+
+
+def only_autograd_is_above(present: Any, backend: Any) -> bool:
+    """Whether a call that has reached autograd meets no mode, subclass, transform or forward gradient on its way."""
+    rest = present & _C._dispatch_keyset_full_after(_C.DispatchKey.ADInplaceOrView)
+    return (
+        rest.remove(_C.DispatchKey.BackendSelect).highestPriorityTypeId() == backend.highestPriorityTypeId()
+        and torch.autograd.forward_ad._current_level < 0
+    )
 
 
 _relayed = threading.local()
