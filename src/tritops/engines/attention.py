@@ -340,6 +340,8 @@ class Attention(NamedTuple):
             warps, stages, tile = 4, 1, [LEAST_SIDE, LEAST_SIDE]
         else:
             traits = self.q.dtype, f"width {max(widths)}", self.q.shape[2], self.k.shape[2]
+            if max(widths) > 64:  # Wide tiles leave room for one program a core, which must hide latency by itself.
+                plan.prefer(tunable, warps=8, held=128)
             warps, stages, *tile = plan.choose(tunable, *traits)
             tile[0] = min(tile[0], max(power_of_two(held.shape[2]), LEAST_SIDE))
         device, itemsize = plan.device, self.q.dtype.itemsize
@@ -356,7 +358,7 @@ class Attention(NamedTuple):
             else:
                 require(max(tile) > LEAST_SIDE, "the heads are too wide")
                 tile[tile[1] >= tile[0]] //= 2
-        return warps, stages, *tile
+        return warps if tile[0] > 64 else 4, stages, *tile
 
     def _launch(
         self, plan: Builder, tunable: Tunable, held: Tensor, tensors: Sequence[Tensor], per_query: Sequence[Tensor]

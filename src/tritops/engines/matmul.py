@@ -80,21 +80,28 @@ def matmul(
     tile: Tuple,
     COMPUTE: tl.constexpr,
     TF32: tl.constexpr,
+    BIAS: tl.constexpr,
     BAND: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """One tile of `a @ b`, or one of `splits` parts of its sum, which then follow each other like batches."""
+    """One tile of `a @ b`, or one of `splits` parts of its sum, which then follow each other like batches.
+
+    With BIAS the addend's rows are all the same.
+    """
     height, width = tl.cdiv(result[2][0], tile[0]), tl.cdiv(result[2][1], tile[1])
     index, part = unravel(program(turn, WIDE), (height * width,))
     down, across = in_bands(index, height, width, BAND)
     split, batch = unravel(part, (splits,))
     row, column = down * tile[0] + tl.arange(0, tile[0]), across * tile[1] + tl.arange(0, tile[1])
     total = tl.zeros((tile[0], tile[1]), COMPUTE)
-    for step in range(tl.cdiv(tl.cdiv(depth, tile[2]) - split, splits).to(tl.int32)):
+    steps = tl.cdiv(tl.cdiv(depth, tile[2]) - split, splits).to(tl.int32)
+    # There is always a step. If the compiler sees a path around the loop, ptxas may wait for each product in turn.
+    for step in range(tl.maximum(steps, 1)):
         inner = (step * splits + split) * tile[2] + tl.arange(0, tile[2])
         total = multiply(_load(a, batch, row, inner), _load(b, batch, inner, column), total, TF32)
     if len(addend) > 0:
-        factors = factors + (widen(_load(addend, batch, row, column)),)
+        rows = tl.arange(0, 1) if BIAS else row
+        factors = factors + (widen(_load(addend, batch, rows, column)),)
     at, mask = _locate(result, part, row, column)
     store(at, _scaled((total,), factors, ())[0], mask)
 
@@ -235,6 +242,7 @@ def product(
         stages=stages,
         COMPUTE=TYPES[opmath(a.dtype)],
         TF32=tf32,
+        BIAS=bool(addend and hinted and not parts and not addend.strides[1]),
         BAND=BAND,
         WIDE=needs_wide(parts or result, a, b, addend or result),
     )

@@ -14,7 +14,7 @@ from tritops.runtime.torch_private import pytree
 
 MARGIN = 2  # Where results are not close, ours may be this many times as far from the fp64 result as PyTorch's.
 MAX_SIGMAS = 6  # A fair random sample strays further from its expectation once in 500 million calls.
-LARGE = 1 << 20  # Below this many elements, the host compares sooner than a device can be asked to.
+LARGE = 1 << 16  # Below this many elements, the host compares sooner than a device can be asked to.
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -72,7 +72,7 @@ def _assert_same_side_effects(name: str, mine: Arguments, theirs: Arguments) -> 
         ours, stock = torch_private.version(a), torch_private.version(b)
         expect(ours == stock or (name in FORGETS_VERSION and ours == 2 == stock + 1), "version counters differ")
         if a.nbytes < a.untyped_storage().nbytes() and a.numel():
-            expect(torch.equal(_surroundings(a).cpu(), _surroundings(b).cpu()), "a neighbour was overwritten")
+            expect(torch.equal(_surroundings(a).to(b.device), _surroundings(b)), "a neighbour was overwritten")
 
 
 def _lacks_kernel(name: str, tensors: list[Tensor], served: bool) -> bool:
