@@ -1,4 +1,4 @@
-"""Overrides that the dispatcher calls in Python, for platforms and machines without the native executor."""
+"""Overrides that the dispatcher calls in Python, where there is no native executor or an op needs Python."""
 
 import dataclasses
 import functools
@@ -11,10 +11,12 @@ import torch
 
 from tritops.dispatch.switch import Setting
 from tritops.runtime import counters, signature, torch_private
-from tritops.runtime.executor import Executor
+from tritops.runtime.errors import HandBack
+from tritops.runtime.executor import Entry, Executor
 from tritops.runtime.plan import Plan
 from tritops.runtime.planning import Target
 from tritops.runtime.registry import Op
+from tritops.runtime.steps import Steps
 
 
 class _Thread(threading.local):
@@ -61,23 +63,39 @@ def install(target: Target, op: Op, observer: Observer | None = None) -> Callabl
             return torch_private.with_numbers_as_tensors(call)
         return call()
 
+    def serve(entry: Entry, call: signature.Call, arguments: list[Any]) -> Any:
+        counter = entry.plan.counter
+        try:
+            results = executor.run(entry, call)
+            if op.then is None:
+                return results
+            steps = Steps(executor, results[0].device, arguments[op.inputs :])
+            return op.then(steps, results, *arguments[: op.inputs])
+        except HandBack as refusal:
+            counter = counters.counter_for(op.name, refusal.args[0])
+            raise
+        finally:
+            counters.count(counter)
+
     def override(keys: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = [*args, *(kwargs.get(name, default) for name, default in defaults[len(args) :])]
         if not _thread.replaying:
             call = signature.encode(op, arguments, platform.device_type)
             entry = executor.lookup(op, call)
-            uncapturable = entry.plan.tables and not platform.keeps_tables and platform.capturing()
-            counters.count(counters.counter_for(op.name, "graph capture") if uncapturable else entry.plan.counter)
-            if entry.plan.served and not uncapturable:
+            if not entry.plan.served:
+                counters.count(entry.plan.counter)
+            elif (op.then or (entry.plan.tables and not platform.keeps_tables)) and platform.capturing():
+                counters.count(counters.counter_for(op.name, "graph capture"))
+            else:
                 _thread.replaying = True
                 try:
                     if observer is None:
-                        return executor.run(entry, call)
-                    serve, stock = (
-                        functools.partial(executor.run, entry, call),
-                        functools.partial(hand_back, keys, arguments),
-                    )
-                    return observer(Served(target, op, entry.plan, args, kwargs, serve, stock))
+                        return serve(entry, call, arguments)
+                    ours = functools.partial(serve, entry, call, arguments)
+                    stock = functools.partial(hand_back, keys, arguments)
+                    return observer(Served(target, op, entry.plan, args, kwargs, ours, stock))
+                except HandBack:
+                    pass
                 finally:
                     _thread.replaying = False
         return hand_back(keys, arguments, *args, **kwargs)

@@ -25,7 +25,8 @@ def _native_route(platform: Platform) -> Install:
         native = _load()
         if platform.device_type == "cuda":
             native.connect_cuda()
-        return native.install
+        # Only Python can go on from a plan once the device has answered.
+        return lambda target, op: (python_route.install if op.then else native.install)(target, op)
     except (BuildError, OSError, AttributeError) as error:
         warn_once(f"tritops is using its Python executor, which makes small calls slower than PyTorch's: {error}")
         return python_route.install

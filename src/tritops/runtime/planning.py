@@ -63,9 +63,9 @@ class Target:
     def _plan(self, op: Op, planner: Planner, decoded: Decoder, signature: Sequence[int]) -> Plan:
         inputs, outs, index = decoded.arguments[: op.inputs], decoded.arguments[op.inputs :], signature[1]
         device, flags = self.platform.describe(index), Flags.decode(signature[0])
+        outs, returns = ([], 1) if op.then else (outs, op.returns)  # `then` gets one list, and takes the outs itself.
         builder = Builder(op.name, device, flags, len(decoded.tensors), outs, self.everything, self.tuning)
         results = planner(builder, *inputs)
-        returns = op.returns
         plan = builder.finish(counter_for(op.name), [results] if returns == 1 else results if returns else [])
         for launch in plan.launches:
             if self.platform.rehearsing or launch.programs > device.grid:

@@ -33,6 +33,7 @@ class Op:
     host_scalars: bool = False  # The planner takes a Number where the schema has a Tensor.
     twins: bool = False  # The planner checks for itself arguments that cover the same memory.
     exact: tuple[str, ...] = ()
+    then: Callable[..., Any] | None = None  # Makes results whose shape depends on the data. See runtime/steps.py.
 
     @functools.cached_property
     def name(self) -> str:
@@ -94,6 +95,20 @@ def own_op(schema: str, fallback: Callable[..., Any], **traits: Any) -> Callable
     def decorate(planner: AnyPlanner) -> AnyPlanner:
         register(torch_private.schemas(f"tritops::{name}")[0], planner, **traits)
         return planner
+
+    return decorate
+
+
+_steps = torch.library.Library("tritops_steps", "DEF")
+
+
+def step(schema: str) -> Callable[[Planner], Op]:
+    """Make a planner one that an op's `then` can run. It has a schema, but no kernel in the dispatcher."""
+    [parsed] = torch_private.schemas(f"tritops_steps::{_steps.define(schema)}")
+
+    def decorate(planner: Planner) -> Op:
+        register(parsed, planner)
+        return OPS[parsed.name]
 
     return decorate
 
