@@ -1,58 +1,163 @@
-"""Running sums along one dimension. A program walks a tile of rows from left to right, carrying their totals."""
+"""Running folds along one dimension. A program walks a tile of rows from left to right, carrying their state.
+
+When there are too few rows to fill the chip, each is split among several programs. A first launch then folds every
+split, so that no program has to wait for another.
+"""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
 import torch
+import triton
 import triton.language as tl
 
-from tritops.engines.language import TYPES, Scalar, Tuple, convert, kernel, program, store, unravel
+from tritops.engines import folds
+from tritops.engines.folds import Fold
+from tritops.engines.language import TYPES, Scalar, Tile, Tuple, convert, kernel, program, store, unravel
 from tritops.engines.layout import ceil_div
 from tritops.engines.matrix import Matrix, locate, read
-from tritops.runtime.builder import Builder
+from tritops.runtime.builder import Builder, constants
 from tritops.runtime.specs import Tensor
 from tritops.runtime.tuning import Tunable
 
+MAX_UNSPLIT_STEPS = 4  # Each step waits for memory, and a second launch costs about this many.
+PROGRAMS_PER_CORE = 8
+CACHED_BYTES = 1 << 24  # Up to here the second reading of a split row comes from the L2 cache.
+
+
+@triton.jit
+def _highest(a: Tile, at_a: Tile, b: Tile, at_b: Tile) -> Tuple:
+    later = (b >= a) | (b != b)
+    return tl.where(later, b, a), tl.where(later, at_b, at_a)
+
+
+@triton.jit
+def _lowest(a: Tile, at_a: Tile, b: Tile, at_b: Tile) -> Tuple:
+    later = (b <= a) | (b != b)
+    return tl.where(later, b, a), tl.where(later, at_b, at_a)
+
+
+_IN_ORDER = {folds.ARGMAX: _highest, folds.ARGMIN: _lowest}  # Cheaper merges, for when `b` is known to follow `a`.
+
+
+@functools.cache
+def _functions(fold: Fold) -> tuple[Any, ...]:
+    """A fold's start, merge, scan and total, on tuples. Triton takes a combining function only by name."""
+    merge, follow = fold.merge, _IN_ORDER.get(fold, fold.merge)
+    named = {folds.SUM: tl.cumsum, folds.PRODUCT: tl.cumprod}.get(fold)
+
+    @triton.jit
+    def join_one(a: Tuple, b: Tuple) -> Tuple:
+        return (follow(a[0], b[0]),)
+
+    @triton.jit
+    def join(a: Tuple, b: Tuple) -> Tuple:
+        return follow(*a, *b)
+
+    @triton.jit
+    def along_one(terms: Tuple) -> Tuple:
+        return (named(terms[0], 1),)  # type: ignore[misc]
+
+    @triton.jit
+    def along(terms: Tuple) -> Tuple:
+        return tl.associative_scan(terms, 1, follow)
+
+    @triton.jit
+    def across(terms: Tuple) -> Tuple:
+        return tl.reduce(terms, 1, merge, keep_dims=True)
+
+    return (fold.start, join_one, along_one, across) if named else (fold.start, join, along, across)
+
 
 @kernel
-def cumsum(
+def scan(
     turn: Scalar,
-    result: Tuple,
+    results: Tuple,
     source: Tuple,
+    totals: Tuple,
     extents: Tuple,
-    COMPUTE: tl.constexpr,
+    splits: Tuple,
+    types: Tuple,
+    START: tl.constexpr,
+    JOIN: tl.constexpr,
+    ALONG: tl.constexpr,
+    ACROSS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    row = program(turn, WIDE) * ROWS + tl.arange(0, ROWS)[:, None]
+    """`splits` is empty, or their number and the steps in each. Without results the splits' totals are written.
+
+    Positions are kept negated, because a fold prefers the lowest among equals and a running extreme the latest.
+    """
+    tile, first, last = program(turn, WIDE), 0, extents[2]
+    if len(splits) > 0:
+        split, tile = unravel(tile, (splits[0],))
+        first = split * splits[1] * COLUMNS
+        last = first + tl.minimum(extents[2] - first, splits[1] * COLUMNS)
+    row, lane = tile * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     rows, row_mask = unravel(row, extents[1]), row < extents[0]
-    carry = tl.zeros((ROWS, 1), COMPUTE)
-    for done in range(0, extents[2], COLUMNS):
-        column = done + tl.arange(0, COLUMNS)[None, :].to(row.dtype)
-        terms = read(source, rows, row_mask, column, column < extents[2], ())
-        terms = convert(convert(terms, result[0].dtype.element_ty), COMPUTE)
-        store(locate(result, rows, column, ()), carry + tl.cumsum(terms, 1), row_mask & (column < extents[2]))
-        carry += tl.sum(terms, 1, keep_dims=True)
+    carry = START(tl.zeros((ROWS, 1), types[1]))
+    if len(splits) > 0 and len(results) > 0:
+        earlier: Tuple = ()
+        for k in tl.static_range(len(totals)):
+            total = tl.load(totals[k] + (row * splits[0] + lane), row_mask & (lane < split))
+            earlier = earlier + (tl.where(lane < split, total, carry[k]),)
+        carry = ACROSS(earlier)
+    for done in range(first, last, COLUMNS):
+        column = done + lane.to(row.dtype)
+        inside = column < extents[2]  # What lies past the end spoils only states that nothing reads.
+        terms: Tuple = (convert(convert(read(source, rows, row_mask, column, inside, ()), types[0]), types[1]),)
+        if len(carry) > 1:
+            terms = terms + (tl.broadcast_to(-column.to(tl.int32), (ROWS, COLUMNS)),)
+        if len(results) > 0:
+            running = JOIN(carry, ALONG(terms))
+            store(locate(results[0], rows, column, ()), running[0], row_mask & inside)
+            if len(results) > 1:
+                store(locate(results[1], rows, column, ()), -running[1], row_mask & inside)
+        carry = JOIN(carry, ACROSS(terms))
+    if len(results) == 0:
+        for k in tl.static_range(len(totals)):
+            tl.store(totals[k] + (row * splits[0] + split), carry[k], row_mask)
 
 
-SCAN = Tunable("cumsum", cumsum, warps=(4, 2, 8), per_thread=(16, 8, 32))
+SCAN = Tunable("cumsum", scan, warps=(4, 2, 8), per_thread=(16, 8, 32))
 
 
-def running_sum(plan: Builder, result: Tensor, source: Tensor, dim: int, compute: torch.dtype) -> None:
-    matrix = Matrix([source, result], [dim])
+def apply(plan: Builder, fold: Fold, results: Sequence[Tensor], source: Tensor, dim: int, compute: torch.dtype) -> None:
+    """There is a result for each part of the fold's state. The terms pass through the first one's dtype."""
+    matrix, device = Matrix([source, *results], [dim]), plan.device
     warps, per_thread = SCAN.default if matrix.small else plan.choose(SCAN, *matrix.traits())
-    area = plan.device.block(warps, per_thread * 4 // max(compute.itemsize, 4))
-    rows, columns = matrix.tile(area, plan.device.cores * 2, line=8)
-    plan.slower_if(matrix.height == 1 and matrix.width > 4 * area, "one long row")
-    plan.launch(
-        cumsum,
-        ceil_div(matrix.height, rows),
-        matrix.operand(result),
-        matrix.operand(source),
-        matrix.extents(),
-        warps=warps,
-        COMPUTE=TYPES[compute],
-        ROWS=rows,
-        COLUMNS=columns,
-        WIDE=matrix.wide,
-    )
+    area = device.block(warps, per_thread * 4 // max(compute.itemsize, 4) // len(results))
+    rows, columns = matrix.tile(area, device.cores * 2, line=8)
+    tiles, steps = ceil_div(matrix.height, rows), ceil_div(matrix.width, columns)
+    single_pass = matrix.height == len(results) == 1  # PyTorch's programs wait for each other, and so read once.
+    plan.slower_if(single_pass and matrix.width * source.dtype.itemsize > CACHED_BYTES, "one long row")
+    most = min(device.cores * PROGRAMS_PER_CORE // tiles, columns)  # The totals before a split are one tile.
+    each = ceil_div(steps, most) if tiles < device.cores and steps > MAX_UNSPLIT_STEPS else steps
+    splits = ceil_div(steps, each)
+    totals = [plan.empty((matrix.height, splits), dtype or compute) for dtype in fold.parts if splits > 1]
+    start, join, along, across = _functions(fold)
+    operands = [matrix.operand(result) for result in results]
+    for written in ([], operands) if totals else (operands,):
+        plan.launch(
+            scan,
+            tiles * splits,
+            written,
+            matrix.operand(source),
+            totals,
+            matrix.extents(),
+            (splits, each) if totals else (),
+            constants(TYPES[results[0].dtype], TYPES[compute]),
+            warps=warps,
+            START=start,
+            JOIN=join,
+            ALONG=along,
+            ACROSS=across,
+            ROWS=rows,
+            COLUMNS=columns,
+            WIDE=matrix.wide,
+        )

@@ -1,4 +1,4 @@
-"""Sums, extremes, moments and norms over any dimensions, and running sums."""
+"""Sums, extremes, moments and norms over any dimensions, and running sums, products and extremes."""
 
 from __future__ import annotations
 
@@ -177,10 +177,33 @@ def vector_norm(
     return over.fold(Reduction(fold, compute, _root, _power, (kind,)), dtype, extras=[number(order, compute)])
 
 
-@op("cumsum")
-def cumsum(plan: Builder, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
-    dtype, compute = _accumulated(plan, x, dtype)
-    dim, result = wrap_dim(dim, x.ndim), plan.output(x.shape, dtype)
+def _running(fold: Fold, plan: Builder, x: Tensor, dim: int, compute: torch.dtype, *results: Tensor) -> Any:
+    dim = wrap_dim(dim, x.ndim)
     if x.numel:
-        scan.running_sum(plan, at_least_1d(result), at_least_1d(x), dim, compute)
-    return result
+        scan.apply(plan, fold, [at_least_1d(result) for result in results], at_least_1d(x), dim, compute)
+    return results if len(results) > 1 else results[0]
+
+
+def _running_total(fold: Fold, plan: Builder, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+    dtype, compute = _accumulated(plan, x, dtype)
+    return _running(fold, plan, x, dim, compute, plan.output(x.shape, dtype))
+
+
+def _running_total_in_place(fold: Fold, plan: Builder, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+    require(dtype in (None, x.dtype))
+    require(not x.may_overlap_itself(), "output overlaps itself")
+    return _running(fold, plan, x, dim, _accumulated(plan, x, x.dtype)[1], x)
+
+
+def _running_extreme(fold: Fold, plan: Builder, x: Tensor, dim: int) -> list[Tensor]:
+    require(x.numel, "empty")
+    require(at_least_1d(x).shape[wrap_dim(dim, x.ndim)] < INT32_LIMIT, "too many positions")
+    results = plan.output(x.shape, x.dtype), plan.output(x.shape, torch.int64)
+    return _running(fold, plan, x, dim, opmath(x.dtype), *results)
+
+
+for _name, _fold in (("cumsum", folds.SUM), ("cumprod", folds.PRODUCT)):
+    op(_name)(functools.partial(_running_total, _fold))
+    op(f"{_name}_")(functools.partial(_running_total_in_place, _fold))
+op("cummax")(functools.partial(_running_extreme, folds.ARGMAX))
+op("cummin")(functools.partial(_running_extreme, folds.ARGMIN))
