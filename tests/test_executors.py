@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from tritops.runtime import signature
 from tritops.runtime.errors import HandBack
 from tritops.runtime.plan import Plan
 from tritops.runtime.planning import Target
-from tritops.runtime.registry import OPS
+from tritops.runtime.registry import OPS, Op
 
 aten = torch.ops.aten
 
@@ -36,7 +37,7 @@ class Spy(Target):
 def signatures(install, overload, calls):
     """The cache misses of some calls, each of which is a function of the overload."""
     spy = Spy(backends.connect(backends.choose(BACKEND)))
-    restore = install(spy, OPS[overload.name()])
+    restore = install(spy, OPS.get(overload.name()) or Op(overload._schema, None))
     try:
         for call in calls:
             with contextlib.suppress(RuntimeError, TypeError):
@@ -119,6 +120,17 @@ def test_calls_that_differ_in_one_respect_never_share_a_plan(install):
         under(torch.set_default_dtype, torch.float64, torch.float32),
     ]
     assert len(signatures(install, aten.add_.Tensor, calls * 2)) == len(calls)
+
+
+def test_a_convolution_sees_whether_cudnn_may_use_tf32(install):
+    x = randn(1, 1, 2, 2)
+
+    def convolve(allowed, overload):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+            overload(x, x, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+
+    seen = signatures(install, aten.convolution.default, [partial(convolve, True), partial(convolve, False)])
+    assert [signature.Flags.decode(words[0]).conv_tf32 for words in seen] == [True, False]
 
 
 @pytest.mark.parametrize(

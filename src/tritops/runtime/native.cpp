@@ -120,6 +120,7 @@ using Original = std::shared_ptr<const c10::SafeKernelFunction>;
 struct Op {
   c10::OperatorHandle handle;
   Words roles;
+  bool convolves;
   std::atomic<Word> id;
   Original original;  // Guarded by the mutex. Null for the few kernels that PyTorch lacks on the CPU.
 };
@@ -181,11 +182,12 @@ std::pair<std::shared_ptr<Plan>, Original> look_up(const Op& op, const Words& si
 // ---- Signatures
 
 template <class Context>
-bool allows_tf32(Context& context) {
+bool allows_tf32(Context& context, bool conv) {
 #if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 10
-  return context.float32Precision("cuda", "matmul") == "tf32";
+  return context.float32Precision("cuda", conv ? "conv" : "matmul") == "tf32";
 #else
-  return context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) == at::Float32Precision::TF32;
+  auto kind = conv ? at::Float32Op::CONV : at::Float32Op::MATMUL;
+  return context.float32Precision(at::Float32Backend::CUDA, kind) == at::Float32Precision::TF32;
 #endif
 }
 
@@ -240,7 +242,8 @@ struct Call {
     if (refusal == ACCEPTED && device < 0) refusal = DEVICES_DIFFER;
     if (refusal != ACCEPTED) return words.resize(3), words.push_back(REFUSED | refusal << 8);
     auto& context = at::globalContext();
-    words[1] = context.deterministicAlgorithms() | allows_tf32(context) << 1 | Word(c10::get_default_dtype_as_scalartype()) << 8;
+    words[1] = context.deterministicAlgorithms() | allows_tf32(context, false) << 1 |
+               (op.convolves && allows_tf32(context, true)) << 2 | Word(c10::get_default_dtype_as_scalartype()) << 8;
     words[2] = device;
   }
 
@@ -562,14 +565,15 @@ void tritops_reply(void* reply, const Word* words, Word length) {
 void tritops_fail(const char* message) { python_error = message; }
 
 // Returns null, or what went wrong. The caller serialises this with tritops_remove.
-const char* tritops_install(Word id, const char* name, const char* overload, const Word* roles, Word count, bool cuda) try {
+const char* tritops_install(Word id, const char* name, const char* overload, const Word* roles, Word count, bool convolves,
+                            bool cuda) try {
   auto key = cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
   auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
   Original original;
   if (handle.hasComputedKernelForDispatchKey(key))
     original = std::make_shared<c10::SafeKernelFunction>(handle.getComputedKernelForDispatchKey(key));
   auto& entry = state.entry(handle, cuda);
-  if (!entry) entry = new Op{handle, Words(roles, roles + count)};
+  if (!entry) entry = new Op{handle, Words(roles, roles + count), convolves};
   {
     std::lock_guard lock(state.mutex);
     entry.load()->id = id;

@@ -16,6 +16,7 @@ from tritops.runtime.dtypes import BY_CODE
 from tritops.runtime.executor import COPIES_PER_TABLE
 from tritops.runtime.planning import CACHE_WORDS, Target
 from tritops.runtime.registry import Op
+from tritops.runtime.signature import convolves
 from tritops.runtime.specs import LANDMARKS
 from tritops.runtime.variants import VARIANTS
 
@@ -54,7 +55,7 @@ class Native:
         # PyDLL keeps the GIL, which spares a miss two handovers. None of these functions waits for anything.
         self._library = library = ctypes.PyDLL(str(native_build.library_path()))
         library.tritops_reply.argtypes = (c_void_p, c_void_p, c_int64)
-        library.tritops_install.argtypes = (c_int64, c_char_p, c_char_p, _Words, c_int64, c_bool)
+        library.tritops_install.argtypes = (c_int64, c_char_p, c_char_p, _Words, c_int64, c_bool, c_bool)
         library.tritops_install.restype = c_char_p
         library.tritops_remove.argtypes = (c_int64,)
         self._ids: dict[tuple[Target, Op], int] = {}
@@ -88,7 +89,7 @@ class Native:
         identity, roles = self._ids[target, op], (c_int64 * len(op.roles))(*op.roles)
         names = op.schema.name.encode(), op.schema.overload_name.encode()
         on_cuda = target.platform.device_type == "cuda"
-        if error := self._library.tritops_install(identity, *names, roles, len(roles), on_cuda):
+        if error := self._library.tritops_install(identity, *names, roles, len(roles), convolves(op), on_cuda):
             raise RuntimeError(error.decode())
         return functools.partial(self._library.tritops_remove, identity)
 

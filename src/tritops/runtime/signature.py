@@ -43,6 +43,7 @@ class Flags(NamedTuple):
 
     deterministic: bool
     tf32: bool
+    conv_tf32: bool  # Whether cuDNN's convolutions may use TF32. It is false unless the op `convolves`.
     default_dtype: torch.dtype
 
     @staticmethod
@@ -50,7 +51,12 @@ class Flags(NamedTuple):
     def decode(word: int) -> Flags:
         if word >> 8 not in BY_CODE:
             raise HandBack("unsupported dtype")
-        return Flags(bool(word & 1), bool(word & 2), BY_CODE[word >> 8])
+        return Flags(bool(word & 1), bool(word & 2), bool(word & 4), BY_CODE[word >> 8])
+
+
+def convolves(op: Op) -> bool:
+    """Reading a precision takes 30 ns, which other ops are spared."""
+    return "conv" in op.name
 
 
 def float_bits(value: float) -> int:
@@ -156,7 +162,8 @@ def _span_bytes(tensor: torch.Tensor) -> int:
 
 
 def encode(op: Op, arguments: Sequence[Any], device_type: str) -> Call:
-    flags = torch.are_deterministic_algorithms_enabled() | torch_private.allows_tf32() << 1
+    flags = torch.are_deterministic_algorithms_enabled() | torch_private.allows_tf32("matmul") << 1
+    flags |= (convolves(op) and torch_private.allows_tf32("conv")) << 2
     call = Call(device_type, [flags | CODES[torch.get_default_dtype()] << 8, 0])
     try:
         for value, role in zip(arguments, op.roles):

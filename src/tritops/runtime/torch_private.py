@@ -80,8 +80,8 @@ def opinfo_entries() -> list[Any]:
     return [*tables.op_db, *(entry for kind in kinds for entry in getattr(tables, f"foreach_{kind}_op_db"))]
 
 
-def allows_tf32() -> bool:
-    return _C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+def allows_tf32(kind: str) -> bool:
+    return _C._get_fp32_precision_getter("cuda", kind) == "tf32"
 
 
 def boxed_list(tensors: list[torch.Tensor]) -> Any:
