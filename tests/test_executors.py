@@ -66,6 +66,7 @@ numbers = st.one_of(st.booleans(), st.integers(-(2**63), 2**63 - 1), st.floats()
 def test_both_executors_build_the_same_key(data, shape, scalar):
     x = data.draw(views(shape))
     others = x, x.clone(), scalar, torch.tensor(scalar), x.flatten()[:1], x.cfloat(), torch._neg_view(x.float())
+    others += (x.cdouble().conj(),)
     y = others[data.draw(st.integers(0, len(others) - 1))]
     overload, args, kwargs = [
         (aten.add_.Tensor, (x, y), {"alpha": scalar}),
@@ -74,7 +75,8 @@ def test_both_executors_build_the_same_key(data, shape, scalar):
         (aten._foreach_mul_.ScalarList, ([x, x.clone(), x], [scalar, 1.5, 2]), {}),
         (aten.var.correction, (x, [0, -1]), {"correction": scalar}),
         (aten._to_copy.default, (x,), {"dtype": torch.half, "device": x.device, "memory_format": torch.channels_last}),
-    ][data.draw(st.integers(0, 5))]
+        (aten.normal_.default, (x, 1.5), {"generator": torch.Generator(data.draw(st.sampled_from(["cpu", DEVICE])))}),
+    ][data.draw(st.integers(0, 6))]
     calls = [lambda overload: overload(*args, **kwargs)]
     assert signatures(native_install(), overload, calls)[0] == signatures(python_route.install, overload, calls)[0]
 
@@ -139,9 +141,16 @@ def test_a_convolution_sees_whether_cudnn_may_use_tf32(install):
 )
 def test_lazy_bits_and_other_devices_are_in_the_key(install, change, reason):
     x, y = randn(4), change(randn(4))
-    words = signatures(install, aten.copy_.default, [lambda overload: overload(x, y)])[0]
+    words = signatures(install, aten._foreach_copy_.default, [lambda overload: overload([x], [y])])[0]
     with pytest.raises(HandBack, match=reason):
-        signature.Decoder(OPS["aten::copy_"], words[2:])
+        signature.Decoder(OPS["aten::_foreach_copy_"], words[2:])
+
+
+def test_copies_that_differ_in_a_lazy_bit_never_share_a_plan(install):
+    x, y = randn(4).cfloat(), randn(4).cfloat()
+    pairs = [(x, y), (x.conj(), y), (x, y.conj()), (x, torch._neg_view(y)), (x, torch._neg_view(y.conj()))]
+    calls = [lambda overload, pair=pair: overload(*pair) for pair in pairs]
+    assert len(signatures(install, aten.copy_.default, calls * 2)) == len(calls)
 
 
 @given(st.lists(st.floats(3.5, 100), min_size=2, max_size=5))

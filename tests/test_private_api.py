@@ -25,7 +25,8 @@ NAMES = {
     """,
     "triton.runtime.interpreter": """
         TensorHandle _get_np_dtype _patch_lang interpreter_builder.options ReduceOps.generic_reduce
-        ScanOps.cumsum InterpreterBuilder.binary_op InterpreterBuilder.cast_impl InterpreterBuilder.create_fp_to_fp
+        ScanOps.cumsum ScanOps.generic_scan InterpreterBuilder.binary_op InterpreterBuilder.cast_impl
+        InterpreterBuilder.create_fp_to_fp
     """,
     "triton": """
         compiler.ASTSource.make_ir compiler.make_backend runtime.jit.JITFunction.cache_key backends.backends

@@ -9,13 +9,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 
 from tritops.engines import multi_tensor, pointwise
-from tritops.engines.language import Pointer, Scalar, kernel, program, store
-from tritops.engines.layout import broadcast, ceil_div, needs_wide, strides_like, suggested_order, wrap_dim
+from tritops.engines.language import Pointer, Scalar, Tile, kernel, program, store
+from tritops.engines.layout import SMALL, broadcast, ceil_div, needs_wide, strides_like, suggested_order, wrap_dim
+from tritops.ops.arithmetic import neg
 from tritops.runtime.builder import Builder, integer, number
-from tritops.runtime.dtypes import FLOATS, LIMITS, NUMERIC, opmath
+from tritops.runtime.dtypes import FLOATS, LIMITS, NUMERIC, PARTS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.registry import op
 from tritops.runtime.specs import Number, Tensor, dense_strides
@@ -24,16 +26,46 @@ GAPPED_FILL = 1 << 22  # Past the L2 cache, partly written sectors cost us more 
 MAX_BATCHED_COPIES = 4  # Each is compiled into the kernel, so more would multiply its variants.
 
 
+@triton.jit
+def _resolved(x: Tile, NEGATE: tl.constexpr, CONJUGATE: tl.constexpr) -> Tile:
+    """A tile runs along the target's memory, so a complex one has its imaginary parts at the odd places."""
+    if NEGATE:
+        x = neg(x)
+    if CONJUGATE:
+        x = tl.where(tl.arange(0, x.shape[0]) % 2 == 1, neg(x), x)
+    return x
+
+
+def _as_pairs(x: Tensor) -> Tensor:
+    return Tensor(PARTS[x.dtype], (*x.shape, 2), (*[2 * stride for stride in x.strides], 1), x.register, x.aligned)
+
+
+def _copy_values(plan: Builder, target: Tensor, source: Tensor) -> Tensor:
+    """A copy that honours the lazy bits of both sides. As in PyTorch, a sign changes after the cast."""
+    negate, conjugate, into = target.negated != source.negated, False, target
+    if target.dtype in PARTS or source.dtype in PARTS:
+        require(target.dtype in PARTS and source.dtype in PARTS, "unsupported dtype")
+        plan.slower_if(target.numel > SMALL and not multi_tensor.is_regular([target, source]), "strided pairs")
+        conjugate, into, source = target.conjugated != source.conjugated, _as_pairs(target), _as_pairs(source)
+    if negate or conjugate:
+        require(into.dtype in NUMERIC)
+        maths = pointwise.Maths(_resolved, (into.dtype,), (opmath(into.dtype),), (negate, conjugate))
+        pointwise.apply(plan, maths, [into], [source])
+    else:
+        pointwise.copy(plan, into, source)
+    return target
+
+
 @op("copy_", twins=True)
 def copy_(plan: Builder, target: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
     require(broadcast([target, source]) == target.shape)
     pointwise.check_overlap(target, [source])
-    return pointwise.copy(plan, target, source)
+    return _copy_values(plan, target, source)
 
 
 @op("clone")
 def clone(plan: Builder, x: Tensor, memory_format: torch.memory_format | None) -> Tensor:
-    return pointwise.copy(plan, plan.output(x.shape, x.dtype, strides_like(x, memory_format)), x)
+    return _copy_values(plan, plan.output(x.shape, x.dtype, strides_like(x, memory_format)), x)
 
 
 @op("_to_copy")

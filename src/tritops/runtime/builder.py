@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tritops.runtime.device import Device
-from tritops.runtime.dtypes import ALL, CODES, TRITON_NAMES, dtype_name
+from tritops.runtime.dtypes import ALL, COPIED_CODES, TRITON_NAMES, dtype_name
 from tritops.runtime.errors import HandBack, require
 from tritops.runtime.limits import declared_dtypes
 from tritops.runtime.persistent import persistent
@@ -153,7 +153,7 @@ class Builder:
         return [*map(config.get, tunable.options, tunable.default)] if config else tunable.default
 
     def _allocate(self, dtype: torch.dtype, shape: Shape, strides: Shape, base: int = -1, offset: int = 0) -> int:
-        self._allocations.append(Allocation(CODES[dtype], shape, strides, base, offset))
+        self._allocations.append(Allocation(COPIED_CODES[dtype], shape, strides, base, offset))
         self._registers += 1
         return self._registers - 1
 
@@ -182,7 +182,7 @@ class Builder:
         return Argument(word("*i64", VECTOR_BYTES), (TABLE, len(self._tables) - 1, 0))
 
     def random_state(self) -> tuple[Argument, ...]:
-        """Seed, offset and seed address, drawn afresh from PyTorch's generator on every call."""
+        """Seed, offset and seed address, drawn afresh on every call from its `generator=`, or else PyTorch's own."""
         require(self.device.pointer_tables, "the device cannot follow addresses")
         self._random = True
         return tuple(Argument(_INT64, (RANDOM, index, 0)) for index in range(3))

@@ -17,6 +17,11 @@ CODES = {
 }
 BY_CODE = {code: dtype for dtype, code in CODES.items()}
 
+# Only copies take complex tensors, which they see as pairs of these parts.
+PARTS = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
+COPIED_CODES = CODES | {torch.complex32: 8, torch.complex64: 9, torch.complex128: 10}
+COPIED_BY_CODE = {code: dtype for dtype, code in COPIED_CODES.items()}
+
 TRITON_NAMES = {
     torch.uint8: "u8",
     torch.int8: "i8",

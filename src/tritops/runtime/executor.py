@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tritops.runtime.builder import number_bits
-from tritops.runtime.dtypes import BY_CODE
+from tritops.runtime.dtypes import COPIED_BY_CODE
 from tritops.runtime.plan import ADDRESS, CONSTANT, RANDOM, TABLE, Plan, Slots
 from tritops.runtime.planning import CACHE_WORDS, Target
 from tritops.runtime.registry import Op
@@ -66,9 +66,9 @@ class Executor:
         with platform.guard(call.device):
             for dtype, shape, strides, base, offset in plan.allocations:
                 if base < 0:
-                    tensors.append(torch.empty_strided(shape, strides, dtype=BY_CODE[dtype], device=device))
+                    tensors.append(torch.empty_strided(shape, strides, dtype=COPIED_BY_CODE[dtype], device=device))
                 else:
-                    view = torch.empty(0, dtype=BY_CODE[dtype], device=device)
+                    view = torch.empty(0, dtype=COPIED_BY_CODE[dtype], device=device)
                     tensors.append(view.set_(tensors[base].untyped_storage(), offset, shape, strides))
                 call.addresses.append(tensors[-1].data_ptr())
             stream = platform.stream(call.device)
@@ -106,10 +106,11 @@ class Executor:
 
     def _draw(self, call: Call, device: torch.device) -> tuple[int, int, int]:
         """Take one Philox offset from the generator, or have it draw a seed where the host cannot know its state."""
-        generator = self._platform.generator(call.device)
-        if generator is None or self._platform.capturing():
-            call.tensors.append(torch.empty((), dtype=torch.int64, device=device).random_())
+        default = self._platform.generator(call.device)
+        if default is None or self._platform.capturing():
+            call.tensors.append(torch.empty((), dtype=torch.int64, device=device).random_(generator=call.generator))
             return 0, 0, call.tensors[-1].data_ptr()
+        generator = call.generator or default
         with _lock:
             offset = generator.get_offset()
             generator.set_offset(offset + 4)  # Offsets move in whole Philox counters, of four words.

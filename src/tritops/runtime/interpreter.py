@@ -111,6 +111,17 @@ def _cumsum(operation: Any, tile: Any) -> list[Any]:
     return [operation.to_tensor(np.moveaxis(sums, 0, operation.axis), tile.dtype)]
 
 
+def _scan(operation: Any, tiles: Sequence[Any]) -> list[Any]:
+    """Combine at doubling distances, on whole arrays: the stock version makes a Python call for each element."""
+    parts, distance = [np.moveaxis(tile.handle.data, operation.axis, 0) for tile in tiles], 1
+    while distance < len(parts[0]):
+        earlier = [part[np.arange(len(part)) - distance] for part in parts]  # Whole tiles, whose sizes are powers of 2.
+        combined = _combine(operation, tiles, earlier, parts)
+        parts = [np.concatenate([part[:distance], new[distance:]]) for part, new in zip(parts, combined)]
+        distance *= 2
+    return [operation.to_tensor(np.moveaxis(part, 0, operation.axis), tile.dtype) for part, tile in zip(parts, tiles)]
+
+
 def _libdevice(name: str) -> Callable[..., Any]:
     def call(*tiles: Any) -> Any:
         dtype = tiles[0].dtype
@@ -151,6 +162,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
     patches |= {(tl.constexpr, name): _constant_operator(name) for name in ("__add__", "__sub__", "__mul__")}
     patches[builder, "options"] = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
     patches[stock.ReduceOps, "generic_reduce"] = _reduce
+    patches[stock.ScanOps, "generic_scan"] = _scan
     patches[stock.ScanOps, "cumsum"] = _cumsum
     patches[JITFunction, "__call__"] = lambda function, *arguments, **named: function.fn(*arguments, **named)
     patches[tl.tensor, "__index__"] = lambda tile: int(tile.handle.data.item())

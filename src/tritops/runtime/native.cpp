@@ -43,7 +43,7 @@ struct Host {
   void (*interrupt)();
   Word* counts;
   const double* landmarks;
-  Word landmark_count, dtype_mask, cache_words, copies_per_table;
+  Word landmark_count, dtype_mask, copied_mask, cache_words, copies_per_table;
   int (*current_stream)(int device, void** stream);
   int (*cuLaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
   int (*cuMemcpyHtoDAsync)(Word, const void*, size_t, void*);
@@ -120,7 +120,7 @@ using Original = std::shared_ptr<const c10::SafeKernelFunction>;
 struct Op {
   c10::OperatorHandle handle;
   Words roles;
-  bool convolves;
+  bool convolves, copies;
   std::atomic<Word> id;
   Original original;  // Guarded by the mutex. Null for the few kernels that PyTorch lacks on the CPU.
 };
@@ -194,7 +194,7 @@ bool allows_tf32(Context& context, bool conv) {
 template <class Tensor>
 bool is_plain(const Tensor& tensor) {
   using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet dressed({Key::Python, Key::Conjugate, Key::Negative, Key::ZeroTensor});
+  constexpr c10::DispatchKeySet dressed({Key::Python, Key::ZeroTensor});
   if constexpr (requires { tensor.has_names(); })
     if (tensor.has_names()) return false;
   if (!tensor.key_set().has(Key::Dense) || tensor.key_set().has_any(dressed) || !tensor.has_storage()) return false;
@@ -224,7 +224,8 @@ struct Number { Kind kind; Word integer; double real; };
 struct Call {
   c10::DeviceType device_type;
   Word device;
-  bool writes;
+  bool writes, copies;
+  const c10::IValue* generator;  // On the caller's stack, or null.
   Words words;
   std::vector<Operand> tensors;
   std::vector<Number> numbers;
@@ -233,7 +234,7 @@ struct Call {
   Words evaluated;
 
   void encode(const Op& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType type) {
-    device_type = type, device = -1, writes = false;
+    device_type = type, device = -1, writes = false, copies = op.copies, generator = nullptr;
     tensors.clear(), numbers.clear();
     words = {op.id, 0, 0};
     Refusal refusal = ACCEPTED;
@@ -272,6 +273,11 @@ struct Call {
     } else if (value.isDevice()) {
       if (!claim(value.toDevice())) return DEVICES_DIFFER;
       words.push_back(DEVICE);
+    } else if (value.isGenerator()) {
+      if (!value.toGenerator().defined()) return BAD_ARGUMENT;
+      if (value.toGenerator().device().type() != device_type) return DEVICES_DIFFER;
+      generator = &value;
+      words.push_back(NONE);
     } else {
       return BAD_ARGUMENT;
     }
@@ -298,9 +304,11 @@ struct Call {
     auto* impl = tensor.unsafeGetTensorImpl();
     auto dtype = tensor.scalar_type();
     bool written = role & ROLE_WRITTEN, wrapped = impl->is_wrapped_number();
-    if (!is_plain(tensor)) return NOT_PLAIN;
-    if (!(host->dtype_mask >> Word(dtype) & 1)) return wrapped ? BAD_ARGUMENT : BAD_DTYPE;
-    if (!written && (wrapped || (device_type != c10::kCPU && tensor.is_cpu() && !tensor.dim()))) {
+    Word lazy = impl->is_neg() << 1 | impl->is_conj() << 2;
+    if (!is_plain(tensor) || (lazy && !copies)) return NOT_PLAIN;
+    if (!((copies && !wrapped ? host->copied_mask : host->dtype_mask) >> Word(dtype) & 1))
+      return wrapped ? BAD_ARGUMENT : BAD_DTYPE;
+    if (!written && (wrapped || (device_type != c10::kCPU && tensor.is_cpu() && !tensor.dim() && !copies))) {
       Kind kind = dtype == c10::kBool ? KIND_BOOL : c10::isFloatingType(dtype) ? KIND_FLOAT : KIND_INT;
       Word integer = kind == KIND_FLOAT ? 0 : c10::fetch_and_cast<Word>(dtype, impl->data());
       add_number({kind, integer, c10::fetch_and_cast<double>(dtype, impl->data())}, role, wrapped ? -1 : Word(dtype));
@@ -310,7 +318,7 @@ struct Call {
     Word address = Word(written ? impl->mutable_data() : impl->data());
     writes |= written;
     tensors.emplace_back(impl, address, tensor.numel() ? impl->unsafe_storage().data() : nullptr, written);
-    words.push_back(TENSOR | Word(dtype) << 8 | Word(address % 16 == 0) << 16 | tensor.dim() << 24);
+    words.push_back(TENSOR | Word(dtype) << 8 | (Word(address % 16 == 0) | lazy) << 16 | tensor.dim() << 24);
     for (Word size : tensor.sizes()) words.push_back(size);
     for (Word stride : tensor.strides()) words.push_back(stride);
     return ACCEPTED;
@@ -429,12 +437,13 @@ struct Replay {
 
   // Take one Philox offset from the generator, or have it draw a seed where the host cannot know its state.
   void draw() {
+    auto given = call.generator ? std::optional(call.generator->toGenerator()) : std::nullopt;
     if (!cuda || captured) {
       allocate({Word(c10::kLong), -1, 0, {}, {}});
-      random[2] = Word(owned.back().random_().const_data_ptr());
+      random[2] = Word(owned.back().random_(given).const_data_ptr());
       return;
     }
-    auto generator = at::globalContext().defaultGenerator(c10::Device(c10::kCUDA, call.device));
+    auto generator = given ? *given : at::globalContext().defaultGenerator(c10::Device(c10::kCUDA, call.device));
     std::lock_guard lock(generator.mutex());
     random[0] = generator.current_seed();
     random[1] = generator.get_offset();
@@ -566,14 +575,14 @@ void tritops_fail(const char* message) { python_error = message; }
 
 // Returns null, or what went wrong. The caller serialises this with tritops_remove.
 const char* tritops_install(Word id, const char* name, const char* overload, const Word* roles, Word count, bool convolves,
-                            bool cuda) try {
+                            bool copies, bool cuda) try {
   auto key = cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
   auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
   Original original;
   if (handle.hasComputedKernelForDispatchKey(key))
     original = std::make_shared<c10::SafeKernelFunction>(handle.getComputedKernelForDispatchKey(key));
   auto& entry = state.entry(handle, cuda);
-  if (!entry) entry = new Op{handle, Words(roles, roles + count), convolves};
+  if (!entry) entry = new Op{handle, Words(roles, roles + count), convolves, copies};
   {
     std::lock_guard lock(state.mutex);
     entry.load()->id = id;

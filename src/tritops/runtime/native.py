@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from tritops.runtime import counters, cuda, native_build, torch_private
-from tritops.runtime.dtypes import BY_CODE
+from tritops.runtime.dtypes import BY_CODE, COPIED_BY_CODE
 from tritops.runtime.executor import COPIES_PER_TABLE
 from tritops.runtime.planning import CACHE_WORDS, Target
 from tritops.runtime.registry import Op
-from tritops.runtime.signature import convolves
+from tritops.runtime.signature import COPIES, convolves
 from tritops.runtime.specs import LANDMARKS
 from tritops.runtime.variants import VARIANTS
 
@@ -45,7 +45,8 @@ class _Host(ctypes.Structure):
         ("interrupt", c_void_p),
         ("counts", _Words),
         ("landmarks", POINTER(c_double)),
-        *((name, c_int64) for name in ("landmark_count", "dtype_mask", "cache_words", "copies_per_table")),
+        *((name, c_int64) for name in ("landmark_count", "dtype_mask", "copied_mask", "cache_words")),
+        ("copies_per_table", c_int64),
         *((name, c_void_p) for name in ("current_stream", *_DRIVER_FUNCTIONS)),
     )
 
@@ -55,7 +56,7 @@ class Native:
         # PyDLL keeps the GIL, which spares a miss two handovers. None of these functions waits for anything.
         self._library = library = ctypes.PyDLL(str(native_build.library_path()))
         library.tritops_reply.argtypes = (c_void_p, c_void_p, c_int64)
-        library.tritops_install.argtypes = (c_int64, c_char_p, c_char_p, _Words, c_int64, c_bool, c_bool)
+        library.tritops_install.argtypes = (c_int64, c_char_p, c_char_p, _Words, c_int64, c_bool, c_bool, c_bool)
         library.tritops_install.restype = c_char_p
         library.tritops_remove.argtypes = (c_int64,)
         self._ids: dict[tuple[Target, Op], int] = {}
@@ -69,6 +70,7 @@ class Native:
             (c_double * len(LANDMARKS))(*LANDMARKS),
             len(LANDMARKS),
             sum(1 << code for code in BY_CODE),
+            sum(1 << code for code in COPIED_BY_CODE),
             CACHE_WORDS,
             COPIES_PER_TABLE,
         )
@@ -88,8 +90,8 @@ class Native:
             self._entries.append((target, op))
         identity, roles = self._ids[target, op], (c_int64 * len(op.roles))(*op.roles)
         names = op.schema.name.encode(), op.schema.overload_name.encode()
-        on_cuda = target.platform.device_type == "cuda"
-        if error := self._library.tritops_install(identity, *names, roles, len(roles), convolves(op), on_cuda):
+        traits = convolves(op), op.name in COPIES, target.platform.device_type == "cuda"
+        if error := self._library.tritops_install(identity, *names, roles, len(roles), *traits):
             raise RuntimeError(error.decode())
         return functools.partial(self._library.tritops_remove, identity)
 

@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import torch
 
 from tritops.runtime import torch_private
-from tritops.runtime.dtypes import BY_CODE, CODES
-from tritops.runtime.errors import HandBack
+from tritops.runtime.dtypes import BY_CODE, CODES, COPIED_BY_CODE, COPIED_CODES
+from tritops.runtime.errors import HandBack, require
 from tritops.runtime.registry import Op, Role
 from tritops.runtime.specs import VECTOR_BYTES, Number, Tensor, place_of
 
-NONE = 0
-TENSOR = 1  # dtype, aligned, rank; then the sizes and the strides
+NONE = 0  # Or a generator, which changes no plan.
+TENSOR = 1  # dtype, bits for aligned, negated and conjugated, rank; then the sizes and the strides
 NUMBER = 2  # kind, place, 1 + the dtype of a host tensor
 EXACT = 3  # kind; then the value's bits
 INTEGER = 4  # then the value
@@ -31,6 +31,9 @@ LIST = 5  # length; then the items
 STRING = 6  # length; then a word for each byte
 DEVICE = 7
 REFUSED = 8  # index into REFUSALS; the signature ends here
+
+# The ops that take complex tensors, and those that PyTorch has yet to negate or conjugate.
+COPIES = ("copy_", "clone")
 
 REFUSALS = ("unsupported argument", "unsupported dtype", "not a plain tensor", "devices differ", "operands overlap")
 KINDS = (bool, int, float)
@@ -74,6 +77,8 @@ class Call:
     numbers: list[float] = field(default_factory=list)
     written: set[int] = field(default_factory=set)
     device: int = -1
+    generator: torch.Generator | None = None
+    copies: bool = False
 
     def add(self, value: Any, role: int) -> None:
         if isinstance(value, torch.Tensor):
@@ -95,6 +100,10 @@ class Call:
             self.words.append(DEVICE)
         elif isinstance(value, torch.dtype | torch.layout | torch.memory_format):
             self.words += (INTEGER, _ENUMS.get(value, -1))
+        elif isinstance(value, torch.Generator):
+            require(value.device.type == self.device_type, "devices differ")
+            self.generator = value
+            self.words.append(NONE)
         else:
             raise HandBack("unsupported argument")
 
@@ -119,11 +128,12 @@ class Call:
             self.numbers.append(value)
 
     def _add_tensor(self, tensor: torch.Tensor, role: int) -> None:
-        if not torch_private.is_plain(tensor):
+        lazy = tensor.is_neg() << 1 | tensor.is_conj() << 2
+        if not torch_private.is_plain(tensor) or (lazy and not self.copies):
             raise HandBack("not a plain tensor")
-        if (code := CODES.get(tensor.dtype)) is None:
+        if (code := (COPIED_CODES if self.copies else CODES).get(tensor.dtype)) is None:
             raise HandBack("unsupported dtype")
-        if tensor.is_cpu and self.device_type != "cpu" and not tensor.dim() and not role & Role.WRITTEN:
+        if tensor.is_cpu and self.device_type != "cpu" and not (tensor.dim() or role & Role.WRITTEN or self.copies):
             return self._add_number(tensor.item(), role, code)
         self._claim(tensor.device)
         if role & Role.WRITTEN:
@@ -131,7 +141,7 @@ class Call:
         address = tensor.data_ptr()
         self.tensors.append(tensor)
         self.addresses.append(address)
-        header = TENSOR | code << 8 | (address % VECTOR_BYTES == 0) << 16 | tensor.dim() << 24
+        header = TENSOR | code << 8 | ((address % VECTOR_BYTES == 0) | lazy) << 16 | tensor.dim() << 24
         self.words += (header, *tensor.shape, *tensor.stride())
 
     def add_twins(self) -> None:
@@ -164,7 +174,7 @@ def _span_bytes(tensor: torch.Tensor) -> int:
 def encode(op: Op, arguments: Sequence[Any], device_type: str) -> Call:
     flags = torch.are_deterministic_algorithms_enabled() | torch_private.allows_tf32("matmul") << 1
     flags |= (convolves(op) and torch_private.allows_tf32("conv")) << 2
-    call = Call(device_type, [flags | CODES[torch.get_default_dtype()] << 8, 0])
+    call = Call(device_type, [flags | CODES[torch.get_default_dtype()] << 8, 0], copies=op.name in COPIES)
     try:
         for value, role in zip(arguments, op.roles):
             call.add(value, role)
@@ -198,8 +208,10 @@ class Decoder:
         tag, low = word & 0xFF, word >> 8 & 0xFF
         if tag == TENSOR:
             shape, strides = tuple(islice(words, word >> 24)), tuple(islice(words, word >> 24))
-            self.tensors.append(Tensor(BY_CODE[low], shape, strides, len(self.tensors), bool(word >> 16 & 1)))
-            return self.tensors[-1]
+            tensor = Tensor(COPIED_BY_CODE[low], shape, strides, len(self.tensors), bool(word >> 16 & 1))
+            tensor.negated, tensor.conjugated = bool(word >> 17 & 1), bool(word >> 18 & 1)
+            self.tensors.append(tensor)
+            return tensor
         if tag == NUMBER:
             if "Tensor" in kind and not self._op.host_scalars:
                 raise HandBack("scalar on the host")
@@ -216,7 +228,7 @@ class Decoder:
             return bytes(islice(words, word >> 8)).decode()
         if tag == REFUSED:
             raise HandBack(REFUSALS[low])
-        return None  # No value, or the call's own device.
+        return None  # No value, or the call's own device or generator.
 
 
 def _literal(value: int, kind: str) -> Any:

@@ -36,6 +36,9 @@ class Tensor:
     aligned: bool = True  # Whether the register's address is a multiple of VECTOR_BYTES.
     offset: int = 0  # Elements from the register's address to this view.
     twin: int | None = None  # Equal among arguments that cover the same memory, when one of them is written.
+    # PyTorch's lazy bits, which only the planners of `COPIES` meet. A view of the tensor is of its bare memory.
+    negated: bool = False
+    conjugated: bool = False
 
     @property
     def ndim(self) -> int:

@@ -41,8 +41,8 @@ def current_kernel(name: str, key: str) -> Any:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's values are just what its memory holds, and it has that memory."""
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
+    """Whether the tensor's values are what its memory holds, but for lazy bits, and it has that memory."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
         return False
     if tensor._python_dispatch or tensor._is_zerotensor() or getattr(tensor, "has_names", bool)():  # type: ignore[attr-defined]
         return False
