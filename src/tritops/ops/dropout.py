@@ -3,50 +3,22 @@
 from __future__ import annotations
 
 import torch
-import triton.language as tl
+import triton
 
+from tritops.engines import noise, pointwise
 from tritops.engines.formulas import formula
-from tritops.engines.language import (
-    Mask,
-    Pointer,
-    Scalar,
-    Tile,
-    Tuple,
-    kernel,
-    offset_of,
-    program,
-    store,
-    unravel,
-    widen,
-)
-from tritops.engines.layout import ceil_div, merge, needs_wide, stride_arguments, strides_like
-from tritops.engines.philox import random_bits
-from tritops.runtime.builder import Builder, integer, number, pointer
+from tritops.engines.language import Mask, Scalar, Tile, Tuple
+from tritops.engines.layout import strides_like
+from tritops.runtime.builder import Builder, number
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.registry import op
-from tritops.runtime.specs import VECTOR_BYTES, Number, Tensor
-
-PER_THREAD = 8
+from tritops.runtime.specs import Number, Tensor
 
 
-@kernel
-def dropout(
-    turn: Scalar,
-    result: Pointer,
-    kept: Pointer,
-    x: Tuple,
-    numel: Scalar,
-    keep: Scalar,
-    state: Tuple,
-    BLOCK: tl.constexpr,
-    WIDE: tl.constexpr,
-) -> None:
-    index = program(turn, WIDE) * BLOCK + tl.arange(0, BLOCK)
-    uniform = (random_bits(state, program(turn, True), BLOCK) >> 8).to(tl.float32) * (1 / 2**24)
-    values = widen(tl.load(x[0] + offset_of(unravel(index, x[1]), x[2]), index < numel))
-    store(result + index, values * (uniform < keep).to(values.dtype) * (1 / keep), index < numel)
-    store(kept + index, uniform < keep, index < numel)
+@triton.jit
+def dropout(x: Tile, keep: Scalar, u: Tile) -> Tuple:
+    return x * (u < keep).to(x.dtype) * (1 / keep), u < keep
 
 
 @op("native_dropout")
@@ -54,20 +26,8 @@ def native_dropout(plan: Builder, x: Tensor, p: Number, train: bool | None) -> t
     require(x.dtype in FLOATS and p.within(0, 1))
     require(train is not False and not p.equals(1), "nothing to draw")
     result, kept = (plan.output(x.shape, dtype, strides_like(x)) for dtype in (x.dtype, torch.bool))
-    sizes, [strides] = merge(x.shape, [x.strides], result.order()[::-1])
-    block, vector = plan.device.block(4, PER_THREAD), VECTOR_BYTES // x.dtype.itemsize
-    plan.launch(
-        dropout,
-        ceil_div(x.numel, block),
-        result,
-        pointer(kept, vector),
-        (x, [integer(size, vector) for size in sizes[:-1]], stride_arguments(strides, vector)),
-        integer(x.numel, vector),
-        number(p, opmath(x.dtype), complement=True),
-        plan.random_state(),
-        BLOCK=block,
-        WIDE=needs_wide(x),
-    )
+    keep = number(p, opmath(x.dtype), complement=True)
+    noise.apply(plan, pointwise.uniform(dropout, 3, opmath(x.dtype)), [result, kept], [x, keep])
     return result, kept
 
 
