@@ -1,0 +1,95 @@
+"""Sorts, selections and running folds."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritops.harness.agreement import Run, expect, replicate
+from tritops.harness.recipe import Inputs, Shapes, add, recipe
+
+SORTED = Shapes(((3, 5), (520, 64), (2, 2500)), ((32, 128), (4096, 1024), (64, 50257), (1, 1 << 24)))
+LOGITS = Shapes(((3, 5), (520, 64), (2, 6500)), ((1, 50257), (64, 50257), (4096, 1024), (1024, 50257)))
+MASKS = Shapes(((3, 5), (72, 512), (5, 1801)), ((32, 128), (4096, 1024), (1 << 26,)))
+SETS = Shapes(((3, 5), (5, 901)), ((32, 128), (512, 512), (4096, 1024)))
+RUNNING = Shapes(((3, 5), (72, 512), (1, 33001)), ((32, 128), (4096, 1024), (16384, 4096), (1, 1 << 24)))
+TOP = 50  # The default of Hugging Face's sampling.
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _with_our_ties(ours: Run, stock: Run, dim: int) -> Run:
+    """The values must be exactly PyTorch's, and the indices must be distinct places that hold them."""
+    x, values, indices = (torch.atleast_1d(tensor).cpu() for tensor in (stock.arguments[0][0], *ours.result))
+    expect(_same(values, torch.atleast_1d(stock.result[0]).cpu()), "the values differ")
+    expect(((indices >= 0) & (indices < x.shape[dim])).all(), "an index is out of range")
+    expect(_same(x.gather(dim, indices), values), "an index is not that of its value")
+    expect(indices.sort(dim).values.diff(dim=dim).all(), "an index is repeated")
+    stock.result[1].copy_(ours.result[1])
+    return stock
+
+
+def _argument(run: Run, position: int, name: str, default: Any) -> Any:
+    args, kwargs = run.arguments
+    return args[position] if position < len(args) else kwargs.get(name, default)
+
+
+def _any_order_of_ties(ours: Run, stock: Run) -> Run:
+    if stock.arguments[1].get("stable") or not ours.result[0].numel():
+        return stock
+    return _with_our_ties(ours, replicate(stock), _argument(stock, 1, "dim", -1))
+
+
+def _any_choice_of_ties(ours: Run, stock: Run) -> Run:
+    if not ours.result[0].numel():
+        return stock
+    stock, dim = replicate(stock), _argument(stock, 2, "dim", -1)
+    if not _argument(stock, 4, "sorted", True):  # Ours are sorted all the same.
+        stock.result[0].copy_(stock.result[0].sort(dim, _argument(stock, 3, "largest", True)).values)
+    return _with_our_ties(ours, stock, dim)
+
+
+def _scores(make: Inputs) -> Tensor:
+    return (8 * make.values(*make.shape, dtype=torch.float32) - 4).to(make.dtype)
+
+
+def _tokens(make: Inputs, *shape: int) -> Tensor:
+    """About four of each value."""
+    return make.indices(math.prod(make.shape) // 4 + 1, *shape).to(make.dtype)
+
+
+@recipe("sort", shapes=SORTED, overload="", reconcile=_any_order_of_ties)
+@recipe("topk", shapes=LOGITS, reconcile=_any_choice_of_ties)
+def ordering(make: Inputs) -> dict[str, Any]:
+    return {"self": _scores(make), "k": min(TOP, make.shape[-1])}
+
+
+@recipe("_unique", "_unique2", shapes=SETS, dtypes=(torch.int64, torch.float32), entries=("unique",))
+def unique(make: Inputs) -> dict[str, Any]:
+    return {"self": _tokens(make, *make.shape), "return_inverse": True, "return_counts": True}
+
+
+@recipe("isin", shapes=SETS, dtypes=(torch.int64, torch.float32))
+def isin(make: Inputs) -> dict[str, Any]:
+    return {"elements": _tokens(make, *make.shape), "test_elements": _tokens(make, make.shape[-1])}
+
+
+@recipe("nonzero", shapes=MASKS, dtypes=(torch.bool, torch.float32))
+def nonzero(make: Inputs) -> dict[str, Any]:
+    return {"self": make.values(*make.shape, dtype=torch.bool).to(make.dtype)}
+
+
+@recipe("cumprod", "cumprod_", shapes=RUNNING)
+def cumprod(make: Inputs) -> dict[str, Any]:
+    """Signs, and a few other factors. With more the product would vanish, or fp32 would drift from the CPU's fp64."""
+    signs, others = 1 - 2 * make.indices(2, *make.shape), make.values(*make.shape) + 0.5
+    return {"self": (signs * torch.where(make.indices(make.shape[-1], *make.shape) < 16, others, 1)).to(make.dtype)}
+
+
+add("masked_select", shapes=MASKS)
+add("cummax", "cummin", shapes=RUNNING)
