@@ -29,6 +29,7 @@ def large_calls(empty):
         (aten.normal_.default, x),
         (aten.normal_.default, wide),
         (aten.multinomial.default, empty(64, 50257), 1),
+        (aten.multinomial.default, empty(8, 9), 2),
         (aten.randperm.default, 1 << 20, None, None, x.device),
     ]
 
@@ -156,6 +157,21 @@ def test_single_draws_from_many_rows_are_independent():
     with served("multinomial", real_tiles=True):
         drawn = torch.multinomial(weights.expand(8000, 4), 1).view(-1, 2)
     assert_counts(drawn[:, 0] * 4 + drawn[:, 1], weights.outer(weights).flatten())
+
+
+def test_draws_without_replacement_follow_the_weights_that_are_left():
+    weights = tensor([1, 0, 2, 5], torch.float64)
+    with served("multinomial"):
+        drawn = torch.multinomial(weights.half().expand(4000, 4), 4)
+    pairs = (weights / (weights.sum() - weights)).outer(weights).fill_diagonal_(0)
+    assert_counts(drawn[:, 0] * 4 + drawn[:, 1], pairs.flatten())
+    assert (drawn[:, 3] == 1).all()
+
+
+@pytest.mark.parametrize("scale", [1e-44, 3e38])
+def test_a_race_among_many_with_extreme_weights(scale):
+    weights = (torch.arange(5000, device=DEVICE) % 100 == 7) * scale
+    assert check(aten.multinomial.default, weights, 50, real_tiles=True) == "served"
 
 
 def test_a_row_of_three_levels():
@@ -303,7 +319,7 @@ INVALID += [
 ]
 
 
-@pytest.mark.parametrize("call", INVALID[::7] if ON_GPU else INVALID)
+@pytest.mark.parametrize("call", INVALID[1::6] if ON_GPU else INVALID)
 def test_invalid_probabilities_are_errors(call):
     """An assertion on a GPU ends its process's use of it, as PyTorch's own do."""
     if ON_GPU:

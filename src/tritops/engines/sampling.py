@@ -5,11 +5,14 @@ from __future__ import annotations
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
+from tritops.engines import noise, sorting
 from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, is_finite, kernel, program, store, widen
 from tritops.engines.layout import SMALL, ceil_div, needs_wide, stride_arguments
 from tritops.engines.noise import precision, uniform
 from tritops.engines.philox import random_bits
+from tritops.engines.pointwise import Maths
 from tritops.runtime.builder import Builder, integer, pointer
 from tritops.runtime.specs import VECTOR_BYTES, Tensor
 
@@ -131,6 +134,29 @@ def categories(plan: Builder, result: Tensor, weights: Tensor) -> None:
         BLOCK=block,
         WIDE=needs_wide(result, *levels),
     )
+
+
+@triton.jit
+def earliness(weight: Tile, u: Tile, exists: Mask) -> Tile:
+    """Minus the logarithm of a wait whose rate is the weight. Short waits win, and `log1p` keeps them apart."""
+    check_probabilities((weight >= 0) & is_finite(weight), exists)
+    return tl.log(weight) - tl.log(-libdevice.log1p(-u))
+
+
+@triton.jit
+def check_winner(best: Tile, u: Tile, exists: Mask) -> Tile:
+    check_probabilities(is_finite(best), exists)
+    return best
+
+
+def distinct_categories(plan: Builder, result: Tensor, weights: Tensor) -> None:
+    """Draws without replacement, as a race: each category waits an exponential time, and the earliest are taken."""
+    dtype, height = precision(weights.dtype), weights.shape[0]
+    types = dtype, dtype, torch.bool
+    everyone, leaders = plan.empty(weights.shape, dtype), plan.empty(result.shape, dtype)
+    noise.apply(plan, Maths(earliness, types, types), [everyone], [weights])
+    sorting.sort(plan, leaders, result, everyone, 1, descending=True)
+    noise.apply(plan, Maths(check_winner, types, types), [plan.empty((height, 1), dtype)], [leaders.narrow(1, 0, 1)])
 
 
 @kernel

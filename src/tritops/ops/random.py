@@ -111,9 +111,9 @@ def multinomial(plan: Builder, p: Tensor, samples: int, replacement: bool, gener
     require(p.dtype in FLOATS and p.ndim in (1, 2) and samples > 0)
     require(p.numel, "empty")
     require(p.shape[-1] <= MAX_CATEGORIES and (replacement or samples <= p.shape[-1]))
-    result, weights = plan.output((*p.shape[:-1], samples), torch.int64), p if p.ndim == 2 else p.unsqueeze(0)
-    require(replacement or samples == 1, "several samples without replacement")
-    sampling.categories(plan, result, weights)
+    result = plan.output((*p.shape[:-1], samples), torch.int64)
+    draw = sampling.categories if replacement or samples == 1 else sampling.distinct_categories
+    draw(plan, *(x if x.ndim == 2 else x.unsqueeze(0) for x in (result, p)))
     return result
 
 

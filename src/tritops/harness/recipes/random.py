@@ -108,12 +108,13 @@ _fills("bernoulli", lambda values, p, **_: _bernoulli(values, p, p), {})
 
 @recipe(
     "multinomial",
-    shapes=Shapes(((300, 5), (72, 512), (5, 9001)), ((1, 50257), (256, 128256), (4096, 1024))),
+    shapes=Shapes(((300, 5), (72, 512), (5, 9001)), ((1, 50257), (256, 128256), (4096, 1024), (512, 8192))),
     reconcile=_drawn_by(_multinomial),
 )
 def multinomial(make: Inputs) -> dict[str, Any]:
-    """One token from each vocabulary, or else many samples from each row."""
-    return {"num_samples": 1 if make.shape[-1] > 10_000 else 64, "replacement": make.shape[-1] <= 10_000}
+    """One token from each vocabulary, a few distinct ones from a long row, or else many with replacement."""
+    width = make.shape[-1]
+    return {"num_samples": 1 if width > 10_000 else 8 if width > 1024 else 64, "replacement": width <= 1024}
 
 
 @recipe(
