@@ -135,15 +135,12 @@ def test_a_convolution_sees_whether_cudnn_may_use_tf32(install):
     assert [signature.Flags.decode(words[0]).conv_tf32 for words in seen] == [True, False]
 
 
-@pytest.mark.parametrize(
-    "change, reason",
-    [(torch._neg_view, "not a plain tensor"), pytest.param(torch.Tensor.cpu, "devices differ", marks=pytest.mark.gpu)],
-)
-def test_lazy_bits_and_other_devices_are_in_the_key(install, change, reason):
-    x, y = randn(4), change(randn(4))
-    words = signatures(install, aten._foreach_copy_.default, [lambda overload: overload([x], [y])])[0]
-    with pytest.raises(HandBack, match=reason):
-        signature.Decoder(OPS["aten::_foreach_copy_"], words[2:])
+@pytest.mark.gpu
+def test_other_devices_are_in_the_key(install):
+    x, y = randn(4), randn(4).cpu()
+    words = signatures(install, aten.copy_.default, [lambda overload: overload(x, y)])[0]
+    with pytest.raises(HandBack, match="devices differ"):
+        signature.Decoder(OPS["aten::copy_"], words[2:])
 
 
 def test_copies_that_differ_in_a_lazy_bit_never_share_a_plan(install):

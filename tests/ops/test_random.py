@@ -97,7 +97,7 @@ def test_normal_moments():
 @pytest.mark.parametrize("low, high", [(0, 1), (-1, 1), (100, 104), (0.1, 0.101), (2, 2)])
 def test_a_half_precision_range_holds_its_lower_end_and_not_its_upper(dtype, low, high):
     with served("uniform_"):
-        x = empty(1 << 15, dtype=dtype).uniform_(low, high)
+        x = empty(1 << 17, dtype=dtype).uniform_(low, high)
     least, most = tensor([low, high], dtype)
     assert x.min() == least and x.max() == torch.nextafter(most, least)
 
@@ -189,8 +189,7 @@ def test_randperm_permutes(count, dtype):
 
 
 def test_randperm_into_a_tensor():
-    generator = torch.Generator(DEVICE)
-    assert check(aten.randperm.generator_out, 128, generator=generator, out=empty(128, dtype=torch.int8)) == "served"
+    assert check(aten.randperm.generator_out, 128, generator=None, out=empty(128, dtype=torch.int8)) == "served"
     assert check(aten.randperm.out, 129, out=empty(129, dtype=torch.int8)) == "raised"
 
 

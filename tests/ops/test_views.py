@@ -44,7 +44,7 @@ def test_isclose_and_allclose(dtype, options):
     def compare(column):
         return torch.isclose(x, column, **options), [torch.allclose(x, y, **options) for y in (x, column)]
 
-    column = x[:, None]
+    x, column = torch.broadcast_tensors(x, x[:, None])
     with only_our_kernels():
         close, verdicts = compare(column)
     assert torch.equal(close, compare(column)[0]) and verdicts == compare(column)[1]
