@@ -83,8 +83,9 @@ def stock_optimizer_on_bucket_views():
         torch.manual_seed(0)
         model = nn.parallel.DistributedDataParallel(nn.Linear(7, 3).to(DEVICE), gradient_as_bucket_view=True)
         optimizer = torch.optim.Adam(model.parameters(), 0.1, fused=True)
+        batches = torch.randn(3, WORLD, 4, 7, device=DEVICE)
         with switch:
-            for batch in torch.randn(3, WORLD, 4, 7, device=DEVICE):
+            for batch in batches:
                 model(batch[RANK]).square().mean().backward()
                 optimizer.step(), optimizer.zero_grad()
         results.append(list(model.parameters()))

@@ -4,7 +4,7 @@ import os
 from unittest import mock
 
 import torch
-from support import setting
+from support import ON_GPU, setting
 
 from tritops.dispatch import switch
 from tritops.harness import oracle
@@ -16,7 +16,8 @@ def check(overload, *args, real_tiles=False, **kwargs):
     """Under the Python executor the call is also replayed natively, and the two must agree bit for bit."""
     name = OPS[overload.name()].name
     outcome = oracle.check(setting(name, real_tiles=real_tiles), overload, (args, kwargs))
-    if outcome == oracle.SERVED and os.environ.get("TRITOPS_NATIVE") == "0":
+    races = ON_GPU and name.startswith(("scatter", "index_add", "index_put", "_index_put"))  # As PyTorch's do.
+    if outcome == oracle.SERVED and os.environ.get("TRITOPS_NATIVE") == "0" and not races:
         results = []
         for native in "01":
             copies = replicate((args, kwargs))

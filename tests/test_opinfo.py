@@ -87,8 +87,9 @@ def test_error_inputs(name):
     for case in entry.error_inputs(DEVICE):
         sample = case.sample_input
         arguments = (sample.input, *sample.args), sample.kwargs
+        copies = replicate(arguments)  # Unwatched: the interpreter would take a minute to copy the largest.
         with oracle:
-            attempt(entry.op, replicate(arguments))
+            attempt(entry.op, copies)
         expected = attempt(entry.op, replicate(arguments))[1]
         with on(COVERS[entry.name]):
             assert_same_error(attempt(entry.op, replicate(arguments))[1], expected)

@@ -47,7 +47,7 @@ def replicate(tree: Any, device: str | None = None) -> Any:
         if isinstance(x, torch.device) and device:
             return torch.device(device)
         if not isinstance(x, Tensor):
-            return x
+            return x.clone_state() if isinstance(x, torch.Generator) else x
         if not torch_private.has_memory(x):
             return x.detach().to(device or x.device, copy=True)
         if (key := torch_private.storage_key(x)) not in storages:
@@ -116,15 +116,14 @@ def assert_agree(
     ours: Run, stock: Run, exact: Callable[[], Run], reconcile: Reconcile | None = None, same_device: bool = True
 ) -> None:
     """Compare results and arguments. Another device lays tensors out differently, so then only values count."""
-    if reconcile:
-        stock = reconcile(ours, stock)
+    given, stock = stock, reconcile(ours, stock) if reconcile else stock
     expect(pytree.tree_structure(ours.result) == pytree.tree_structure(stock.result), "the results differ in number")
     expect(len(tensors_in(ours)) == len(tensors_in(stock)), "one side has a tensor where the other has none")
     pairs = zip(tensors_in(ours), tensors_in(stock))
 
     def reference(index: int) -> Tensor | None:
         try:
-            return None if reconcile else tensors_in(exact())[index].cpu()
+            return tensors_in(exact())[index].cpu() if stock is given else None
         except RuntimeError:  # Some ops take certain arguments in fp32 alone.
             return None
 

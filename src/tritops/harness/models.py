@@ -149,11 +149,15 @@ def _losses(bench: Bench, name: str, count: int = 200) -> Row:
     for setting in (contextlib.nullcontext, bench.enabled):
         step = trainer(workload, copy.deepcopy(model))
         torch.manual_seed(0)
-        with setting():
-            curves.append(torch.stack([step(*workload.batch()) for _ in range(count)]))
+        curve = []
+        for _ in range(count):
+            batch = workload.batch()  # With the library off, whose random numbers are not PyTorch's.
+            with setting():
+                curve.append(step(*batch))
+        curves.append(torch.stack(curve))
     gap = ((curves[1] - curves[0]).abs() / curves[0]).max().item()
     note = f"from {curves[0][0].item():.3f}; at most {gap:.2%} apart at any step"
-    stock, ours = (curve[-10:].mean().item() for curve in curves)
+    stock, ours = (losses[-10:].mean().item() for losses in curves)
     if not math.isfinite(stock + ours):
         return Row(name, unit="loss", error=f"the losses end at {stock} and {ours}")
     return Row(name, stock, ours, unit="loss", note=note)

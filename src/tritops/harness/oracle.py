@@ -19,7 +19,7 @@ from tritops.runtime.dtypes import ALL
 from tritops.runtime.registry import OPS
 
 SERVED, RAISED, NO_REFERENCE = "served", "raised", "no reference"
-BAD_INDEX = "index out of bounds"  # Only a kernel can find this, and it says the same for every op.
+BAD_DATA = "index out of bounds", "invalid probabilities"  # Only a kernel can find these, in its own words.
 FORGETS_VERSION = ("_foreach_zero_", "_foreach_lerp_")  # On CUDA, PyTorch writes without advancing the counter.
 ERRORS = (RuntimeError, IndexError, ValueError, TypeError)
 
@@ -55,8 +55,12 @@ class WithGradients:
         return [x.detach().contiguous() for x in (result, *torch.autograd.grad(result, inputs, weights))]
 
 
+def _found_by_kernel(error: Exception | None) -> bool:
+    return any(message in str(error) for message in BAD_DATA)
+
+
 def assert_same_error(ours: Exception | None, stock: Exception | None) -> None:
-    same = stock if ours and BAD_INDEX in str(ours) else (type(ours), str(ours)) == (type(stock), str(stock))
+    same = stock if _found_by_kernel(ours) else (type(ours), str(ours)) == (type(stock), str(stock))
     expect(same, f"we raise {ours!r} and PyTorch {stock!r}")
 
 
@@ -103,7 +107,7 @@ def check(setting: switch.Setting, overload: Any, arguments: Arguments, on_cpu: 
     if not (on_cpu and our_error and record and record.handed_back):  # The device's own errors are not the CPU's.
         assert_same_error(our_error, stock_error)
     if our_error:
-        expect(not served or BAD_INDEX in str(our_error), f"a served call raised {our_error!r}")
+        expect(not served or _found_by_kernel(our_error), f"a served call raised {our_error!r}")
         return RAISED
     if record is None or record.handed_back:
         return next(iter(record.reasons)) if record else "not dispatched"

@@ -42,8 +42,8 @@ def current_kernel(name: str, key: str) -> Any:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's values are just what its memory holds, and it has that memory."""
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
+    """Whether the tensor's values are what its memory holds, but for lazy bits, and it has that memory."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
         return False
     if tensor._python_dispatch or tensor._is_zerotensor() or getattr(tensor, "has_names", bool)():  # type: ignore[attr-defined]
         return False
@@ -81,8 +81,8 @@ def opinfo_entries() -> list[Any]:
     return [*tables.op_db, *(entry for kind in kinds for entry in getattr(tables, f"foreach_{kind}_op_db"))]
 
 
-def allows_tf32() -> bool:
-    return _C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+def allows_tf32(kind: str) -> bool:
+    return _C._get_fp32_precision_getter("cuda", kind) == "tf32"
 
 
 def boxed_list(tensors: list[torch.Tensor]) -> Any:
