@@ -1,26 +1,73 @@
-"""Reads through a tensor of indices."""
+"""Finds elements through tensors of indices, and reads them."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.language import (
-    Mask,
-    Pointer,
-    Scalar,
-    Tile,
-    Tuple,
-    kernel,
-    offset_of,
-    program,
-    unravel,
-)
-from tritops.engines.layout import SMALL, ceil_div, merge, needs_wide, stride_arguments
-from tritops.runtime.builder import Builder, integer, pointer
-from tritops.runtime.specs import VECTOR_BYTES, Tensor
+from tritops.engines.language import Mask, Scalar, Tile, Tuple, kernel
+from tritops.engines.layout import at_least_1d, needs_wide
+from tritops.engines.walks import Walk, address, visit
+from tritops.runtime.builder import Builder, integer
+from tritops.runtime.specs import Shape, Tensor
 
-WARPS = 4
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """For each position in `shape`, one element of a tensor."""
+
+    shape: Shape
+    dims: Sequence[int | None]  # The tensor's dimension that runs along each of `shape`, unless indices stand for it.
+    indices: Mapping[int, Tensor]  # For the tensor's other dimensions. They broadcast to `shape`.
+    wraps: bool = False  # A negative index counts from the end.
+
+    @staticmethod
+    def along(dim: int, indices: Tensor, shape: Shape) -> Selection:
+        return Selection(shape, [None if d == dim else d for d in range(len(shape))], {dim: indices})
+
+    @staticmethod
+    def rows(dim: int, indices: Tensor, shape: Shape) -> Selection:
+        """Whole slices across `dim`, by a list of indices."""
+        ones = (1,) * (len(shape) - dim - 1)
+        return Selection.along(dim, indices.view((indices.numel, *ones), at_least_1d(indices).strides + ones), shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def expand(self, x: Tensor) -> Tensor:
+        return x.view(self.shape, x.broadcast_strides(self.shape))
+
+    def origins(self, x: Tensor) -> Tensor:
+        """What would be selected if every index were zero."""
+        return x.view(self.shape, [0 if dim is None else x.strides[dim] for dim in self.dims])
+
+    def is_sliced(self, dim: int) -> bool:
+        """Whether a dimension of `shape` runs through the tensor under constant indices."""
+        return self.dims[dim] is not None and not any(
+            self.shape[dim] > 1 and index.broadcast_strides(self.shape)[dim] for index in self.indices.values()
+        )
+
+    def walk(
+        self, x: Tensor, order: Sequence[int], moved: Sequence[Tensor], counters: Sequence[Tensor] = ()
+    ) -> tuple[Walk, tuple[Any, ...]]:
+        """A walk of these views, and the argument with which `follow` indexes `x` along it."""
+        x = at_least_1d(x)
+        indices, jumps = [*map(self.expand, self.indices.values())], [x.strides[dim] for dim in self.indices]
+        walk = Walk(order, moved, indices, jumps, counters)
+        sizes, hinted = [x.shape[dim] for dim in self.indices], [integer(jump, walk.vector) for jump in jumps]
+        return walk, ([*map(walk.operand, indices)], sizes, hinted, self.wraps)
+
+    def needs_wide(self, *tensors: Tensor) -> bool:
+        return needs_wide(*tensors, *map(self.expand, self.indices.values()))
 
 
 @triton.jit
@@ -31,48 +78,34 @@ def checked(index: Tile, size: Scalar, mask: Mask) -> Mask:
     return mask & inside
 
 
+@triton.jit
+def follow(indices: Tuple, coordinates: Tuple, mask: Mask) -> Tuple:
+    """The offsets from `Selection.origins` to the selected elements, and where they are safe."""
+    loaded: Tuple = ()
+    for k in tl.static_range(len(indices[0])):  # All are in flight before the first check waits for one.
+        loaded = loaded + (tl.load(address(indices[0][k], coordinates), mask, other=0),)
+    offset = tl.zeros_like(coordinates[0])
+    for k in tl.static_range(len(loaded)):
+        index = loaded[k]
+        if indices[3]:
+            index = tl.where(index < 0, index + indices[1][k], index)
+        mask = checked(index, indices[1][k], mask)
+        offset += index.to(offset.dtype) * indices[2][k]
+    return offset, mask
+
+
 @kernel
-def gather(
-    turn: Scalar,
-    result: Pointer,
-    source: Tuple,
-    indices: Tuple,
-    size: Scalar,
-    stride: Scalar,
-    numel: Scalar,
-    sizes: Tuple,
-    BLOCK: tl.constexpr,
-    WIDE: tl.constexpr,
-) -> None:
-    """A program fills one block of the contiguous result."""
-    position = program(turn, WIDE) * BLOCK + tl.arange(0, BLOCK)
-    coordinates, mask = unravel(position, sizes), position < numel
-    index = tl.load(indices[0] + offset_of(coordinates, indices[1]), mask, other=0)
-    at = source[0] + (offset_of(coordinates, source[1]) + index.to(position.dtype) * stride)
-    tl.store(result + position, tl.load(at, checked(index, size, mask)), mask)
+def gather(turn: Scalar, walk: Tuple, result: Tuple, source: Tuple, indices: Tuple, WIDE: tl.constexpr) -> None:
+    """A program fills one block of the dense result."""
+    number, coordinates, mask = visit(turn, walk, WIDE)
+    offset, safe = follow(indices, coordinates, mask)
+    values = tl.load(address(source, coordinates) + offset, safe)
+    tl.store(address(result, (number,)), values, mask)
 
 
-def take(plan: Builder, result: Tensor, source: Tensor, dim: int, indices: Tensor) -> None:
-    """`result[..., i, ...] = source[..., indices[..., i, ...], ...]`, where `indices` broadcasts to the result."""
-    across = tuple(0 if d == dim else stride for d, stride in enumerate(source.strides))
-    sizes, strides = merge(result.shape, [across, indices.broadcast_strides(result.shape)], range(result.ndim)[::-1])
-    vector = VECTOR_BYTES // result.dtype.itemsize
-    if (
-        strides[1][0] or sizes[0] % vector or result.numel <= SMALL
-    ):  # Only whole vectors that share an index can be copied as such.
-        vector = 1
-    block = plan.device.block(WARPS, max(2 * vector, 4))
-    plan.launch(
-        gather,
-        ceil_div(result.numel, block),
-        pointer(result, vector),
-        (source, stride_arguments(strides[0], vector)),
-        (pointer(indices, 1), stride_arguments(strides[1], 1, None)),
-        source.shape[dim],
-        integer(source.strides[dim], vector),
-        integer(result.numel, vector),
-        [integer(size, vector) for size in sizes[:-1]],
-        warps=WARPS,
-        BLOCK=block,
-        WIDE=needs_wide(result, source, indices),
-    )
+def read(plan: Builder, result: Tensor, source: Tensor, selection: Selection) -> None:
+    """Copy the selected elements of `source` to a dense result."""
+    origins = selection.origins(source)
+    walk, indices = selection.walk(source, result.order(), [result, origins])
+    wide = selection.needs_wide(result, source)
+    walk.launch(plan, gather, walk.dense(result), walk.operand(origins), indices, WIDE=wide)

@@ -1,16 +1,20 @@
-"""Sums the rows that share an index, in a fixed order and without atomics on floats: an embedding's gradient.
+"""Sums the rows that share an index, in a fixed order and without atomics on floats.
 
 The positions are sorted by index, so each result row has one run of them. Whole segments inside a long run are summed
 first, in parallel, so that one frequent token does not leave a single program to add thousands of rows.
+This makes an embedding's gradient, and ordered.py builds a deterministic scatter from the same parts.
 """
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
+import triton
 import triton.language as tl
 
 from tritops.engines.indexing import checked
-from tritops.engines.language import Pointer, Scalar, kernel, program, store, widen
+from tritops.engines.language import Pointer, Scalar, Tuple, kernel, program, store, widen
 from tritops.engines.layout import ceil_div, power_of_two
 from tritops.runtime.builder import INT32_LIMIT, Builder, integer
 from tritops.runtime.dtypes import opmath
@@ -43,10 +47,8 @@ def embedding_keys(
     tl.store(runs + position, 0, position < 2 * (rows + 1))
 
 
-@kernel
-def embedding_sort(
-    turn: Scalar, order: Pointer, runs: Pointer, keys: Pointer, count: Scalar, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
+@triton.jit
+def rank_keys(turn: Scalar, keys: Pointer, count: Scalar, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Tuple:
     """A stable sort in one launch: a key's rank is the number of smaller keys, and of equal ones before it."""
     position = program(turn) * ROWS + tl.arange(0, ROWS)
     own = tl.load(keys + position, position < count, other=0)
@@ -59,14 +61,21 @@ def embedding_sort(
     for done in range(home + COLUMNS, count, COLUMNS):
         later = tl.load(keys + done + lane, done + lane < count, other=0x7FFFFFFF)
         before += (later[None, :] < own[:, None]).to(tl.int32)
-    rank = tl.sum(before, 1)
+    return position, own, tl.sum(before, 1)
+
+
+@kernel
+def embedding_sort(
+    turn: Scalar, order: Pointer, runs: Pointer, keys: Pointer, count: Scalar, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    position, own, rank = rank_keys(turn, keys, count, ROWS, COLUMNS)
     tl.store(order + rank, position, position < count)
     tl.atomic_max(runs + 2 * own, count - rank, position < count, sem="relaxed")  # Counted from the end, so 0 is empty.
     tl.atomic_max(runs + 2 * own + 1, rank + 1, position < count, sem="relaxed")
 
 
 @kernel
-def embedding_segments(
+def segment_sums(
     turn: Scalar, partials: Pointer, grad: Pointer, order: Pointer, keys: Pointer, width: Scalar, COLUMNS: tl.constexpr
 ) -> None:
     """Sum one segment of the sorted positions, if it lies inside one run."""
@@ -113,6 +122,26 @@ def embedding_sums(
     store(result + row.to(tl.int64) * width + column, total, (row < rows) & (column < width))
 
 
+def launch_sort(plan: Builder, sort: Any, order: Tensor, extra: Tensor, keys: Tensor) -> None:
+    """Run a kernel that is built on `rank_keys`."""
+    count, compared = keys.numel, plan.device.block(4, 32) // RANK_ROWS
+    plan.launch(sort, ceil_div(count, RANK_ROWS), order, extra, keys, count, ROWS=RANK_ROWS, COLUMNS=compared)
+
+
+def _columns(plan: Builder, terms: Tensor, width: int) -> int:
+    vector = VECTOR_BYTES // terms.dtype.itemsize
+    return min(max(power_of_two(width), 32), plan.device.block(4, 4 * vector) // SEGMENT.value)
+
+
+def sum_segments(plan: Builder, terms: Tensor, order: Tensor, keys: Tensor, segments: int) -> Tensor:
+    """The sums of the first `segments` segments. Those that cross the end of a run are left unwritten."""
+    width = terms.numel // keys.numel
+    partials, columns = plan.empty((segments, width), opmath(terms.dtype)), _columns(plan, terms, width)
+    hint = integer(width, VECTOR_BYTES // terms.dtype.itemsize)
+    plan.launch(segment_sums, segments * ceil_div(width, columns), partials, terms, order, keys, hint, COLUMNS=columns)
+    return partials
+
+
 def sum_by_index(plan: Builder, result: Tensor, grad: Tensor, indices: Tensor, padding: int) -> None:
     """`result[i]` is the sum of `grad[p]` over all p where `indices[p] == i != padding`. All are contiguous."""
     (rows, width), count, device = result.shape, indices.numel, plan.device
@@ -122,21 +151,13 @@ def sum_by_index(plan: Builder, result: Tensor, grad: Tensor, indices: Tensor, p
     plan.slower_if(count <= MIN_INDICES, "few indices")
     keys, order = plan.empty((count,), torch.int32), plan.empty((count,), torch.int32)
     runs = plan.empty((rows + 1, 2), torch.int32)
-    partials = plan.empty((count // SEGMENT.value, width), opmath(grad.dtype))
     block, vector = device.block(4, 4), VECTOR_BYTES // grad.dtype.itemsize
     plan.launch(
         embedding_keys, ceil_div(max(count, runs.numel), block), keys, runs, indices, count, rows, padding, BLOCK=block
     )
-    compared = device.block(4, 32) // RANK_ROWS
-    plan.launch(embedding_sort, ceil_div(count, RANK_ROWS), order, runs, keys, count, ROWS=RANK_ROWS, COLUMNS=compared)
-    columns = min(max(power_of_two(width), 32), device.block(4, 4 * vector) // SEGMENT.value)
-    columns_hint = integer(width, vector)
-    pieces = ceil_div(width, columns)
-    plan.launch(
-        embedding_segments, partials.shape[0] * pieces, partials, grad, order, keys, columns_hint, COLUMNS=columns
-    )
+    launch_sort(plan, embedding_sort, order, runs, keys)
+    partials, columns = sum_segments(plan, grad, order, keys, count // SEGMENT.value), _columns(plan, grad, width)
     height = device.block(SUM_WARPS, vector) // columns
-    arguments = result, grad, partials, order, runs, count, rows, columns_hint
-    plan.launch(
-        embedding_sums, ceil_div(rows, height) * pieces, *arguments, warps=SUM_WARPS, ROWS=height, COLUMNS=columns
-    )
+    arguments = result, grad, partials, order, runs, count, rows, integer(width, vector)
+    programs = ceil_div(rows, height) * ceil_div(width, columns)
+    plan.launch(embedding_sums, programs, *arguments, warps=SUM_WARPS, ROWS=height, COLUMNS=columns)

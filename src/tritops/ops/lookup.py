@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import torch
-
 from tritops.engines import indexing, pointwise, segments
+from tritops.engines.indexing import INDEX_DTYPES, Selection
 from tritops.engines.layout import at_least_1d, wrap_dim
 from tritops.runtime.builder import Builder
 from tritops.runtime.dtypes import FLOATS
 from tritops.runtime.errors import require
 from tritops.runtime.registry import op
 from tritops.runtime.specs import Tensor
-
-INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 @op("gather")
@@ -22,19 +19,17 @@ def gather(plan: Builder, x: Tensor, dim: int, indices: Tensor, sparse_grad: boo
     require(indices.dtype in INDEX_DTYPES and source.ndim == positions.ndim)
     require(all(d == dim or wanted <= size for d, (wanted, size) in enumerate(zip(positions.shape, source.shape))))
     result = plan.output(indices.shape, x.dtype)
-    indexing.take(plan, at_least_1d(result), source, dim, positions)
+    indexing.read(plan, at_least_1d(result), x, Selection.along(dim, positions, positions.shape))
     return result
 
 
 @op("index_select")
 def index_select(plan: Builder, x: Tensor, dim: int, indices: Tensor) -> Tensor:
-    source, dim = at_least_1d(x), wrap_dim(dim, x.ndim)
+    dim = wrap_dim(dim, x.ndim)
     require(x.numel and indices.numel, "empty")
     require(indices.dtype in INDEX_DTYPES and indices.ndim <= 1 and (x.shape or indices.numel == 1))
     result = plan.output([indices.numel if d == dim else size for d, size in enumerate(x.shape)], x.dtype)
-    trailing = source.ndim - dim - 1
-    positions = indices.view((indices.numel, *[1] * trailing), (*at_least_1d(indices).strides, *[0] * trailing))
-    indexing.take(plan, at_least_1d(result), source, dim, positions)
+    indexing.read(plan, at_least_1d(result), x, Selection.rows(dim, indices, result.shape or (1,)))
     return result
 
 

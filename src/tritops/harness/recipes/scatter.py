@@ -1,0 +1,71 @@
+"""Ops that write by index, subscripts, flips and triangles."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritops.harness.agreement import Run
+from tritops.harness.recipe import Inputs, Shapes, add, recipe
+
+MATRICES = Shapes(((3, 5), (72, 512), (5, 7001)), ((32, 128), (4096, 1024), (16384, 4096)))
+# A third dimension stands for a batch of sequences, whose gradients are added to a table's rows.
+ASSIGNED = Shapes(((3, 5), (4, 20, 512), (72, 512)), ((32, 128), (16384, 4096), (8, 1024, 768)))
+TRIANGLES = Shapes(MATRICES.checked, ((128, 128), (8192, 8192), (96, 1023, 1023)))
+MIRRORED = Shapes(MATRICES.checked, ((32, 128), (16384, 4096), (256, 3, 224, 224)))
+
+
+def _numbered(x: Tensor) -> Tensor:
+    return torch.arange(x.numel(), device=x.device).view(x.shape)
+
+
+def _same_winners(ours: Run, stock: Run, places: Tensor, values: Tensor) -> Run:
+    """Where several values are stored to one element any may win, so PyTorch is given ours if it is one of them."""
+    mine = ours.result.to(places.device).flatten()
+    found, values = mine[places], values.to(places.device).expand(places.shape)
+    won = torch.zeros_like(mine, dtype=torch.bool)
+    won[places[(found == values) | (found.isnan() & values.isnan())]] = True
+    kept = stock.result.data  # It has a version counter of its own.
+    kept.copy_(torch.where(won, mine, kept.flatten()).view(kept.shape))
+    return stock._replace(result=kept)
+
+
+def _scattered_alike(ours: Run, stock: Run) -> Run:
+    (x, dim, index, source), options = stock.arguments
+    if "reduce" in options or not isinstance(source, Tensor) or torch.are_deterministic_algorithms_enabled():
+        return stock
+    index, source = torch.atleast_1d(index, source)
+    places = _numbered(torch.atleast_1d(x)).gather(dim, index)
+    return _same_winners(ours, stock, places, source[tuple(map(slice, index.shape))])
+
+
+def _put_alike(ours: Run, stock: Run) -> Run:
+    (x, indices, values, *flags), options = stock.arguments
+    if options.get("accumulate", flags and flags[0]) or torch.are_deterministic_algorithms_enabled():
+        return stock
+    return _same_winners(ours, stock, torch.ops.aten.index(_numbered(x), indices), values)
+
+
+@recipe("scatter", "scatter_", shapes=MATRICES, overload="src", reconcile=_scattered_alike)
+@recipe("scatter_add*", "scatter_reduce*", shapes=MATRICES)
+def scatter(make: Inputs) -> dict[str, Any]:
+    return {"index": make.indices(make.shape[-1], *make.shape), "reduce": "amax"}
+
+
+@recipe("index_add*", shapes=MATRICES)
+@recipe("index", shapes=MATRICES, entries=("__getitem__",))
+def rows(make: Inputs) -> dict[str, Any]:
+    index = make.indices(make.shape[0], make.shape[0])
+    return {"dim": 0, "index": index, "indices": [index]}
+
+
+@recipe("index_put*", "_index_put_impl_", shapes=ASSIGNED, entries=("__getitem__",), reconcile=_put_alike)
+def index_put(make: Inputs) -> dict[str, Any]:
+    *tokens, width = make.shape
+    table = make.values(math.prod(tokens), width)
+    return {"self": table, "indices": [make.indices(len(table), *tokens)], "accumulate": len(tokens) > 1}
+
+
+add("triu", "triu_", "tril", "tril_", shapes=TRIANGLES)
+add("flip", shapes=MIRRORED, fit=lambda make: {"dims": [-1]})
