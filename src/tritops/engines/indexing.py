@@ -57,12 +57,12 @@ class Selection:
         )
 
     def walk(
-        self, x: Tensor, order: Sequence[int], moved: Sequence[Tensor], counters: Sequence[Tensor] = ()
+        self, x: Tensor, order: Sequence[int], moved: Sequence[Tensor], **options: Any
     ) -> tuple[Walk, tuple[Any, ...]]:
         """A walk of these views, and the argument with which `follow` indexes `x` along it."""
         x = at_least_1d(x)
         indices, jumps = [*map(self.expand, self.indices.values())], [x.strides[dim] for dim in self.indices]
-        walk = Walk(order, moved, indices, jumps, counters)
+        walk = Walk(order, moved, indices, jumps, **options)
         sizes, hinted = [x.shape[dim] for dim in self.indices], [integer(jump, walk.vector) for jump in jumps]
         return walk, ([*map(walk.operand, indices)], sizes, hinted, self.wraps)
 
@@ -71,27 +71,33 @@ class Selection:
 
 
 @triton.jit
+def stop_unless(safe: Mask, mask: Mask) -> None:
+    """Stop at an index that is out of range, as PyTorch's kernels do."""
+    tl.device_assert(safe | ~mask, "index out of bounds")
+
+
+@triton.jit
 def checked(index: Tile, size: Scalar, mask: Mask) -> Mask:
-    """Stop at an index that is out of range, as PyTorch's kernels do, and return where it is safe to follow."""
+    """Stop at an index that is out of range, and return where it is safe to follow."""
     inside = (index >= 0) & (index < size)
-    tl.device_assert(inside | ~mask, "index out of bounds")
+    stop_unless(inside, mask)
     return mask & inside
 
 
 @triton.jit
 def follow(indices: Tuple, coordinates: Tuple, mask: Mask) -> Tuple:
-    """The offsets from `Selection.origins` to the selected elements, and where they are safe."""
-    loaded: Tuple = ()
-    for k in tl.static_range(len(indices[0])):  # All are in flight before the first check waits for one.
-        loaded = loaded + (tl.load(address(indices[0][k], coordinates), mask, other=0),)
-    offset = tl.zeros_like(coordinates[0])
-    for k in tl.static_range(len(loaded)):
-        index = loaded[k]
+    """The offsets from `Selection.origins` to the selected elements, and where they are safe.
+
+    The kernel must end with `stop_unless`. Any earlier, that costs a barrier and the registers that it keeps alive.
+    """
+    offset, safe = tl.zeros_like(coordinates[0]), mask
+    for k in tl.static_range(len(indices[0])):
+        index = tl.load(address(indices[0][k], coordinates), mask, other=0)
         if indices[3]:
             index = tl.where(index < 0, index + indices[1][k], index)
-        mask = checked(index, indices[1][k], mask)
+        safe &= (index >= 0) & (index < indices[1][k])
         offset += index.to(offset.dtype) * indices[2][k]
-    return offset, mask
+    return offset, safe
 
 
 @kernel
@@ -101,6 +107,7 @@ def gather(turn: Scalar, walk: Tuple, result: Tuple, source: Tuple, indices: Tup
     offset, safe = follow(indices, coordinates, mask)
     values = tl.load(address(source, coordinates) + offset, safe)
     tl.store(address(result, (number,)), values, mask)
+    stop_unless(safe, mask)
 
 
 def read(plan: Builder, result: Tensor, source: Tensor, selection: Selection) -> None:

@@ -13,7 +13,7 @@ import torch
 import triton.language as tl
 
 from tritops.engines import pointwise, segments
-from tritops.engines.indexing import Selection, follow
+from tritops.engines.indexing import Selection, follow, stop_unless
 from tritops.engines.language import Pointer, Scalar, Tuple, kernel, offset_of, program, store, unravel, widen
 from tritops.engines.layout import SMALL, at_least_1d, ceil_div, merge, power_of_two, stride_arguments
 from tritops.engines.segments import SEGMENT, rank_keys
@@ -34,6 +34,7 @@ def slice_keys(
     number, coordinates, mask = visit(turn, walk, WIDE)
     offset, safe = follow(indices, coordinates, mask)
     tl.store(keys + number, tl.where(safe, (offset_of(coordinates, origins) + offset) // unit, -1).to(tl.int32), mask)
+    stop_unless(safe, mask)
 
 
 @kernel
@@ -105,7 +106,7 @@ def _keys(plan: Builder, target: Tensor, starts: Selection) -> tuple[Tensor, int
     steps = [stride for size, stride in zip(origins.shape, origins.strides) if size > 1]
     unit = math.gcd(*steps, *[at_least_1d(target).strides[dim] for dim in starts.indices]) or 1
     require(target.extent // unit < INT32_LIMIT, "too many rows")
-    walk, indices = starts.walk(target, range(len(starts.shape)), [], [origins])
+    walk, indices = starts.walk(target, range(len(starts.shape)), [], counters=[origins])
     walk.launch(plan, slice_keys, keys, walk.steps(origins), indices, unit, WIDE=starts.needs_wide(target))
     return keys, unit
 

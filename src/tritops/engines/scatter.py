@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tritops.engines import ordered, pointwise, segments
-from tritops.engines.indexing import Selection, follow
+from tritops.engines.indexing import Selection, follow, stop_unless
 from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, convert, kernel
 from tritops.engines.layout import SMALL, result_strides, strides_like
 from tritops.engines.walks import address, visit
@@ -89,6 +89,7 @@ def scatter(
         _multiply(tl.where(safe, at, target[0]), x, safe)
     else:
         _extend(at, x, safe, FOLD == "amax")
+    stop_unless(safe, mask)
 
 
 def _launch(
@@ -97,7 +98,9 @@ def _launch(
     origins, dtype = selection.origins(target), target.dtype
     moved = [origins, selection.expand(values)] if isinstance(values, Tensor) else [origins]
     layout = result_strides(selection.shape, [*moved, *map(selection.expand, selection.indices.values())])
-    walk, indices = selection.walk(target, origins.view(selection.shape, layout).order(), moved)
+    # Other atomics take one element at a time, so they share a line only if neighbouring threads hold neighbours.
+    singly = fold != "assign" and (fold, dtype) != ("sum", torch.float32)
+    walk, indices = selection.walk(target, origins.view(selection.shape, layout).order(), moved, singly=singly)
     walk.launch(
         plan,
         scatter,

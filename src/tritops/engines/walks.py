@@ -5,6 +5,7 @@ A tile has one row for each vector, so coordinates, indices and masks are worked
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tritops.engines.language import Pointer, Scalar, Tuple, offset_of, program, unravel
+from tritops.engines.language import Pointer, Scalar, Tile, Tuple, offset_of, program, unravel
 from tritops.engines.layout import SMALL, ceil_div, merge, stride_arguments
 from tritops.runtime.builder import Argument, Builder, bind, pointer
 from tritops.runtime.specs import VECTOR_BYTES, Tensor
@@ -21,12 +22,34 @@ from tritops.runtime.variants import const
 WARPS = 4
 
 
+def _divisor(size: int) -> tuple[int, int, int]:
+    """A size, then the multiplier and the shift that divide a 31-bit number by it (Granlund and Montgomery, 1994)."""
+    shift = (size - 1).bit_length()
+    return size, ctypes.c_int32(2**32 * (2**shift - size) // size + 1).value, shift
+
+
+@triton.jit
+def _unravel(number: Tile, divisors: Tuple) -> Tuple:
+    """In a third of the instructions that divisions take, which would hold back a walk by single elements."""
+    coordinates: Tuple = ()
+    for dim in tl.static_range(len(divisors)):
+        high = tl.umulhi(number.to(tl.uint32), divisors[dim][1].to(tl.uint32))
+        quotient = ((high + number.to(tl.uint32)) >> divisors[dim][2].to(tl.uint32)).to(tl.int32)
+        coordinates = coordinates + (number - quotient * divisors[dim][0],)
+        number = quotient
+    return coordinates + (number,)
+
+
 @triton.jit
 def visit(turn: Scalar, walk: Tuple, WIDE: tl.constexpr) -> Tuple:
     """This program's vectors, as columns: their numbers, their coordinates, and which of them exist."""
     BLOCK: tl.constexpr = walk[2]
     number = program(turn, WIDE) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    return number, unravel(number, walk[1]), number < walk[0]
+    if WIDE:
+        coordinates = unravel(number, walk[1])
+    else:
+        coordinates = _unravel(number, walk[1])
+    return number, coordinates, number < walk[0]
 
 
 @triton.jit
@@ -41,7 +64,7 @@ class Walk:
 
     The first of `moved` is written. Vectors are whole if it holds them aligned, the others do too or repeat one
     element, and `indices` are constant along them. `jumps` are strides that a kernel adds by itself, and `counters` are
-    views that stand only for their strides.
+    views that stand only for their strides. `singly` rules out vectors.
     """
 
     def __init__(
@@ -51,16 +74,18 @@ class Walk:
         indices: Sequence[Tensor] = (),
         jumps: Sequence[int] = (),
         counters: Sequence[Tensor] = (),
+        singly: bool = False,
     ) -> None:
         views = [*moved, *indices, *counters]
         self.sizes, strides = merge(views[0].shape, [view.strides for view in views], order[::-1])
         self.strides = dict(zip(views, strides))
         self.small = views[0].numel <= SMALL
-        self.scattered = any(self.strides[index][0] for index in indices)
+        self.indexed = bool(indices)
         self.vector = VECTOR_BYTES // max((view.dtype.itemsize for view in moved), default=VECTOR_BYTES)
         uneven = any(step % self.vector for step in (self.sizes[0], *jumps))
+        scattered = any(self.strides[index][0] for index in indices)
         whole = self.strides[views[0]][0] and all(map(self._holds_vectors, moved))
-        if self.small or self.scattered or uneven or not whole:
+        if singly or self.small or scattered or uneven or not whole:
             self.vector = 1
 
     def _lowest(self, view: Tensor) -> Tensor:
@@ -94,8 +119,9 @@ class Walk:
     def launch(self, plan: Builder, kernel: Any, *arguments: Any, **named: Any) -> None:
         """Run a kernel that takes the argument of `visit`, and then these."""
         # To cover memory latency a thread moves two vectors, or four elements with their indices, or eight without.
-        singles = 4 if self.small or self.scattered else 8
+        singles = 4 if self.small or self.indexed else 8
         block = plan.device.block(WARPS, 2 * self.vector if self.vector > 1 else singles)
         sizes = [self.sizes[0] // self.vector, *self.sizes[1:], *self._padding()]
         count, rows = math.prod(sizes), block // self.vector
-        plan.launch(kernel, ceil_div(count, rows), (count, sizes[:-1], const(rows)), *arguments, warps=WARPS, **named)
+        walk = count, sizes[:-1] if named["WIDE"] else [*map(_divisor, sizes[:-1])], const(rows)
+        plan.launch(kernel, ceil_div(count, rows), walk, *arguments, warps=WARPS, **named)
