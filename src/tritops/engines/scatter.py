@@ -99,8 +99,9 @@ def _launch(
     moved = [origins, selection.expand(values)] if isinstance(values, Tensor) else [origins]
     layout = result_strides(selection.shape, [*moved, *map(selection.expand, selection.indices.values())])
     # Other atomics take one element at a time, so they share a line only if neighbouring threads hold neighbours.
-    singly = fold != "assign" and (fold, dtype) != ("sum", torch.float32)
-    walk, indices = selection.walk(target, origins.view(selection.shape, layout).order(), moved, singly=singly)
+    # Triton 3.6 cannot compile more than one compare-and-swap a thread for AMD.
+    singles = None if fold == "assign" or (fold, dtype) == ("sum", torch.float32) else 1 if fold == "prod" else 4
+    walk, indices = selection.walk(target, origins.view(selection.shape, layout).order(), moved, singles=singles)
     walk.launch(
         plan,
         scatter,

@@ -64,7 +64,7 @@ class Walk:
 
     The first of `moved` is written. Vectors are whole if it holds them aligned, the others do too or repeat one
     element, and `indices` are constant along them. `jumps` are strides that a kernel adds by itself, and `counters` are
-    views that stand only for their strides. `singly` rules out vectors.
+    views that stand only for their strides. `singles` is how many elements a thread must take one by one.
     """
 
     def __init__(
@@ -74,19 +74,20 @@ class Walk:
         indices: Sequence[Tensor] = (),
         jumps: Sequence[int] = (),
         counters: Sequence[Tensor] = (),
-        singly: bool = False,
+        singles: int | None = None,
     ) -> None:
         views = [*moved, *indices, *counters]
         self.sizes, strides = merge(views[0].shape, [view.strides for view in views], order[::-1])
         self.strides = dict(zip(views, strides))
         self.small = views[0].numel <= SMALL
-        self.indexed = bool(indices)
         self.vector = VECTOR_BYTES // max((view.dtype.itemsize for view in moved), default=VECTOR_BYTES)
         uneven = any(step % self.vector for step in (self.sizes[0], *jumps))
         scattered = any(self.strides[index][0] for index in indices)
         whole = self.strides[views[0]][0] and all(map(self._holds_vectors, moved))
-        if singly or self.small or scattered or uneven or not whole:
+        if singles or self.small or scattered or uneven or not whole:
             self.vector = 1
+        # To cover memory latency a thread moves two vectors, or four elements with their indices, or eight without.
+        self._per_thread = singles or (2 * self.vector if self.vector > 1 else 4 if self.small or indices else 8)
 
     def _lowest(self, view: Tensor) -> Tensor:
         """A view that runs backwards starts at the end of its first vector."""
@@ -118,10 +119,7 @@ class Walk:
 
     def launch(self, plan: Builder, kernel: Any, *arguments: Any, **named: Any) -> None:
         """Run a kernel that takes the argument of `visit`, and then these."""
-        # To cover memory latency a thread moves two vectors, or four elements with their indices, or eight without.
-        singles = 4 if self.small or self.indexed else 8
-        block = plan.device.block(WARPS, 2 * self.vector if self.vector > 1 else singles)
         sizes = [self.sizes[0] // self.vector, *self.sizes[1:], *self._padding()]
-        count, rows = math.prod(sizes), block // self.vector
+        count, rows = math.prod(sizes), plan.device.block(WARPS, self._per_thread) // self.vector
         walk = count, sizes[:-1] if named["WIDE"] else [*map(_divisor, sizes[:-1])], const(rows)
         plan.launch(kernel, ceil_div(count, rows), walk, *arguments, warps=WARPS, **named)
