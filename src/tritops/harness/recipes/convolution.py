@@ -1,0 +1,56 @@
+"""Convolutions. A shape is batch, input and output channels, groups, taps, stride, layout, and the size of each axis.
+
+The layout is 1 for contiguous and 2 for channels last. The padding is half the taps, and there is no bias.
+"""
+
+from typing import Any
+
+import torch
+
+from tritops.engines.layout import channels_last
+from tritops.harness.recipe import Inputs, Shapes, recipe
+
+CONTIGUOUS, CHANNELS_LAST = 1, 2
+LAYERS = Shapes(
+    (
+        (2, 3, 5, 1, 3, 2, CONTIGUOUS, 9),
+        (2, 64, 64, 64, 3, 1, CHANNELS_LAST, 17, 17),
+        (2, 64, 32, 1, 2, 2, CHANNELS_LAST, 17, 17),
+    ),
+    (
+        (1, 64, 64, 1, 3, 1, CHANNELS_LAST, 56, 56),
+        (128, 256, 256, 1, 3, 1, CHANNELS_LAST, 14, 14),  # This and the next five are ResNet-50's.
+        (128, 64, 64, 1, 3, 1, CHANNELS_LAST, 56, 56),
+        (128, 256, 1024, 1, 1, 1, CHANNELS_LAST, 14, 14),
+        (128, 128, 128, 1, 3, 2, CHANNELS_LAST, 56, 56),
+        (128, 3, 64, 1, 7, 2, CHANNELS_LAST, 224, 224),
+        (128, 128, 128, 1, 3, 1, CONTIGUOUS, 28, 28),
+        (128, 144, 144, 144, 3, 1, CHANNELS_LAST, 56, 56),  # MobileNetV2
+        (16, 768, 768, 1, 3, 2, CONTIGUOUS, 3000),  # Whisper
+    ),
+)
+# Two samples of conv_transpose3d would take the interpreter longer than all of these.
+ENTRIES = tuple(f"nn.functional.conv{kind}" for kind in ("1d", "2d", "3d", "_transpose1d", "_transpose2d"))
+
+
+@recipe("convolution", "convolution_backward", shapes=LAYERS, entries=ENTRIES)
+def layer(make: Inputs) -> dict[str, Any]:
+    batch, inputs, outputs, groups, taps, stride, layout, *sizes = make.shape
+    rank, padding = len(sizes), taps // 2
+    order = channels_last(rank + 2) if layout == CHANNELS_LAST else range(rank + 2)
+
+    def laid_out(*shape: int) -> torch.Tensor:
+        return make.values(*(shape[dim] for dim in order)).permute(*map(order.index, range(rank + 2)))
+
+    return {
+        "input": laid_out(batch, inputs, *sizes),
+        "weight": laid_out(outputs, inputs // groups, *[taps] * rank),
+        "grad_output": laid_out(batch, outputs, *((size + 2 * padding - taps) // stride + 1 for size in sizes)),
+        "bias_sizes": None,
+        "stride": [stride] * rank,
+        "padding": [padding] * rank,
+        "dilation": [1] * rank,
+        "output_padding": [0] * rank,
+        "groups": groups,
+        "output_mask": [True, True, False],
+    }
