@@ -28,6 +28,7 @@ LINE = 128  # Bytes that a tile reads in one run.
 STAGES = 3  # With these, two programs of the default tile share a core, and one stores while the other multiplies.
 MIN_STEPS = 4  # A shorter share of the sum does not fill the pipeline.
 FOLD_STEPS = 10  # Writing a share and reading it again takes about as long as this many steps.
+MAX_CHAIN = 128  # `tl.dot` adds fp32 term by term. Small calls split a longer sum among lanes, which rounds less.
 MIN_TF32_WORK = 1 << 27  # Fewer multiply-adds take only microseconds at full precision.
 
 
@@ -158,7 +159,7 @@ def product(plan: Builder, result: Stack, a: Stack, b: Stack, addend: Stack | No
     if not small and not thin and result.step(1) < result.step(2):  # Lanes store along the columns.
         result, a, b, addend = result.t, b.t, a.t, addend and addend.t
     dtype, sizes = a.tensor.dtype, [*result.shape, a.shape[2]]
-    direct = thin or dtype is torch.float64
+    direct = thin or dtype is torch.float64 or (small and dtype is torch.float32 and sizes[3] > MAX_CHAIN)
     tiling = _direct_tiling(plan, a, sizes, thin) if direct else _dot_tiling(plan, dtype, sizes, small)
     matrices, rows, columns, depth = tiling.tile
     counts = list(map(ceil_div, sizes, tiling.tile))
