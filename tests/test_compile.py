@@ -250,6 +250,20 @@ def test_large_pointwise_calls_move_sixteen_bytes_at_a_time(index):
     assert accesses and all(".v4.b32" in access for access in accesses)
 
 
+def test_no_product_waits_for_each_matrix_instruction_in_turn():
+    """ptxas falls back to that silently, at two thirds of the speed."""
+    x, weight, bias = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((8192, 2048), (2048, 2048), 2048))
+    calls = (
+        (aten.addmm.default, bias, x, weight.t()),
+        (aten.mm.default, x, weight),
+        (aten.mm.default, x[:, :256].t(), x),
+    )
+    for overload, *operands in calls:
+        variant, *_ = variants_for("sm_90", overload, *(operand.to(DEVICE) for operand in operands))
+        code = build(variant, "sm_90").asm["sass"]
+        assert 0 < code.count("WARPGROUP.ARRIVE") < code.count("HGMMA")
+
+
 @pytest.mark.parametrize(
     "old, new",
     [(r"\.param \.u32", ".param .u64"), (r",\s*\.param [^,]*?\)\s*\.reqntid", ")\n.reqntid"), ("reqntid", "maxntid")],

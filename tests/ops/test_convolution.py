@@ -138,11 +138,11 @@ def test_channels_last_is_a_pipelined_product_on_matrix_units(name):
         assert set(re.findall(r"cp\.async\.\w+\.shared\.global[^;]*?\], (0x\w+)", ptx)) == {"0x10"}
 
 
-@pytest.mark.parametrize("allowed, precision", [(True, None), (False, "ieee")])
-def test_fp32_follows_cudnns_flag(allowed, precision):
+@pytest.mark.parametrize("allowed", [True, False])
+def test_fp32_follows_cudnns_flag(allowed):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
         [variant] = layer_variants("sm_90", "convolution", torch.float32)
-    assert variant.parameters[-1].value == precision
+    assert variant.parameters[-1].value is allowed
 
 
 @pytest.mark.gpu

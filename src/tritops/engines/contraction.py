@@ -15,15 +15,15 @@ import triton.language as tl
 
 from tritops.engines import folds, reduce
 from tritops.engines.gathered import Stack, locate, read
-from tritops.engines.language import Scalar, Tile, Tuple, kernel, program, store, unravel, widen
+from tritops.engines.language import Scalar, Tile, Tuple, kernel, multiply, program, store, unravel, widen
 from tritops.engines.layout import ceil_div, power_of_two
+from tritops.engines.matmul import LEAST_SIDE
 from tritops.runtime.builder import Builder, constants, integer
 from tritops.runtime.dtypes import HALVES, opmath
 from tritops.runtime.specs import VECTOR_BYTES
 from tritops.runtime.tuning import Tunable
 
 WARPS = 4
-MIN_SIDE = 16  # Of `tl.dot`.
 LINE = 128  # Bytes that a tile reads in one run.
 STAGES = 3  # With these, two programs of the default tile share a core, and one stores while the other multiplies.
 MIN_STEPS = 4  # A shorter share of the sum does not fill the pipeline.
@@ -62,7 +62,7 @@ def contract(
     matrices: Scalar,
     tile: Tuple,
     ROWS_FIRST: tl.constexpr,
-    PRECISION: tl.constexpr,
+    TF32: tl.constexpr,
 ) -> None:
     """On `tl.dot`, with `b` transposed. `counts` has the tiles along each of four sides, and then the shares."""
     first, down, across, share = _place(turn, counts, ROWS_FIRST)
@@ -70,11 +70,11 @@ def contract(
     row = down * tile[1], tl.arange(0, tile[1])[:, None]
     column = across * tile[2], tl.arange(0, tile[2])[None, :]
     total = tl.zeros((tile[1], tile[2]), tl.float32)
-    for step in range(tl.cdiv(counts[3] - share, counts[4])):
+    for step in range(tl.maximum(tl.cdiv(counts[3] - share, counts[4]), 1)):  # See `matmul`.
         start = (step * counts[4] + share) * tile[3]
         left = read(a, (matrix, row, (start, lanes[None, :])))
         right = read(b, (matrix, column, (start, lanes[:, None])))
-        total = tl.dot(left, right, total, input_precision=PRECISION)
+        total = multiply(left, right, total, TF32)
     _finish(total, result, addend, (matrix, row, column), share, matrices)
 
 
@@ -113,24 +113,22 @@ class _Tiling(NamedTuple):
 
 
 def _dot_tiling(plan: Builder, dtype: torch.dtype, sizes: list[int], small: bool) -> _Tiling:
-    device, tf32 = plan.device, plan.flags.conv_tf32 and math.prod(sizes) >= MIN_TF32_WORK
+    device, tf32 = plan.device, plan.flags.conv_tf32 and dtype is torch.float32 and math.prod(sizes) >= MIN_TF32_WORK
     if small:
         warps, tile = WARPS, [device.lanes, 32, device.lanes]
     elif dtype in HALVES or tf32:
         warps, *tile = *plan.choose(CONTRACT, dtype, *sizes), LINE // dtype.itemsize
     else:  # Without matrix units the product is unrolled, and a larger one takes long to compile.
-        warps, tile = WARPS, [64, 64, MIN_SIDE]
+        warps, tile = WARPS, [64, 64, LEAST_SIDE]
     if not small:
-        tile = [min(side, max(power_of_two(size), MIN_SIDE)) for side, size in zip(tile, sizes[1:])]
+        tile = [min(side, max(power_of_two(size), LEAST_SIDE)) for side, size in zip(tile, sizes[1:])]
 
     def stages() -> int:
         return min(STAGES, device.shared_bytes // ((tile[0] + tile[1]) * tile[2] * dtype.itemsize))
 
     while math.prod(sorted(tile)[1:]) > device.block(warps, 128) or not stages():
         tile[tile.index(max(tile))] //= 2
-    # Not every target has TF32. Those that do well with it make it their default.
-    precision = "ieee" if dtype is torch.float32 and not tf32 else None
-    options = {"warps": warps, "stages": 1 if small else stages(), "PRECISION": precision}
+    options = {"warps": warps, "stages": 1 if small else stages(), "TF32": tf32}
     return _Tiling(contract, [1, *tile], 2 if tile[0] * tile[1] <= 128 * 128 else 1, options)
 
 

@@ -13,28 +13,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tritops.engines.division import reciprocal, unravel_by
 from tritops.engines.language import Mask, Tile, Tuple, offset_of
 from tritops.engines.layout import merge
-from tritops.runtime.builder import INT32_LIMIT, Argument, integer, pointer
+from tritops.runtime.builder import INT32_LIMIT, integer, pointer
 from tritops.runtime.errors import require
-from tritops.runtime.plan import CONSTANT
 from tritops.runtime.specs import Shape, Tensor
-from tritops.runtime.variants import const, word
-
-
-@triton.jit
-def _unravel(index: Tile, divisors: Tuple) -> Tuple:
-    """As `unravel`, where a divisor is a size, perhaps with the multiplier and shift that stand for dividing by it."""
-    coordinates: Tuple = ()
-    for dim in tl.static_range(len(divisors)):
-        if len(divisors[dim]) == 1:
-            coordinates, index = coordinates + (index % divisors[dim][0],), index // divisors[dim][0]
-        else:
-            bits = index.to(tl.uint32)
-            scaled = tl.umulhi(bits, divisors[dim][1].to(tl.uint32)) + bits
-            quotient = (scaled >> divisors[dim][2].to(tl.uint32)).to(tl.int32)
-            coordinates, index = coordinates + (index - quotient * divisors[dim][0],), quotient
-    return coordinates + (index,)
+from tritops.runtime.variants import const
 
 
 @triton.jit
@@ -43,12 +28,12 @@ def _follow(walk: Tuple, span: Tuple, sums: Tuple, mask: Mask) -> Tuple:
     if len(walk[0]) > 0:
         mask = mask & (span[0] + span[1] < walk[0][0])
     if walk[3]:
-        corner = _unravel(span[0], walk[1])
+        corner = unravel_by(span[0], walk[1])
         coordinates: Tuple = (corner[0] + span[1],)
         for dim in tl.static_range(1, len(corner)):
             coordinates = coordinates + (corner[dim],)
     else:
-        coordinates = _unravel(span[0] + span[1], walk[1])
+        coordinates = unravel_by(span[0] + span[1], walk[1])
     moved: Tuple = ()
     for k in tl.static_range(len(sums)):
         moved = moved + (sums[k] + offset_of(coordinates, walk[2][k]),)
@@ -74,13 +59,6 @@ def locate(operand: Tuple, spans: Tuple) -> Tuple:
 def read(operand: Tuple, spans: Tuple) -> Tile:
     at, mask = locate(operand, spans)
     return tl.load(at, mask, other=0)
-
-
-def _reciprocal(size: int) -> tuple[Argument, int]:
-    """Granlund and Montgomery's division by multiplying: four instructions for any index below 2^31."""
-    shift = (size - 1).bit_length()
-    multiplier = (((1 << shift) - size) << 32) // size + 1
-    return Argument(word("i32", 1), (CONSTANT, 0, multiplier - (multiplier >> 31 << 32))), shift
 
 
 class Bound(NamedTuple):
@@ -157,7 +135,7 @@ class Stack:
                 return ()
             length, inner = math.prod(side.sizes), not small and side.sizes[0] % lanes == 0
             plain = small or (run > 1 and not inner)  # The compiler sees whole vectors only through a plain division.
-            divisors = [(integer(size, run), *(() if plain else _reciprocal(size))) for size in side.sizes[:-1]]
+            divisors = [(integer(size, run), *(() if plain else reciprocal(size))) for size in side.sizes[:-1]]
             steps = [[hinted(step, k == 0) for step in row] for k, row in enumerate(side.steps)]
             return [integer(length, run)] if small or length % lanes else (), divisors, steps, inner
 

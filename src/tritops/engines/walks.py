@@ -5,7 +5,6 @@ A tile has one row for each vector, so coordinates, indices and masks are worked
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +12,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tritops.engines.language import Pointer, Scalar, Tile, Tuple, offset_of, program, unravel
+from tritops.engines.division import reciprocal, unravel_by
+from tritops.engines.language import Pointer, Scalar, Tuple, offset_of, program
 from tritops.engines.layout import SMALL, ceil_div, merge, stride_arguments
 from tritops.runtime.builder import Argument, Builder, bind, pointer
 from tritops.runtime.specs import VECTOR_BYTES, Tensor
@@ -22,34 +22,12 @@ from tritops.runtime.variants import const
 WARPS = 4
 
 
-def _divisor(size: int) -> tuple[int, int, int]:
-    """A size, then the multiplier and the shift that divide a 31-bit number by it (Granlund and Montgomery, 1994)."""
-    shift = (size - 1).bit_length()
-    return size, ctypes.c_int32(2**32 * (2**shift - size) // size + 1).value, shift
-
-
-@triton.jit
-def _unravel(number: Tile, divisors: Tuple) -> Tuple:
-    """In a third of the instructions that divisions take, which would hold back a walk by single elements."""
-    coordinates: Tuple = ()
-    for dim in tl.static_range(len(divisors)):
-        high = tl.umulhi(number.to(tl.uint32), divisors[dim][1].to(tl.uint32))
-        quotient = ((high + number.to(tl.uint32)) >> divisors[dim][2].to(tl.uint32)).to(tl.int32)
-        coordinates = coordinates + (number - quotient * divisors[dim][0],)
-        number = quotient
-    return coordinates + (number,)
-
-
 @triton.jit
 def visit(turn: Scalar, walk: Tuple, WIDE: tl.constexpr) -> Tuple:
     """This program's vectors, as columns: their numbers, their coordinates, and which of them exist."""
     BLOCK: tl.constexpr = walk[2]
     number = program(turn, WIDE) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    if WIDE:
-        coordinates = unravel(number, walk[1])
-    else:
-        coordinates = _unravel(number, walk[1])
-    return number, coordinates, number < walk[0]
+    return number, unravel_by(number, walk[1]), number < walk[0]
 
 
 @triton.jit
@@ -121,5 +99,5 @@ class Walk:
         """Run a kernel that takes the argument of `visit`, and then these."""
         sizes = [self.sizes[0] // self.vector, *self.sizes[1:], *self._padding()]
         count, rows = math.prod(sizes), plan.device.block(WARPS, self._per_thread) // self.vector
-        walk = count, sizes[:-1] if named["WIDE"] else [*map(_divisor, sizes[:-1])], const(rows)
+        walk = count, [(size,) if named["WIDE"] else (size, *reciprocal(size)) for size in sizes[:-1]], const(rows)
         plan.launch(kernel, ceil_div(count, rows), walk, *arguments, warps=WARPS, **named)
