@@ -21,11 +21,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="all dtypes, samples and reference inputs of OpInfo")
+    parser.addoption("--pretrained", action="store_true", help="also the tests that download models")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("pretrained") and not item.config.getoption("--pretrained"):
+        pytest.skip("needs --pretrained")
 
 
 @pytest.fixture(autouse=True)

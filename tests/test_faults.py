@@ -218,3 +218,9 @@ def test_more_than_65535_of_every_dimension():
             assert check(aten._softmax.default, x, dim, False) == check(aten.sum.dim_IntList, x, [dim]) == "served"
         assert check(aten.add.Tensor, x, x.mT.contiguous().mT) == "served"
         assert check(aten.adaptive_max_pool3d.default, x[..., None], [1, 2, 1]) == "served"
+
+
+def test_weights_that_a_file_maps_at_an_odd_address():
+    x = torch.frombuffer(bytearray(13), dtype=torch.float32, offset=1).fill_(2).to(DEVICE)
+    with served("neg"):
+        assert x.neg().tolist() == [-2] * 3

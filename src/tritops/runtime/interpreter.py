@@ -192,7 +192,9 @@ def _argument(parameter: Any, value: Any) -> Any:
     if isinstance(parameter, Word):
         dtype = parse_type(parameter.type)
         tile = tl.tensor(stock.TensorHandle(np.array([value], stock._get_np_dtype(dtype)), dtype), dtype)
-        return _multiple_of(tile, parameter.divisor) if parameter.divisor > 1 else tile
+        # On the host even an element may be misaligned, as in a weights file that is mapped into memory.
+        least = dtype.element_ty.primitive_bitwidth // 8 if dtype.is_ptr() else 0
+        return _multiple_of(tile, parameter.divisor) if parameter.divisor > max(least, 1) else tile
     return tuple(map(_argument, parameter, value))
 
 
