@@ -54,6 +54,12 @@ def add(a: Tuple, b: Tuple) -> Tuple:
 
 
 @triton.jit
+def energy(values: Tuple, mask: Mask, count: Scalar) -> Tuple:
+    """The summary that is the sum of the first input's squares."""
+    return (tl.sum(values[0] * values[0], 1, keep_dims=True),)
+
+
+@triton.jit
 def _read_all(inputs: Tuple, rows: Tuple, row_mask: Mask, column: Tile, column_mask: Mask) -> Tuple:
     values: Tuple = ()
     for k in tl.static_range(len(inputs)):

@@ -41,11 +41,6 @@ def layer_norm(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) 
 
 
 @triton.jit
-def _energy(values: Tuple, mask: Mask, count: Scalar) -> Tuple:
-    return (tl.sum(values[0] * values[0], 1, keep_dims=True),)
-
-
-@triton.jit
 def rms_norm(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
     x, weight, eps = values
     rstd = libdevice.rsqrt(statistics[0] / width + eps)
@@ -177,7 +172,7 @@ def fused_rms_norm(
 ) -> list[Tensor]:
     call = Normalised(plan, x, shape, weight)
     parameters = call.per_column(weight), number(eps or torch.finfo(call.compute).eps, call.compute)
-    return call.forward(RowOp(_energy, rows.add, rms_norm), [call.compute], *parameters)
+    return call.forward(RowOp(rows.energy, rows.add, rms_norm), [call.compute], *parameters)
 
 
 @op("_fused_rms_norm_backward")

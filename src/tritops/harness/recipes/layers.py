@@ -1,0 +1,82 @@
+"""Average pools, interpolation, padding, group and weight norm, and the losses that are formulas."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritops.harness.recipe import Inputs, Shapes, recipe
+from tritops.runtime.dtypes import opmath
+
+SIGNALS = Shapes(((2, 3, 9), (3, 11, 1000)), ((2, 8, 64), (32, 256, 2048), (8, 64, 16000)))
+IMAGES = Shapes(((2, 3, 5, 5), (3, 16, 27, 27)), ((2, 8, 16, 16), (32, 128, 64, 64), (64, 256, 28, 28)))
+VOLUMES = Shapes(((2, 3, 3, 4, 4), (2, 16, 8, 10, 13)), ((2, 4, 8, 8, 8), (4, 32, 32, 48, 48), (4, 64, 16, 28, 28)))
+CHANNELS_LAST = {IMAGES.checked[-1], IMAGES.timed[-1]}  # So that both layouts are checked and timed.
+BY_RANK = {1: SIGNALS, 2: IMAGES, 3: VOLUMES}
+FEATURES = Shapes(IMAGES.checked, ((2, 64, 8, 8), (16, 320, 64, 64), (64, 1024, 14, 14)))
+WEIGHTS = Shapes(((4, 3, 5), (72, 64, 8)), ((64, 64, 3), (1024, 1024, 5), (8192, 4096)))
+INTERPOLATE = ("nn.functional.interpolate",)
+
+
+def _image(make: Inputs, *sizes: int) -> Tensor:
+    """The case's batch and channels, with its own sizes or with these."""
+    x = make.values(*make.shape[:2], *sizes or make.shape[2:])
+    return x.contiguous(memory_format=torch.channels_last) if make.shape in CHANNELS_LAST else x
+
+
+def average_pool(make: Inputs) -> dict[str, Any]:
+    """Overlapping windows that halve each side, or adaptive ones that quarter it."""
+    rank, adaptive = len(make.shape) - 2, "adaptive" in make.name
+    sizes = [math.ceil(size / (4 if adaptive else 2)) for size in make.shape[2:]]
+    window = {"kernel_size": [3] * rank, "stride": [2] * rank, "padding": [1] * rank, "divisor_override": None}
+    return window | {"self": _image(make), "output_size": sizes, "grad_output": _image(make, *sizes)}
+
+
+def upsample(make: Inputs) -> dict[str, Any]:
+    """The case's shape is the result's, and each side doubles."""
+    sizes = [math.ceil(size / 2) for size in make.shape[2:]]
+    tensors = {"self": _image(make, *sizes), "grad_output": _image(make)}
+    return tensors | {"output_size": list(make.shape[2:]), "input_size": [*make.shape[:2], *sizes]}
+
+
+for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    _names = f"upsample_nearest{_rank}d*", f"_upsample_nearest_exact{_rank}d*", f"upsample_{_linear}{_rank}d*"
+    recipe(*_names, shapes=BY_RANK[_rank], entries=INTERPOLATE)(upsample)
+for _rank in (2, 3):
+    _names = f"avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d"
+    recipe(*_names, shapes=BY_RANK[_rank])(average_pool)
+    recipe(*[f"{name}_backward" for name in _names], shapes=BY_RANK[_rank], unread=("self",))(average_pool)
+
+
+@recipe("adaptive_max_pool2d", shapes=IMAGES)
+@recipe("adaptive_max_pool2d_backward", shapes=IMAGES, unread=("self",))
+def adaptive_max_pool(make: Inputs) -> dict[str, Any]:
+    given = average_pool(make)
+    return given | {"indices": torch.ops.aten.adaptive_max_pool2d(given["self"], given["output_size"])[1]}
+
+
+@recipe("constant_pad_nd", shapes=IMAGES)
+def pad(make: Inputs) -> dict[str, Any]:
+    return {"self": _image(make), "pad": [1, 1, 1, 1]}
+
+
+@recipe("native_group_norm*", shapes=FEATURES, entries=("nn.functional.group_norm",))
+def group_norm(make: Inputs) -> dict[str, Any]:
+    batch, channels, *sizes = make.shape
+    groups = math.gcd(channels // 2, 32)
+    statistics = {name: make.values(batch, groups) for name in ("mean", "rstd")}
+    parameters = {name: make.values(channels) for name in ("weight", "bias")}
+    return {"N": batch, "C": channels, "HxW": math.prod(sizes), "group": groups, **statistics, **parameters}
+
+
+@recipe("_weight_norm_interface*", shapes=WEIGHTS)
+def weight_norm(make: Inputs) -> dict[str, Any]:
+    slices = make.shape[0], *[1] * (len(make.shape) - 1)
+    lengths = {name: make.values(*slices) for name in ("g", "saved_g")}
+    return {**lengths, "saved_norms": make.values(*slices, dtype=opmath(make.dtype)) + 8, "dim": 0}
+
+
+@recipe("mse_loss*", "binary_cross_entropy*")
+def mean_loss(make: Inputs) -> dict[str, Any]:
+    return {"grad_output": make.single(math.sqrt(math.prod(make.shape)), make.dtype), "reduction": 1}

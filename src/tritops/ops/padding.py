@@ -1,0 +1,117 @@
+"""Padding with a constant, in one pass. A negative pad crops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from tritops.engines import pointwise
+from tritops.engines.language import Pointer, Scalar, Tuple, convert, kernel, offset_of, program, unravel
+from tritops.engines.layout import SMALL, ceil_div, needs_wide, stride_arguments, strides_like, suggested_order
+from tritops.runtime.builder import Builder, integer, number, pointer
+from tritops.runtime.dtypes import opmath
+from tritops.runtime.errors import require
+from tritops.runtime.registry import op
+from tritops.runtime.specs import Number, Tensor, dense_strides
+
+WARPS = 4
+PER_THREAD = 8  # Enough single elements in flight to cover memory's latency. Whole vectors come at least in pairs.
+
+
+@kernel
+def pad(
+    turn: Scalar,
+    result: Pointer,
+    source: Tuple,
+    value: Scalar,
+    numel: Scalar,
+    sizes: Tuple,
+    margins: Tuple,
+    BLOCK: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """A program writes one block of the dense result. A padded dimension has its margin and the source's length."""
+    index = program(turn, WIDE) * BLOCK + tl.arange(0, BLOCK)
+    coordinates, inside = unravel(index, sizes), index < numel
+    shifted: Tuple = ()
+    for dim in tl.static_range(len(margins)):
+        coordinate = coordinates[dim]
+        if len(margins[dim]) > 0:
+            coordinate -= margins[dim][0]
+            inside = inside & (coordinate >= 0) & (coordinate < margins[dim][1])
+        shifted = shifted + (coordinate,)
+    x = tl.load(source[0] + offset_of(shifted, source[1]), inside)
+    tl.store(result + index, tl.where(inside, x, convert(value, x.dtype)), index < numel)
+
+
+class _Dimension(NamedTuple):
+    size: int
+    margin: int = 0  # Where the source begins.
+    length: int = 1
+    stride: int = 0
+
+    @property
+    def is_padded(self) -> bool:
+        return self.size != self.length
+
+
+def _merged(dimensions: Sequence[_Dimension]) -> list[_Dimension]:
+    """Innermost first. A dimension absorbs an unpadded one inside it, if the source runs on from one to the other."""
+    merged: list[_Dimension] = []
+    for outer in dimensions:
+        if outer.size == 1 and not outer.is_padded:
+            continue
+        if merged and not merged[-1].is_padded and outer.stride == merged[-1].stride * merged[-1].size:
+            size, _, _, stride = merged.pop()
+            outer = _Dimension(outer.size * size, outer.margin * size, outer.length * size, stride)
+        merged.append(outer)
+    return merged
+
+
+def _launch(plan: Builder, result: Tensor, x: Tensor, margins: Sequence[int], value: Number) -> None:
+    unmerged = list(map(_Dimension, result.shape, margins, x.shape, x.strides))
+    dimensions, small = _merged([unmerged[dim] for dim in reversed(result.order())]), result.numel <= SMALL
+    if small:
+        dimensions += [_Dimension(1)] * (-len(dimensions) % pointwise.SMALL_RANK)
+    (*inner, step), strides = dimensions[0], [dimension.stride for dimension in dimensions]
+    whole = math.gcd(x.alignment // x.dtype.itemsize, *inner, *strides[1:])
+    vector = 1 if small or step != 1 else whole
+    block = plan.device.block(WARPS, max(2 * vector, PER_THREAD))
+    kind = torch.float64 if x.dtype is torch.bool and value.kind is float else opmath(x.dtype)
+    plan.launch(
+        pad,
+        ceil_div(result.numel, block),
+        pointer(result, vector),
+        (pointer(x, vector), strides if small else stride_arguments(strides, vector)),
+        number(value, kind),
+        integer(result.numel, vector),
+        [integer(dimension.size, vector) for dimension in dimensions[:-1]],
+        [(integer(d.margin, vector), integer(d.length, vector)) if d.is_padded or small else () for d in dimensions],
+        warps=WARPS,
+        BLOCK=block,
+        WIDE=needs_wide(result, x),
+    )
+
+
+@op("constant_pad_nd")
+def constant_pad_nd(plan: Builder, x: Tensor, pads: list[int], value: Number) -> Tensor:
+    require(len(pads) % 2 == 0 and len(pads) <= 2 * x.ndim)
+    shape, margins, kept = list(x.shape), [0] * x.ndim, x
+    for dim, before, after in zip(reversed(range(x.ndim)), pads[::2], pads[1::2]):
+        length = x.shape[dim] + min(before, 0) + min(after, 0)
+        require(length >= 0)
+        kept = kept.narrow(dim, max(-before, 0), length)
+        shape[dim], margins[dim] = x.shape[dim] + before + after, max(before, 0)
+    if max(pads, default=0) <= 0:
+        return pointwise.copy(plan, plan.output(shape, x.dtype, strides_like(kept)), kept)
+    require(all(shape), "empty")
+    require(value.fits(x.dtype), "scalar out of range")
+    result = plan.output(shape, x.dtype, dense_strides(shape, suggested_order(x)))
+    if not kept.numel:
+        return pointwise.fill(plan, result, value)
+    _launch(plan, result, kept, margins, value)
+    return result
