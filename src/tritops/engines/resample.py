@@ -28,14 +28,37 @@ from tritops.runtime.variants import const, word
 WARPS = 4
 UNROLLED_TAPS = 9  # All of a 3 by 3 window is in flight at once. More would cost occupancy.
 TAPS_PER_LANE = 4  # Lanes share a longer run, so that a warp's load touches few lines.
-LINE_VECTORS = 8  # With channels last a tile is one 128-byte line deep, and so spans many overlapping windows.
-SMALL_PLANES = 8
+LINE_INTERLEAVED = 8  # With channels last a tile is one 128-byte line deep, and so spans many overlapping windows.
+FEW_PLANES = 8  # Up to here, as in an RGB image, threads lie along positions in either layout.
 LARGE_TABLE = 1 << 18  # Entries. Past this a table takes milliseconds to make, and crowds other plans out of the cache.
 MAX_TABLE = 1 << 24  # Up to here fp32 holds an index exactly.
 
 
 @triton.jit
-def _weighted(at: Pointer, mask: Mask, runs: Tuple, axes: Tuple, AXIS: tl.constexpr) -> Tile:
+def unravel_unsigned(index: Tile, sizes: Tuple) -> Tuple:
+    """`unravel` for an index that is not negative, in half the instructions."""
+    UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
+    coordinates: Tuple = ()
+    for dim in tl.static_range(len(sizes)):
+        coordinates = coordinates + ((index.to(UNSIGNED) % sizes[dim].to(UNSIGNED)).to(index.dtype),)
+        index = (index.to(UNSIGNED) // sizes[dim].to(UNSIGNED)).to(index.dtype)
+    return coordinates + (index,)
+
+
+@triton.jit
+def _load(at: Pointer, mask: Mask, INTERLEAVED: tl.constexpr) -> Tile:
+    """Where no dimension is known to be contiguous, Triton 3.6 lays threads along the first. So it is shown only one."""
+    if INTERLEAVED:
+        x = tl.load(at, mask, other=0)
+    else:
+        mask = mask & tl.full(at.shape, 1, tl.int1)
+        x = tl.load(tl.reshape(at, (at.numel,)), tl.reshape(mask, (at.numel,)), other=0)
+        x = tl.reshape(x, at.shape)
+    return x
+
+
+@triton.jit
+def _weighted(at: Pointer, mask: Mask, runs: Tuple, axes: Tuple, AXIS: tl.constexpr, INTERLEAVED: tl.constexpr) -> Tile:
     """The weighted sum over this axis and those inside it.
 
     An axis is its table, outputs, stride in the source and taps, then how many taps are unrolled and side by side.
@@ -48,13 +71,14 @@ def _weighted(at: Pointer, mask: Mask, runs: Tuple, axes: Tuple, AXIS: tl.conste
         for k in tl.static_range(UNROLL):
             tap = done + k * LANES
             if LANES > 1:
-                tap += tl.arange(0, LANES)[None, None, :]
-            weight = tl.load(weights + tap * axes[AXIS][1], tap < count, other=0)
-            if AXIS == 0:
-                term = tl.load(at + tap * axes[AXIS][2], mask & (tap < count), other=0).to(total.dtype)
+                tap += tl.arange(0, LANES)[None, :]
+            weight = _load(weights + tap * axes[AXIS][1], tap < count, INTERLEAVED)
+            moved, inside = at + tap * axes[AXIS][2], mask & (tap < count)
+            if AXIS > 0:
+                term = _weighted(moved, inside, runs, axes, AXIS - 1, INTERLEAVED)
             else:
-                term = _weighted(at + tap * axes[AXIS][2], mask & (tap < count), runs, axes, AXIS - 1)
-            total += weight * term
+                term = _load(moved, inside, INTERLEAVED)
+            total += weight * term.to(total.dtype)
     return total
 
 
@@ -82,20 +106,21 @@ def resample(
     else:
         patch, stack = unravel(program(turn, WIDE), (tl.cdiv(positions, shape[1]),))
     plane = stack * shape[0] + tl.arange(0, shape[0])[:, None, None]
-    position = patch * shape[1] + tl.arange(0, shape[1])[None, :, None]
-    coordinates, inside = unravel(position, sizes), position < positions
+    position = patch * shape[1] + tl.arange(0, shape[1])[:, None]
+    coordinates, inside = unravel_unsigned(position, sizes), position < positions
     offset = tl.zeros(position.shape, position.dtype)
     if len(coordinates) > len(axes):
         offset = coordinates[len(axes)] * source[2]
     runs: Tuple = ()
     for k in tl.static_range(len(axes)):
         column = axes[k][0] + coordinates[k]
-        offset += tl.load(column, inside, other=0).to(tl.int32) * axes[k][2]
-        runs = runs + ((column + 2 * axes[k][1], tl.load(column + axes[k][1], inside, other=0).to(tl.int32)),)
+        offset += _load(column, inside, INTERLEAVED).to(tl.int32) * axes[k][2]
+        count = _load(column + axes[k][1], inside, INTERLEAVED).to(tl.int32)
+        runs = runs + ((column + 2 * axes[k][1], count),)
     if not WHOLE:
         inside = inside & (plane < planes)
     corner = tl.broadcast_to(source[0] + (offset + plane * source[1]), (shape[0], shape[1], shape[2]))
-    total = _weighted(corner, inside, runs, axes, len(axes) - 1)
+    total = _weighted(corner, inside, runs, axes, len(axes) - 1, INTERLEAVED)
     if shape[2] > 1:
         total = tl.sum(total, 2, keep_dims=True)
     store(result[0] + (plane * result[1] + position * result[2]), total, inside)
@@ -111,13 +136,13 @@ def _tiling(device: Device, bands: Sequence[Band], planes: int, positions: int, 
     """`deep` says that planes are innermost in memory."""
     inner, taps = bands[0], math.prod(band.taps for band in bands)
     apart = power_of_two(min(inner.taps, ceil_div(inner.inputs, inner.outputs)))
-    lanes = max(min(apart // TAPS_PER_LANE, device.lanes // (LINE_VECTORS if deep else 1)), 1)
+    lanes = max(min(apart // TAPS_PER_LANE, device.lanes // (LINE_INTERLEAVED if deep else 1)), 1)
     # The fewer taps an output has, the more outputs a thread needs to keep memory busy, if there are enough.
     per_thread = max(vector, 4) * (4 if taps == 1 else 2 if taps <= 4 else 1)
     available = power_of_two(planes * positions * lanes // (device.cores * device.block(4 * WARPS, 1)))
     area = device.block(WARPS, max(min(per_thread, available), vector)) // lanes
     if deep:
-        depth = min(power_of_two(planes), max(LINE_VECTORS * vector, 32), area)
+        depth = min(power_of_two(planes), max(LINE_INTERLEAVED * vector, 32), area)
     else:
         depth = min(area // min(power_of_two(positions), device.block(WARPS, 1) // lanes), power_of_two(planes))
     return _Tiling(depth, area // depth, lanes)
@@ -135,7 +160,10 @@ def apply(plan: Builder, result: Tensor, source: Tensor, bands: Sequence[Band]) 
     """Write all of `result`, which is contiguous or has channels last. The last band is for the last axis."""
     if not result.numel:
         return result
-    rank, bands, deep = len(bands), bands[::-1], not result.is_contiguous()
+    rank, bands = len(bands), bands[::-1]
+    # A result of one position is in both layouts at once, and then the source decides.
+    single = result.ndim == rank + 2 and math.prod(result.shape[2:]) == 1
+    deep = not result.is_contiguous() or (single and source.strides[1] == 1 and not source.is_contiguous())
     order = channels_last(result.ndim) if deep else None
     strides = dense_strides(source.shape, order)
     if not source.is_contiguous(order):
@@ -149,7 +177,7 @@ def apply(plan: Builder, result: Tensor, source: Tensor, bands: Sequence[Band]) 
         return const(1) if unit and not small else integer(step, vector, wide)
 
     if small:
-        tiling = _Tiling(SMALL_PLANES, plan.device.block(WARPS, 4) // SMALL_PLANES, 1)
+        tiling = _Tiling(FEW_PLANES, plan.device.block(WARPS, 4) // FEW_PLANES, 1)
     else:
         tiling = _tiling(plan.device, bands, planes, positions, vector, deep)
     axes, budget = [], 1 if small else UNROLLED_TAPS
@@ -172,7 +200,7 @@ def apply(plan: Builder, result: Tensor, source: Tensor, bands: Sequence[Band]) 
         axes,
         constants(*tiling),
         warps=WARPS,
-        INTERLEAVED=deep and not small,
+        INTERLEAVED=deep and not small and (vector > 1 or planes > FEW_PLANES),
         WHOLE=planes % tiling.planes == 0 and not small,
         WIDE=wide,
     )

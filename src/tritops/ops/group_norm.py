@@ -1,18 +1,19 @@
-"""Group norm: reductions for each group's statistics, then one pointwise pass."""
+"""Group norm: reductions for each group's statistics, then one pass that maps each channel."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 from triton.language.extra import libdevice
 
-from tritops.engines import folds, pointwise, reduce
-from tritops.engines.language import Tile, Tuple
+from tritops.engines import folds, reduce, rows
+from tritops.engines.language import Mask, Scalar, Tuple
 from tritops.engines.layout import suggested_order
-from tritops.engines.pointwise import uniform
 from tritops.engines.reduce import Reduction
+from tritops.engines.rows import RowOp
 from tritops.runtime.builder import Argument, Builder, number
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
@@ -20,19 +21,26 @@ from tritops.runtime.registry import op
 from tritops.runtime.specs import Number, Tensor, dense_strides
 
 BATCH, MEMBER, POSITION = 0, 2, 3  # The dimensions of `Groups`, besides the group.
+PIECE = 2048  # A longer channel is mapped in pieces of this size, so that a few channels still fill the chip.
 
 
 @triton.jit
 def _statistics(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
-    """Both come twice: to be saved in the parameters' dtype, and unrounded for the pointwise pass."""
+    """Both come twice: to be saved in the parameters' dtype, and unrounded for the second pass."""
     count, mean, spread = state
     rstd = libdevice.rsqrt(spread / count + extras[0])
     return mean, rstd, mean, rstd
 
 
 @triton.jit
-def group_norm(x: Tile, mean: Tile, rstd: Tile, weight: Tile, bias: Tile) -> Tile:
-    return (x - mean) * (rstd * weight) + bias
+def _no_summary(values: Tuple, mask: Mask, count: Scalar) -> Tuple:
+    return (count,)
+
+
+@triton.jit
+def group_norm(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+    x, mean, rstd, weight, bias = values
+    return ((x - mean) * (rstd * weight) + bias,)
 
 
 @triton.jit
@@ -50,9 +58,10 @@ def _channel_sums(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
 
 
 @triton.jit
-def group_norm_backward(grad: Tile, x: Tile, mean: Tile, rstd: Tile, weight: Tile, slope: Tile, offset: Tile) -> Tile:
+def group_norm_backward(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
     """With h the normalised input and g = grad * weight, dx = rstd * (g - h * mean(g h) - mean(g))."""
-    return grad * (rstd * weight) - (x - mean) * slope - offset
+    grad, x, mean, rstd, weight, slope, offset = values
+    return (grad * (rstd * weight) - (x - mean) * slope - offset,)
 
 
 class Groups:
@@ -97,6 +106,18 @@ class Groups:
         room = self.plan.empty((count, *shape), self.compute)
         return [room.view(shape, None, k * room.strides[0]) for k in range(count)]
 
+    def map(self, formula: Any, result: Tensor, inputs: Sequence[Tensor | Argument]) -> None:
+        """The rows engine finds a channel's factors once, where the pointwise one would for every element."""
+        width = PIECE if self.shape[POSITION] % PIECE == 0 else self.shape[POSITION]
+
+        def cut(x: Tensor) -> Tensor:
+            (*outer, length), step = x.shape, x.strides[POSITION]
+            pieces = (length // width, width) if length > 1 else (1, 1)
+            return x.view((*outer, *pieces), (*x.strides[:POSITION], step * width, step))
+
+        operands = [cut(x) if isinstance(x, Tensor) else x for x in inputs]
+        rows.apply(self.plan, RowOp(_no_summary, rows.add, formula), [cut(self.whole(result))], operands, POSITION + 1)
+
 
 @op("native_group_norm")
 def forward(
@@ -117,7 +138,7 @@ def forward(
     moments = Reduction(folds.MOMENTS, compute, _statistics)
     reduce.apply(plan, moments, statistics, [x], [MEMBER, POSITION], [number(eps, compute)])
     inputs = [x, *statistics[-2:], call.parameter(weight, 1.0), call.parameter(bias, -0.0)]
-    pointwise.apply(plan, uniform(group_norm, 5, compute), [call.whole(result)], inputs)
+    call.map(group_norm, result, inputs)
     return [result, *saved]
 
 
@@ -150,6 +171,5 @@ def backward(
     if result:
         line = call.scratch(2)
         reduce.apply(plan, add_up, line, terms[2:], [MEMBER])
-        inputs = [grad, x, *factors, *line]
-        pointwise.apply(plan, uniform(group_norm_backward, 7, compute), [call.whole(result)], inputs)
+        call.map(group_norm_backward, result, [grad, x, *factors, *line])
     return [result, *sums]

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 
 from tritops.engines import pointwise
-from tritops.engines.language import Pointer, Scalar, Tuple, convert, kernel, offset_of, program, unravel
+from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, convert, kernel, offset_of, program
 from tritops.engines.layout import SMALL, ceil_div, needs_wide, stride_arguments, strides_like, suggested_order
+from tritops.engines.resample import unravel_unsigned
 from tritops.runtime.builder import Builder, integer, number, pointer
 from tritops.runtime.dtypes import opmath
 from tritops.runtime.errors import require
@@ -22,6 +24,22 @@ WARPS = 4
 PER_THREAD = 8  # Enough single elements in flight to cover memory's latency. Whole vectors come at least in pairs.
 
 
+@triton.jit
+def _padded(source: Tuple, value: Scalar, coordinates: Tuple, further: Scalar, margins: Tuple, inside: Mask) -> Tile:
+    """The result `further` along its outermost dimension. A padded dimension has its margin and the source's length."""
+    shifted: Tuple = ()
+    for dim in tl.static_range(len(margins)):
+        coordinate = coordinates[dim]
+        if dim == len(margins) - 1:
+            coordinate += further
+        if len(margins[dim]) > 0:
+            coordinate -= margins[dim][0]
+            inside = inside & (coordinate >= 0) & (coordinate < margins[dim][1])
+        shifted = shifted + (coordinate,)
+    x = tl.load(source[0] + offset_of(shifted, source[1]), inside)
+    return tl.where(inside, x, convert(value, x.dtype))
+
+
 @kernel
 def pad(
     turn: Scalar,
@@ -29,23 +47,22 @@ def pad(
     source: Tuple,
     value: Scalar,
     numel: Scalar,
+    height: Scalar,
     sizes: Tuple,
     margins: Tuple,
+    SLABS: tl.constexpr,
     BLOCK: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """A program writes one block of the dense result. A padded dimension has its margin and the source's length."""
+    """The dense result is cut into slabs of `numel` elements and `height` outermost coordinates. A program writes the
+    same block of each, so that they share the divisions."""
     index = program(turn, WIDE) * BLOCK + tl.arange(0, BLOCK)
-    coordinates, inside = unravel(index, sizes), index < numel
-    shifted: Tuple = ()
-    for dim in tl.static_range(len(margins)):
-        coordinate = coordinates[dim]
-        if len(margins[dim]) > 0:
-            coordinate -= margins[dim][0]
-            inside = inside & (coordinate >= 0) & (coordinate < margins[dim][1])
-        shifted = shifted + (coordinate,)
-    x = tl.load(source[0] + offset_of(shifted, source[1]), inside)
-    tl.store(result + index, tl.where(inside, x, convert(value, x.dtype)), index < numel)
+    coordinates, mask = unravel_unsigned(index, sizes), index < numel
+    blocks: Tuple = ()
+    for slab in tl.static_range(SLABS):
+        blocks = blocks + (_padded(source, value, coordinates, slab * height, margins, mask),)
+    for slab in tl.static_range(SLABS):
+        tl.store(result + slab * numel + index, blocks[slab], mask)
 
 
 class _Dimension(NamedTuple):
@@ -80,20 +97,23 @@ def _launch(plan: Builder, result: Tensor, x: Tensor, margins: Sequence[int], va
     (*inner, step), strides = dimensions[0], [dimension.stride for dimension in dimensions]
     whole = math.gcd(x.alignment // x.dtype.itemsize, *inner, *strides[1:])
     vector = 1 if small or step != 1 else whole
-    block = plan.device.block(WARPS, max(2 * vector, PER_THREAD))
+    slabs = 1 if small or vector > 1 or len(dimensions) == 1 else math.gcd(dimensions[-1].size, PER_THREAD)
+    block, wide = plan.device.block(WARPS, max(2 * vector, PER_THREAD) // slabs), needs_wide(result, x)
     kind = torch.float64 if x.dtype is torch.bool and value.kind is float else opmath(x.dtype)
     plan.launch(
         pad,
-        ceil_div(result.numel, block),
+        ceil_div(result.numel // slabs, block),
         pointer(result, vector),
         (pointer(x, vector), strides if small else stride_arguments(strides, vector)),
         number(value, kind),
-        integer(result.numel, vector),
+        integer(result.numel // slabs, vector, wide),
+        integer(dimensions[-1].size // slabs, vector, wide),
         [integer(dimension.size, vector) for dimension in dimensions[:-1]],
         [(integer(d.margin, vector), integer(d.length, vector)) if d.is_padded or small else () for d in dimensions],
         warps=WARPS,
+        SLABS=slabs,
         BLOCK=block,
-        WIDE=needs_wide(result, x),
+        WIDE=wide,
     )
 
 

@@ -88,6 +88,8 @@ def _loss(plan: Builder, formula: Any, inputs: Sequence[Tensor], reduction: int,
     if not reduced and formula is not binary_cross_entropy:
         pointwise.apply(plan, uniform(formula, len(inputs), compute), [result], inputs)
         return result
+    if formula is not mse_loss:  # With more logarithms in flight, their registers would cost occupancy.
+        plan.prefer(reduce.REDUCE, loads=2)
     lead = inputs[0].view(like.shape, inputs[0].broadcast_strides(like.shape)).unsqueeze(0)
     count = number(like.numel if reduction == MEAN.value else 1, compute)
     total = Reduction(folds.SUM, compute, _divided, _term, (formula,))

@@ -126,14 +126,14 @@ def max_pool2d_backward(plan: Builder, grad: Tensor, x: Tensor, *window_and_indi
     return _backward(plan, grad, x, indices, _sliding_axes(x, *window), suggested_order(x))
 
 
-def _average(plan: Builder, grad: Tensor | None, x: Tensor, means: Sequence[Band], keeps_layout: bool) -> Tensor:
+def _average(plan: Builder, grad: Tensor | None, x: Tensor, means: Sequence[Band]) -> Tensor:
     """The pooled input or, given `grad`, the input's gradient."""
     rank = len(means)
     pooled = (*x.shape[:-rank], *(band.outputs for band in means))
     if grad:
         require(grad.shape == pooled and grad.dtype is x.dtype)
         means = [band.transposed() for band in means]
-    shape, order = x.shape if grad else pooled, suggested_order(x) if keeps_layout else None
+    shape, order = x.shape if grad else pooled, suggested_order(x) if rank == 2 else None
     return resample.apply(plan, plan.output(shape, x.dtype, dense_strides(shape, order)), grad or x, means)
 
 
@@ -144,14 +144,13 @@ def _sliding_average(rank: int, plan: Builder, grad: Tensor | None, x: Tensor, *
     require(rank == 2 or not (plan.device.is_cpu and x.dtype in HALVES), "unsupported dtype")
     divisors = [divisor, *[divisor and 1] * (rank - 1)]
     means = [bands.average(axis, count_padding, share) for axis, share in zip(axes, divisors)]
-    return _average(plan, grad, x, means, rank == 2)
+    return _average(plan, grad, x, means)
 
 
 def _adaptive_average(rank: int, plan: Builder, grad: Tensor | None, x: Tensor, counts: Sequence[int] = ()) -> Tensor:
     axes = _adaptive_axes(x, grad.shape[-rank:] if grad else counts, rank)
     require(all(axis.windows for axis in axes), "empty")
-    keeps_layout = x.ndim == rank + 2 and (rank == 2 or plan.device.is_cpu)
-    return _average(plan, grad, x, list(map(bands.average, axes)), keeps_layout)
+    return _average(plan, grad, x, list(map(bands.average, axes)))
 
 
 def _without_gradient(planner: Callable[..., Tensor], plan: Builder, *arguments: Any) -> Tensor:
