@@ -47,7 +47,7 @@ def unravel_unsigned(index: Tile, sizes: Tuple) -> Tuple:
 
 @triton.jit
 def _load(at: Pointer, mask: Mask, INTERLEAVED: tl.constexpr) -> Tile:
-    """Where no dimension is known to be contiguous, Triton 3.6 lays threads along the first. So it is shown only one."""
+    """Where no dimension is known to be contiguous, Triton 3.6 lays threads along the first. So it sees only one."""
     if INTERLEAVED:
         x = tl.load(at, mask, other=0)
     else:

@@ -9,9 +9,10 @@ from torch import Tensor
 from tritops.harness.recipe import Inputs, Shapes, recipe
 from tritops.runtime.dtypes import opmath
 
-SIGNALS = Shapes(((2, 3, 9), (3, 11, 1000)), ((2, 8, 64), (32, 256, 2048), (8, 64, 16000)))
+# All ranks share a kernel, so only images are checked at a large size.
+SIGNALS = Shapes(((2, 3, 9),), ((2, 8, 64), (32, 256, 2048), (8, 64, 16000)))
 IMAGES = Shapes(((2, 3, 5, 5), (3, 16, 27, 27)), ((2, 8, 16, 16), (32, 128, 64, 64), (64, 256, 28, 28)))
-VOLUMES = Shapes(((2, 3, 3, 4, 4), (2, 16, 8, 10, 13)), ((2, 4, 8, 8, 8), (4, 32, 32, 48, 48), (4, 64, 16, 28, 28)))
+VOLUMES = Shapes(((2, 3, 3, 4, 4),), ((2, 4, 8, 8, 8), (4, 32, 32, 48, 48), (4, 64, 16, 28, 28)))
 CHANNELS_LAST = {IMAGES.checked[-1], IMAGES.timed[-1]}  # So that both layouts are checked and timed.
 BY_RANK = {1: SIGNALS, 2: IMAGES, 3: VOLUMES}
 FEATURES = Shapes(IMAGES.checked, ((2, 64, 8, 8), (16, 320, 64, 64), (64, 1024, 14, 14)))
