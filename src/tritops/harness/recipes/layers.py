@@ -45,9 +45,9 @@ for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     _names = f"upsample_nearest{_rank}d*", f"_upsample_nearest_exact{_rank}d*", f"upsample_{_linear}{_rank}d*"
     recipe(*_names, shapes=BY_RANK[_rank], entries=INTERPOLATE)(upsample)
 for _rank in (2, 3):
-    _names = f"avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d"
-    recipe(*_names, shapes=BY_RANK[_rank])(average_pool)
-    recipe(*[f"{name}_backward" for name in _names], shapes=BY_RANK[_rank], unread=("self",))(average_pool)
+    _pools = f"avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d"
+    recipe(*_pools, shapes=BY_RANK[_rank])(average_pool)
+    recipe(*[f"{name}_backward" for name in _pools], shapes=BY_RANK[_rank], unread=("self",))(average_pool)
 
 
 @recipe("adaptive_max_pool2d", shapes=IMAGES)
