@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import tritops
+from tritops.ops.slower import slower_calls
 from tritops.runtime.builder import Builder
 
 settings.register_profile(
@@ -32,7 +33,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _clean_slate():
+def _clean_slate(monkeypatch):
+    def slower_if(builder, condition, reason, original=Builder.slower_if):
+        assert not condition or slower_calls(builder._name), f"ops/slower.py lacks {builder._name}: {reason}"
+        original(builder, condition, reason)
+
+    monkeypatch.setattr(Builder, "slower_if", slower_if)
     torch.manual_seed(0)
     tritops.reset_stats()
     yield

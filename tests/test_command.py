@@ -67,6 +67,8 @@ def test_ops(tritops):
     found = {entry["op"]: entry for entry in tritops.json("ops threshold mm abs --backend cambricon")}
     assert [found[name]["kernel"] for name in ("threshold", "mm", "abs")] == ["specialised", "off", "generic"]
     assert set(found["mm"]["forms"]) == {"default", "out"}
+    [product] = tritops.json("ops mm --backend nvidia")
+    assert product["kernel"] == "generic" and "unaligned" in product["off_for"] and not found["abs"]["off_for"]
 
 
 @pytest.mark.parametrize(

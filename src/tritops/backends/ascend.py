@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from tritops.backends.cuda_like import PRODUCTS
+from tritops.backends.usual import LEFT_TO_VENDOR
 from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
 from tritops.runtime.dtypes import ALL
@@ -41,5 +41,5 @@ BACKEND = Backend(
     plugin="torch_npu",
     stream=stream,
     math=("cann", "ascend"),
-    left_to_vendor=PRODUCTS,
+    left_to_vendor=LEFT_TO_VENDOR,
 )

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tritops.backends.cuda_like import PRODUCTS
+from tritops.backends.usual import LEFT_TO_VENDOR
 from tritops.engines.pointwise import Maths, Operand, Space
 from tritops.runtime.backend import Backend
 from tritops.runtime.builder import Builder
@@ -60,6 +60,6 @@ BACKEND = Backend(
     describe,
     plugin="torch_mlu",
     math=("mlu",),
-    left_to_vendor=PRODUCTS,
+    left_to_vendor=LEFT_TO_VENDOR,
     specialised=dict.fromkeys(("threshold", "threshold_", "threshold_backward"), BY_SIZE),
 )

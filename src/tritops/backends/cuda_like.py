@@ -6,15 +6,10 @@ from typing import Any
 
 import torch
 
+from tritops.backends.usual import LEFT_TO_VENDOR
 from tritops.runtime import triton_private
 from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
-
-# What a vendor's libraries of products, convolution and attention do. Ours have been timed against NVIDIA's alone.
-PRODUCTS = (
-    *"mm addmm addmm_ bmm baddbmm baddbmm_ mv addmv addmv_ dot vdot".split(),
-    *"convolution convolution_backward scaled_dot_product_attention".split(),
-)
 
 
 def vendor() -> str | None:
@@ -46,5 +41,5 @@ def describe(typical: Device, index: int) -> Device:
 
 def backend(name: str, typical: Device, **fields: Any) -> Backend:
     """The record of a vendor that `vendor` can name."""
-    usual = Backend(name, "cuda", "CUDA", typical, functools.partial(describe, typical), left_to_vendor=PRODUCTS)
+    usual = Backend(name, "cuda", "CUDA", typical, functools.partial(describe, typical), left_to_vendor=LEFT_TO_VENDOR)
     return dataclasses.replace(usual, **{"recognise": lambda: vendor() == name, **fields})

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from tritops.backends.cuda_like import PRODUCTS
+from tritops.backends.usual import LEFT_TO_VENDOR
 from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
 from tritops.runtime.dtypes import ALL
@@ -27,5 +27,5 @@ def describe(index: int) -> Device:
 
 
 BACKEND = Backend(
-    "enflame", "gcu", "PrivateUse1", TYPICAL, describe, plugin="torch_gcu", math=("gcu",), left_to_vendor=PRODUCTS
+    "enflame", "gcu", "PrivateUse1", TYPICAL, describe, plugin="torch_gcu", math=("gcu",), left_to_vendor=LEFT_TO_VENDOR
 )

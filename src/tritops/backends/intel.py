@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tritops.backends.cuda_like import PRODUCTS
+from tritops.backends.usual import LEFT_TO_VENDOR
 from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
 from tritops.runtime.dtypes import ALL
@@ -31,4 +31,4 @@ def describe(index: int) -> Device:
     )
 
 
-BACKEND = Backend("intel", "xpu", "XPU", TYPICAL, describe, math=("intel",), left_to_vendor=PRODUCTS)
+BACKEND = Backend("intel", "xpu", "XPU", TYPICAL, describe, math=("intel",), left_to_vendor=LEFT_TO_VENDOR)

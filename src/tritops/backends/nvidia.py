@@ -2,12 +2,12 @@
 
 import torch
 
-from tritops.backends import cuda_like
+from tritops.backends import cuda_like, usual
 from tritops.runtime.device import Device
 
 H100 = Device(cores=132, lanes=32, max_warps=32, shared_bytes=227 << 10)
 # cuBLAS loses some calls of mm and addmm, which hand back the others.
-SLOWER = tuple(name for name in cuda_like.PRODUCTS if name not in ("mm", "addmm"))
+SLOWER = tuple(name for name in usual.LEFT_TO_VENDOR if name not in ("mm", "addmm"))
 
 
 def recognise() -> bool:

@@ -145,7 +145,7 @@ def bench(
             results.save(out)
         for name in chosen:
             step(f"suite {name}")
-            for row in benchmark.run_suite(timer, name):
+            for row in suites.run(timer, name):
                 results.rows.append(row)
                 results.save(out)
         for case, row in zip(profiled, results.rows):

@@ -26,9 +26,10 @@ def info(backend: Backend = None, json: Json = False) -> None:
 
 
 def ops(patterns: Ops = None, backend: Backend = None, json: Json = False) -> None:
-    """List each op, its forms, and whether it is generic, specialised or off on the backend."""
+    """List each op, its forms, whether it is generic, specialised or off, and which calls PyTorch runs faster."""
     from tritops import backends
     from tritops.dispatch import selection
+    from tritops.ops.slower import slower_calls
 
     with reading_arguments():
         chosen, record = selection.select(patterns or None, None), backends.choose(backend)
@@ -42,17 +43,13 @@ def ops(patterns: Ops = None, backend: Backend = None, json: Json = False) -> No
             return "off"
         return "specialised" if record.specialists(device, name) else "generic"
 
+    def off_for(name: str) -> str | None:
+        return None if record is None or record.everything or state(name) == "off" else slower_calls(name)
+
     if json:
-        show_json([{"op": name, "kernel": state(name), "forms": forms[name]} for name in sorted(forms)])
+        show_json([{"op": op, "kernel": state(op), "off_for": off_for(op), "forms": forms[op]} for op in sorted(forms)])
         return
-    rows = [(name, state(name), ", ".join(forms[name])) for name in sorted(forms)]
-    remark = (
-        "An op that is off runs with everything=True." if record else "There is no accelerator here; try --backend."
-    )
-    show(
-        Document(
-            f"Ops on {record.name}" if record else "Ops",
-            [remark],
-            [Table(f"{len(rows)} ops", ("op", "kernel", "forms"), rows)],
-        )
-    )
+    rows = [(name, state(name), off_for(name) or "", ", ".join(forms[name])) for name in sorted(forms)]
+    remark = "What is off runs with everything=True." if record else "There is no accelerator here; try --backend."
+    table = Table(f"{len(rows)} ops", ("op", "kernel", "off for", "forms"), rows)
+    show(Document(f"Ops on {record.name}" if record else "Ops", [remark], [table]))

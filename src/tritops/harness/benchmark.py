@@ -1,20 +1,19 @@
-"""Times cases and suites, turning whatever goes wrong with one into its row."""
+"""Times cases, turning whatever goes wrong with one into its row."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tritops.harness import timing
 from tritops.harness.cases import Case
 from tritops.harness.peers import PEERS
-from tritops.harness.suites import SUITES
 from tritops.harness.timing import Bench, Side
 from tritops.reports.results import Row
 from tritops.runtime.dtypes import dtype_name
 
 
-def _one_line(error: Exception) -> str:
+def one_line(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:300]
 
 
@@ -24,13 +23,13 @@ def time_case(bench: Bench, case: Case, peers: Sequence[str] = ()) -> Row:
         work = case.call(arguments)
         row = bench.compare(case.name, work, moved=case.bytes_moved(arguments, work()))
     except Exception as error:
-        row = Row(case.name, error=_one_line(error))
+        row = Row(case.name, error=one_line(error))
     for name in () if row.error else peers:
         try:
             if side := PEERS[name].side(case, arguments):
                 row.peers[name] = timing.race([side], bench.rounds())[0].median
         except Exception as error:  # A peer's failure is not ours.
-            row.note += f"{name} failed: {_one_line(error)} "
+            row.note += f"{name} failed: {one_line(error)} "
     return dataclasses.replace(row, dtype=dtype_name(case.dtype), shape=case.label)
 
 
@@ -41,14 +40,4 @@ def add_device_times(bench: Bench, case: Case, row: Row) -> None:
         stock, ours = timing.race([Side(work), Side(work, bench.enabled)], 1, timing.on_device)
         row.stock_device, row.ours_device = stock.median or None, ours.median or None
     except Exception as error:
-        row.note += f"no device time: {_one_line(error)}"
-
-
-def run_suite(bench: Bench, name: str) -> Iterator[Row]:
-    seen: dict[str, int] = {}
-    try:
-        for row in SUITES[name](bench):
-            seen[row.op] = seen.get(row.op, 0) + 1
-            yield dataclasses.replace(row, suite=name, op=row.op + f" ({seen[row.op]})" * (seen[row.op] > 1))
-    except Exception as error:
-        yield Row("the rest of the suite", suite=name, error=_one_line(error))
+        row.note += f"no device time: {one_line(error)}"

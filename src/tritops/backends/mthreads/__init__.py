@@ -4,8 +4,8 @@ import dataclasses
 
 import torch
 
-from tritops.backends.cuda_like import PRODUCTS
 from tritops.backends.mthreads import pooling, unscale
+from tritops.backends.usual import LEFT_TO_VENDOR
 from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
 from tritops.runtime.dtypes import ALL
@@ -45,7 +45,7 @@ BACKEND = Backend(
     describe,
     plugin="torch_musa",
     math=("musa",),
-    left_to_vendor=PRODUCTS,
+    left_to_vendor=LEFT_TO_VENDOR,
     specialised={
         "_amp_foreach_non_finite_check_and_unscale_": [unscale.specialist],
         "adaptive_max_pool3d_backward": [pooling.specialist],

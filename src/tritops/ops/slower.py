@@ -1,0 +1,24 @@
+"""In words, the calls that planners hand back with `slower_if`. The tests fail for an op that is missing here."""
+
+import fnmatch
+
+_CALLS = {
+    "*mm *mm_ *mv *mv_ *dot": "all but large half-precision products with unaligned rows",
+    "cudnn_batch_norm*": "channels last, where cuDNN keeps the batch on the chip",
+    "copy_ clone": "large strided complex tensors",
+    "fill_ zero_": "large views with gaps",
+    "cat": "many interleaved parts",
+    "_foreach_norm _foreach_max": "members with gaps",
+    "*max_pool*_backward": "few planes",
+    "*upsample* *avg_pool*": "a very long axis",
+    "sort topk _unique* isin multinomial": "many elements in very long rows",
+    "cumsum* cumprod*": "one very long row",
+    "nonzero masked_select": "few elements",
+    "embedding_dense_backward": "very few or very many indices",
+    "scatter* index_add* *index_put*": "very many indices in a fixed order, or few writes to a narrow dtype",
+}
+
+
+def slower_calls(name: str) -> str | None:
+    matches = (calls for globs, calls in _CALLS.items() for glob in globs.split() if fnmatch.fnmatchcase(name, glob))
+    return next(matches, None)
