@@ -58,8 +58,8 @@ def test_names_map_to_our_ops(name, ours):
 
 
 def test_a_name_that_we_lack_warns_and_the_others_are_served():
-    with pytest.warns(tritops.TritopsWarning, match=r"conv3d .*softmux \(did you mean _softmax"):
-        flag_gems.only_enable(include=["add", "conv3d", "softmux"])
+    with pytest.warns(tritops.TritopsWarning, match=r"fft .*softmux \(did you mean _softmax"):
+        flag_gems.only_enable(include=["add", "fft", "softmux"])
     assert served_by_a_program() == {"add"}
 
 

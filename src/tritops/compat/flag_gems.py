@@ -39,6 +39,19 @@ _LEAVES = {
     "true_divide": ["div"],
     "to_copy": ["_to_copy"],
     "contiguous": ["clone"],
+    "group_norm": ["native_group_norm"],
+    "group_norm_backward": ["native_group_norm_backward"],
+    "weight_norm": ["_weight_norm_interface"],
+    "weight_norm_interface": ["_weight_norm_interface"],
+    "weight_norm_interface_backward": ["_weight_norm_interface_backward"],
+    "conv1d": ["convolution", "convolution_backward"],
+    "conv2d": ["convolution", "convolution_backward"],
+    "conv3d": ["convolution", "convolution_backward"],
+    "pad": ["constant_pad_nd"],
+    "unique": ["_unique", "_unique2"],
+    "sort_stable": ["sort"],
+    "rand": ["uniform_"],
+    "randn": ["normal_"],
 }
 _OVERLOAD = re.compile(r"(_(dims?|scalar|tensor|self|other|out|mode|start))+(?=_?$)")
 DEFAULT_LOG = Path("~/.flaggems/oplist.log")
