@@ -270,3 +270,11 @@ def test_invalid_arguments_raise_as_in_pytorch():
         (aten.mse_loss.default, x, x[..., :2]),
     ):
         assert check(*call) == "raised", call[0]
+
+
+def test_an_average_pools_gradient_with_channels_last_and_padding_is_the_cpus():
+    x, grad = (torch.randn(2, 4, side, side).contiguous(memory_format=torch.channels_last) for side in (7, 4))
+    window = [3, 3], [2, 2], [1, 1], False, True, None
+    with served("avg_pool2d_backward"):
+        ours = torch.ops.aten.avg_pool2d_backward(grad.to(DEVICE), x.to(DEVICE), *window)
+    torch.testing.assert_close(ours.cpu(), torch.ops.aten.avg_pool2d_backward(grad, x, *window))

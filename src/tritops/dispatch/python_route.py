@@ -1,5 +1,6 @@
 """Overrides that the dispatcher calls in Python, where there is no native executor or an op needs Python."""
 
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -12,7 +13,7 @@ from tritops.runtime.errors import HandBack
 from tritops.runtime.executor import Entry, Executor
 from tritops.runtime.plan import Plan
 from tritops.runtime.planning import Target
-from tritops.runtime.registry import Op
+from tritops.runtime.registry import Op, first_step
 from tritops.runtime.steps import Steps
 
 
@@ -44,8 +45,10 @@ def observed(setting: Setting, observer: Observer) -> Setting:
     return dataclasses.replace(setting, install=functools.partial(install, observer=observer))
 
 
-def install(target: Target, op: Op, observer: Observer | None = None) -> Callable[[], None]:
-    """Override an op, and return the function that restores it."""
+def install(
+    target: Target, op: Op, observer: Observer | None = None, natively: Callable[..., Any] | None = None
+) -> Callable[[], None]:
+    """Override an op, and return the function that restores it. `natively` runs the steps of one that has a `then`."""
     executor, platform = _executor(target), target.platform
     original = torch_private.current_kernel(op.qualified_name, platform.dispatch_key)
     defaults = [(argument.name, argument.default_value) for argument in op.schema.arguments]
@@ -74,9 +77,19 @@ def install(target: Target, op: Op, observer: Observer | None = None) -> Callabl
         finally:
             counters.count(counter)
 
+    def serve_natively(arguments: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+        assert natively and op.then
+        found = natively(first_step(op), *args, **kwargs)
+        result = op.then(Steps(executor, found[0].device, [], natively), found, *arguments)
+        counters.count(counters.counter_for(op.name))
+        return result
+
     def override(keys: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = [*args, *(kwargs.get(name, default) for name, default in defaults[len(args) :])]
         if not _thread.replaying:
+            if natively and not platform.capturing():
+                with contextlib.suppress(HandBack):  # The reason is found below.
+                    return serve_natively(arguments, *args, **kwargs)
             call = signature.encode(op, arguments, platform.device_type)
             entry = executor.lookup(op, call)
             if not entry.plan.served:

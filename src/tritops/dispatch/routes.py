@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 
-from tritops.dispatch import python_route
+from tritops.dispatch import native_steps, python_route
 from tritops.runtime.errors import warn_once
 from tritops.runtime.native import Native
 from tritops.runtime.native_build import BuildError
@@ -17,6 +17,15 @@ Install = Callable[[Target, Op], Callable[[], None]]
 _load = functools.cache(Native)
 
 
+def _install_natively(native: Native, target: Target, op: Op) -> Callable[[], None]:
+    """Only Python can go on from a plan once the device has answered."""
+    if op.then is None:
+        return native.install(target, op)
+    has_outs = op.inputs < len(op.types)
+    natively = None if has_outs else functools.partial(native_steps.run, native.install, target)
+    return python_route.install(target, op, natively=natively)
+
+
 @functools.cache
 def _native_route(platform: Platform) -> Install:
     try:
@@ -25,8 +34,7 @@ def _native_route(platform: Platform) -> Install:
         native = _load()
         if platform.device_type == "cuda":
             native.connect_cuda()
-        # Only Python can go on from a plan once the device has answered.
-        return lambda target, op: (python_route.install if op.then else native.install)(target, op)
+        return functools.partial(_install_natively, native)
     except (BuildError, OSError, AttributeError) as error:
         warn_once(f"tritops is using its Python executor, which makes small calls slower than PyTorch's: {error}")
         return python_route.install

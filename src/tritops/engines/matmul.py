@@ -161,7 +161,8 @@ def _tiling(plan: Builder, result: Tensor, depth: int, tf32: bool) -> _Tiling:
     while max(tile[:2]) * tile[2] > device.max_block or stage_bytes() > device.shared_bytes:
         tile[tile.index(max(tile))] //= 2
     warps = warps if tile[0] * tile[1] > device.block(4, per_thread // 2) else 4
-    stages += tile[0] * tile[1] < TILE[0] * TILE[1]  # A smaller tile's step hides less of a load's latency.
+    # A smaller tile's step hides less of a load's latency, and least if it has its core to itself.
+    stages += (tile[0] * tile[1] < TILE[0] * TILE[1]) * (1 + (tiles() <= device.cores))
     return _Tiling(tile, warps, min(stages, device.shared_bytes // stage_bytes()), splits())
 
 

@@ -20,6 +20,7 @@ from tritops.engines.language import TYPES, Scalar, Tile, Tuple, convert, kernel
 from tritops.engines.layout import ceil_div
 from tritops.engines.matrix import Matrix, locate, read
 from tritops.runtime.builder import Builder, constants
+from tritops.runtime.dtypes import HALVES
 from tritops.runtime.specs import Tensor
 from tritops.runtime.tuning import Tunable
 
@@ -130,11 +131,14 @@ SCAN = Tunable("cumsum", scan, warps=(4, 2, 8), per_thread=(16, 8, 32))
 def apply(plan: Builder, fold: Fold, results: Sequence[Tensor], source: Tensor, dim: int, compute: torch.dtype) -> None:
     """There is a result for each part of the fold's state. The terms pass through the first one's dtype."""
     matrix, device = Matrix([source, *results], [dim]), plan.device
+    if not (matrix.on_grid or matrix.crosswise) and matrix.height >= 4 * device.cores:
+        plan.prefer(SCAN, warps=2, per_thread=32)  # Single elements are scanned across threads, so fewer are better.
     warps, per_thread = SCAN.default if matrix.small else plan.choose(SCAN, *matrix.traits())
     area = device.block(warps, per_thread * 4 // max(compute.itemsize, 4) // len(results))
     rows, columns = matrix.tile(area, device.cores * 2, line=8)
     tiles, steps = ceil_div(matrix.height, rows), ceil_div(matrix.width, columns)
-    single_pass = matrix.height == len(results) == 1  # PyTorch's programs wait for each other, and so read once.
+    # PyTorch's programs wait for each other, and so read once. In half precision they are slower all the same.
+    single_pass = matrix.height == len(results) == 1 and source.dtype not in HALVES
     plan.slower_if(single_pass and matrix.width * source.dtype.itemsize > CACHED_BYTES, "one long row")
     most = min(device.cores * PROGRAMS_PER_CORE // tiles, columns)  # The totals before a split are one tile.
     each = ceil_div(steps, most) if tiles < device.cores and steps > MAX_UNSPLIT_STEPS else steps

@@ -26,7 +26,7 @@ PROBES = tl.constexpr(32)  # Places that a search tries at once: more would read
 GROUP = tl.constexpr(32)  # Near the square root of a vocabulary over the usual k, which balances the two sorts.
 GROUPS = tl.constexpr(32)  # For one program: the largest tile that every device has.
 MERGERS_PER_CORE = 16  # Enough warps to hide each other's waits for memory.
-SPARE_MERGES = 3  # A radix sort takes as long for any length: about this many merges, and one for each byte of a key.
+SPARE_MERGES = 2  # A radix sort takes as long for any length: about this many merges, and one for each byte of a key.
 LAUNCH_BOUND = 1 << 20  # Up to this many elements, both kinds of sort take as long as their launches.
 
 

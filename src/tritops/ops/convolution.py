@@ -25,6 +25,19 @@ def _as_2d(tensor: Tensor) -> Tensor:
     return tensor.view((batch, channels, 1, length), (*strides[:2], length * strides[2], strides[2]))
 
 
+def _has_channels_last(tensor: Tensor) -> bool:
+    return suggested_order(_as_2d(tensor))[-1] == 1
+
+
+def _still_channels_last(tensor: Tensor, wanted: bool) -> bool:
+    """What its strides suggest once it has been made contiguous, with or without channels last."""
+    tensor = _as_2d(tensor)
+    order = channels_last(tensor.ndim) if wanted else None
+    return _has_channels_last(
+        tensor if tensor.is_contiguous(order) else tensor.view(tensor.shape, dense_strides(tensor.shape, order))
+    )
+
+
 class _Call:
     """The checked arguments that the op shares with its backward, and the shape and layout of its results."""
 
@@ -63,15 +76,24 @@ class _Call:
     def _is_channels_last(self, overhangs: bool) -> bool:
         """ATen makes a sequence contiguous first. cuDNN takes neither fp64 nor output padding of a whole stride."""
         x = self._x if self._x.ndim > 3 or self._x.is_contiguous() else self._x.view(self._x.shape)
-        if all(suggested_order(_as_2d(tensor))[-1] != 1 for tensor in (x, self._weight)):
+        if not (_has_channels_last(x) or _has_channels_last(self._weight)):
             return False
         if not self._plan.device.is_cpu:
             return x.dtype is not torch.float64 and not overhangs
         require(x.ndim < 5, "the layout depends on the CPU's library")
         return True
 
-    def output(self, shape: Sequence[int]) -> Tensor:
-        order = channels_last(len(shape)) if self._channels_last else None
+    def gradient_layouts(self, grad: Tensor) -> tuple[bool, bool]:
+        """Whether the input's and the weight's have channels last. cuDNN's caller decides again for each, and by then
+        an operand that is contiguous in both ways may say otherwise."""
+        if not self._channels_last or self._plan.device.is_cpu:
+            return self._channels_last, self._channels_last
+        x = _still_channels_last(self._x if self._x.ndim > 3 else self._x.view(self._x.shape), True)
+        grad_too = _still_channels_last(grad, x)
+        return grad_too or _has_channels_last(self._weight), grad_too or x
+
+    def output(self, shape: Sequence[int], last: bool | None = None) -> Tensor:
+        order = channels_last(len(shape)) if (self._channels_last if last is None else last) else None
         return self._plan.output(shape, self._x.dtype, dense_strides(shape, order))
 
     def engine(self, y: Tensor) -> Convolution:
@@ -99,8 +121,9 @@ def convolution_backward(
     require(grad.dtype is x.dtype and grad.shape == tuple(call.shape) and len(wanted) == 3)
     # oneDNN then returns the weight's gradient unasked, and the CPU's other kernels do not.
     require(wanted[1] or not wanted[2] or not plan.device.is_cpu, "the results depend on the CPU's library")
-    grad_x = call.output(x.shape) if wanted[0] else None
-    grad_weight = call.output(weight.shape) if wanted[1] else None
+    layouts = call.gradient_layouts(grad)
+    grad_x = call.output(x.shape, layouts[0]) if wanted[0] else None
+    grad_weight = call.output(weight.shape, layouts[1]) if wanted[1] else None
     grad_bias = plan.output(grad.shape[1:2], x.dtype) if wanted[2] else None
     engine = call.engine(grad)
     if grad_x:

@@ -13,7 +13,7 @@ import triton.language as tl
 from tritops.engines import pointwise, scatter
 from tritops.engines.indexing import INDEX_DTYPES, Selection
 from tritops.engines.language import Tile, divide
-from tritops.engines.layout import at_least_1d, wrap_dim
+from tritops.engines.layout import SMALL, at_least_1d, wrap_dim
 from tritops.runtime.builder import Builder
 from tritops.runtime.dtypes import FLOATS, HALVES, opmath
 from tritops.runtime.errors import require
@@ -66,6 +66,11 @@ def _check_bool(plan: Builder, x: Tensor, fold: str) -> None:
     require(x.dtype is not torch.bool or fold in ("assign", "sum") or plan.device.is_cpu, "unsupported dtype")
 
 
+def _leave_lone_sums(plan: Builder, indices: Tensor) -> None:
+    """Both sides then wait for one atomic an element, and PyTorch's come up to a tenth sooner."""
+    plan.slower_if(indices.numel > SMALL and indices.is_dense(), "an index for each element")
+
+
 @updates("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce")
 def plan_scatter(
     plan: Builder, result: Tensor, x: Tensor, dim: int, indices: Tensor, values: Tensor | Number, how: str | None = None
@@ -77,6 +82,7 @@ def plan_scatter(
 
 @updates("scatter_add")
 def scatter_add(plan: Builder, result: Tensor, x: Tensor, dim: int, indices: Tensor, values: Tensor) -> None:
+    _leave_lone_sums(plan, indices)
     scatter.write(plan, result, x, *_select(x, dim, indices, values), "sum")
 
 
@@ -96,6 +102,8 @@ def scatter_reduce(
 ) -> None:
     require(how in FOLDS and (how != "mean" or x.dtype is not torch.bool))
     _check_bool(plan, x, FOLDS[how])
+    if how == "sum":
+        _leave_lone_sums(plan, indices)
     selection, values = _select(x, dim, indices, source)
     totals = plan.empty(x.shape, torch.float32) if how == "mean" and x.dtype in HALVES else result
     scatter.write(plan, totals, x, selection, values, FOLDS[how], include_self=include_self)

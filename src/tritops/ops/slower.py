@@ -7,6 +7,7 @@ _CALLS = {
     "cudnn_batch_norm*": "channels last, where cuDNN keeps the batch on the chip",
     "copy_ clone": "large strided complex tensors",
     "fill_ zero_": "large views with gaps",
+    "_weight_norm_interface": "long fp32 slices that fit in the L2 cache",
     "cat": "many interleaved parts",
     "_foreach_norm _foreach_max": "members with gaps",
     "*max_pool*_backward": "few planes",
@@ -15,7 +16,7 @@ _CALLS = {
     "cumsum* cumprod*": "one very long row",
     "nonzero masked_select": "few elements",
     "embedding_dense_backward": "very few or very many indices",
-    "scatter* index_add* *index_put*": "very many indices in a fixed order, or few writes to a narrow dtype",
+    "scatter* index_add* *index_put*": "large sums by element or in a fixed order; few writes to a narrow dtype",
 }
 
 

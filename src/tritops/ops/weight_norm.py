@@ -14,6 +14,8 @@ from tritops.runtime.errors import require
 from tritops.runtime.registry import op
 from tritops.runtime.specs import Tensor
 
+CACHED_BYTES = 1 << 25  # Up to here PyTorch's second reading is free, and our large tiles gain nothing.
+
 
 @triton.jit
 def _projection(values: Tuple, mask: Mask, count: Scalar) -> Tuple:
@@ -56,6 +58,8 @@ def _check(v: Tensor, g: Tensor, dim: int) -> None:
 @op("_weight_norm_interface")
 def forward(plan: Builder, v: Tensor, g: Tensor, dim: int) -> list[Tensor]:
     _check(v, g, dim)
+    cached = v.dtype.itemsize > 2 and v.numel * v.dtype.itemsize <= CACHED_BYTES
+    plan.slower_if(cached and v.numel // v.shape[dim] > rows.RAGGED_RESIDENT, "long slices in the cache")
     outputs = [plan.output(v.shape, v.dtype), plan.output(g.shape, opmath(g.dtype))]
     return _apply(plan, RowOp(rows.energy, rows.add, weight_norm), outputs, [v, g], dim)
 

@@ -49,7 +49,7 @@ def stats() -> dict[str, OpStats]:
     records: dict[str, OpStats] = {}
     with _lock:
         for (name, reason), counter in _ids.items():
-            if calls := _total(counter) - _at_reset.get(counter, 0):
+            if name and (calls := _total(counter) - _at_reset.get(counter, 0)):
                 record = records.setdefault(name, OpStats())
                 if reason is None:
                     record.served = calls

@@ -34,12 +34,12 @@ class Target:
             plan = self._first_plan(op, signature)
         except HandBack as refusal:
             log.debug("%s: handed back, %s", op.qualified_name, refusal.args[0])
-            return Plan(counter_for(op.name, refusal.args[0]))
+            return Plan(counter_for(op.counted_as, refusal.args[0]))
         except Exception as error:
             if self.platform.rehearsing and isinstance(error, limits.LimitError):
                 raise
             warn_once(f"tritops leaves some calls of {op.name} to PyTorch: {type(error).__name__}: {error}")
-            return Plan(counter_for(op.name, "planning failed"))
+            return Plan(counter_for(op.counted_as, "planning failed"))
         if log.isEnabledFor(logging.DEBUG):
             log.debug("%s", self.describe(op, plan))
         return plan
@@ -66,7 +66,7 @@ class Target:
         outs, returns = ([], 1) if op.then else (outs, op.returns)  # `then` gets one list, and takes the outs itself.
         builder = Builder(op.name, device, flags, len(decoded.tensors), outs, self.everything, self.tuning)
         results = planner(builder, *inputs)
-        plan = builder.finish(counter_for(op.name), [results] if returns == 1 else results if returns else [])
+        plan = builder.finish(counter_for(op.counted_as), [results] if returns == 1 else results if returns else [])
         for launch in plan.launches:
             if self.platform.rehearsing or launch.programs > device.grid:
                 limits.check(launch, device)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from tritops.runtime import torch_private
+from tritops.runtime.errors import HandBack
 
 Planner = Callable[..., Any]
 AnyPlanner = TypeVar("AnyPlanner", bound=Planner)
@@ -39,6 +40,11 @@ class Op:
     @functools.cached_property
     def name(self) -> str:
         return self.schema.name.partition("::")[2]
+
+    @functools.cached_property
+    def counted_as(self) -> str:
+        """Its name in `stats()`. A step has none, since the op that it belongs to is counted."""
+        return "" if self.schema.name.startswith("tritops_steps::") else self.name
 
     @property
     def qualified_name(self) -> str:
@@ -83,35 +89,41 @@ def leaves(name: str) -> list[torch.FunctionSchema]:
     return [schema for schema in torch_private.schemas(name) if torch_private.is_leaf(schema)]
 
 
-_own = torch.library.Library("tritops", "DEF")
+_own, _steps = torch.library.Library("tritops", "DEF"), torch.library.Library("tritops_steps", "DEF")
+
+
+def _define(library: torch.library.Library, schema: str, fallback: Callable[..., Any]) -> torch.FunctionSchema:
+    name = library.define(schema)
+    library.impl(name, fallback, "CompositeExplicitAutograd")
+    for key in ("Autograd", "ADInplaceOrView"):  # Their default handlers would walk every list again.
+        library.impl(name, torch.library.fallthrough_kernel, key)
+    return torch_private.schemas(f"{library.ns}::{name}")[0]
 
 
 def own_op(schema: str, fallback: Callable[..., Any], **traits: Any) -> Callable[[AnyPlanner], AnyPlanner]:
     """Define `torch.ops.tritops.<name>`. `fallback` answers on a device with no backend, and takes the hand-backs."""
-    name = _own.define(schema)
-    _own.impl(name, fallback, "CompositeExplicitAutograd")
-    for key in ("Autograd", "ADInplaceOrView"):  # Their default handlers would walk every list again.
-        _own.impl(name, torch.library.fallthrough_kernel, key)
+    defined = _define(_own, schema, fallback)
 
     def decorate(planner: AnyPlanner) -> AnyPlanner:
-        register(torch_private.schemas(f"tritops::{name}")[0], planner, **traits)
+        register(defined, planner, **traits)
         return planner
 
     return decorate
 
 
-_steps = torch.library.Library("tritops_steps", "DEF")
+def _not_served(*args: Any, **kwargs: Any) -> None:
+    raise HandBack("a later step is not supported")
 
 
 def step(schema: str) -> Callable[[Planner], Op]:
-    """Make a planner one that an op's `then` can run. It has a schema, but no kernel in the dispatcher."""
-    [parsed] = torch_private.schemas(f"tritops_steps::{_steps.define(schema)}")
+    """Make a planner one that an op's `then` can run."""
+    return functools.partial(Op, _define(_steps, schema, _not_served))
 
-    def decorate(planner: Planner) -> Op:
-        register(parsed, planner)
-        return OPS[parsed.name]
 
-    return decorate
+@functools.cache
+def first_step(op: Op) -> Op:
+    """What the planner of an op's functional form does before its `then`, as a step."""
+    return step(f"{op.name}({str(op.schema).partition('(')[2].partition(' -> ')[0]} -> Tensor[]")(op.planner)
 
 
 def _inputs(schema: torch.FunctionSchema) -> list[tuple[str, str]]:

@@ -7,13 +7,15 @@ size from the device, makes the results and runs further plans. Until it writes 
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tritops.runtime import signature
-from tritops.runtime.errors import require
+from tritops.runtime.errors import HandBack, require
 from tritops.runtime.executor import Executor
 from tritops.runtime.registry import Op
 from tritops.runtime.specs import Shape, dense_strides
@@ -21,13 +23,17 @@ from tritops.runtime.specs import Shape, dense_strides
 
 @dataclass(slots=True)
 class Steps:
-    """The rest of one call. Its plans bypass the dispatcher, so they are not counted and cannot be excluded."""
+    """The rest of one call. Its plans are not counted and cannot be excluded."""
 
     executor: Executor
     device: torch.device
     outs: list[torch.Tensor]  # The `out=` arguments that are yet to be taken.
+    natively: Callable[..., Any] | None = None  # A quicker `run`, which may decline.
 
     def run(self, step: Op, *arguments: Any) -> Any:
+        if self.natively:
+            with contextlib.suppress(HandBack):
+                return self.natively(step, *arguments)
         call = signature.encode(step, arguments, self.device.type)
         entry = self.executor.lookup(step, call)
         require(entry.plan.served, "a later step is not supported")

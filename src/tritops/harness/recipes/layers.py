@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritops.harness.agreement import Run
 from tritops.harness.recipe import Inputs, Shapes, recipe
 from tritops.runtime.dtypes import opmath
 
@@ -48,6 +49,19 @@ for _rank in (2, 3):
     _pools = f"avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d"
     recipe(*_pools, shapes=BY_RANK[_rank])(average_pool)
     recipe(*[f"{name}_backward" for name in _pools], shapes=BY_RANK[_rank], unread=("self",))(average_pool)
+
+
+def _as_if_contiguous(ours: Run, stock: Run) -> Run:
+    """With channels last, CUDA's gradient forgets the padding."""
+    (grad, x, *window), options = stock.arguments
+    if x.is_cpu or x.is_contiguous():
+        return stock
+    options = {name: value for name, value in options.items() if name != "grad_input"}
+    stock.result.data.copy_(torch.ops.aten.avg_pool2d_backward(grad, x.contiguous(), *window, **options))
+    return stock._replace()
+
+
+recipe("avg_pool2d_backward", shapes=IMAGES, unread=("self",), reconcile=_as_if_contiguous)(average_pool)
 
 
 @recipe("adaptive_max_pool2d", shapes=IMAGES)

@@ -1,0 +1,29 @@
+"""Has the native executor replay the plans of an op that goes on in Python, in a fraction of the time."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tritops.runtime.planning import Target
+from tritops.runtime.registry import Op
+
+_lock = threading.Lock()
+_installed: dict[Op, tuple[Target, Callable[[], None]]] = {}
+
+
+@functools.cache
+def _overload(step: Op) -> Any:
+    return getattr(getattr(torch.ops.tritops_steps, step.name), step.schema.overload_name or "default")
+
+
+def run(install: Callable[[Target, Op], Any], target: Target, step: Op, *args: Any, **kwargs: Any) -> Any:
+    """A step stays installed for the last target that ran it. If it is not served, this raises HandBack."""
+    if step not in _installed or _installed[step][0] != target:
+        with _lock:
+            if step in _installed:
+                _installed[step][1]()
+            _installed[step] = target, install(target, step)
+    return _overload(step)(*args, **kwargs)
