@@ -52,7 +52,8 @@ def test_use_gems_restores_what_held():
         *((name, leaves[0]) for name, leaves in flag_gems._LEAVES.items()),
     ],
 )
-def test_names_map_to_our_ops(name, ours):
+def test_names_map_to_our_ops(name, ours, monkeypatch):
+    monkeypatch.setenv("GEMS_VENDOR", "interpreter")  # It leaves no op to the vendor.
     flag_gems.only_enable(include=[name])
     assert ours in flag_gems.all_registered_ops()
 

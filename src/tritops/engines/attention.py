@@ -261,7 +261,7 @@ def key_gradients(
     keys, values = _load(k, batch, shared_head, key, tile[2]), _load(v, batch, shared_head, key, tile[3])
     by_key, by_value = tl.zeros((tile[0], tile[2]), tl.float32), tl.zeros((tile[0], tile[3]), tl.float32)
     blocks = tl.cdiv(lengths[0], tile[1])
-    bounds = tl.zeros_like(blocks), blocks
+    bounds: Tuple = tl.zeros_like(blocks), blocks
     if how[1]:
         first = (block * tile[0]).to(tl.int32)
         bounds = bounds[0], tl.maximum(blocks - tl.cdiv(first + tile[0], tile[1]), 0), blocks - first // tile[1]

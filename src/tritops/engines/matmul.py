@@ -221,7 +221,7 @@ def product(
 ) -> None:
     """`result = alpha * (a @ b) + beta * addend`, in three dimensions. The factors are alpha, and beta if needed."""
     (batches, height, width), depth = result.shape, a.shape[2]
-    extras = [*factors, addend] if addend else list(factors)
+    extras: list[Tensor | Argument] = [*factors, *filter(None, [addend])]
     if 1 in (height, width):
         terms = [a.permute((0, 2, 1)).unsqueeze(3), b.unsqueeze(2)]
         return _summed(plan, result, terms[::-1] if width > 1 else terms, extras)

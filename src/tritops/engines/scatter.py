@@ -22,6 +22,7 @@ Values = Tensor | Number | float
 
 # The sort compares about this many pairs of slices in the time that one element takes to be widened and narrowed again.
 PAIRS_PER_ELEMENT = 16
+SORT_BOUND = 1 << 22  # PyTorch's atomics add this many halves in the time that the sort's launches take.
 
 
 @triton.jit
@@ -152,6 +153,8 @@ def write(
     if isinstance(values, Number) and target.dtype is torch.bool:
         values = int(not values.equals(0))
     sorts, work = _needs_order(target, selection, values, fold, deterministic), target
+    plan.slower_if(sorts and not deterministic and selection.numel < SORT_BOUND, "few writes to a narrow dtype")
+    plan.slower_if(fold == "prod" and selection.numel > SMALL, "many products")
     if fold != "assign" and not sorts and target.dtype.itemsize < 4:
         # PyTorch adds halves with the hardware's atomics. Its other narrow folds are loops, which are easier to beat.
         repays = 4 if fold == "sum" and target.dtype in HALVES else 1

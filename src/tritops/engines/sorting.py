@@ -26,8 +26,8 @@ PROBES = tl.constexpr(32)  # Places that a search tries at once: more would read
 GROUP = tl.constexpr(32)  # Near the square root of a vocabulary over the usual k, which balances the two sorts.
 GROUPS = tl.constexpr(32)  # For one program: the largest tile that every device has.
 MERGERS_PER_CORE = 16  # Enough warps to hide each other's waits for memory.
-SPARE_MERGES = 2  # A radix sort takes as long for any length: about this many merges, and one for each byte of a key.
-LAUNCH_BOUND = 1 << 20  # Up to this many elements, both kinds of sort take as long as their launches.
+SHORT_ROW = 1024  # Up to here a network beats PyTorch's radix sorts however many rows there are.
+LAUNCH_BOUND = 1 << 16  # For each byte of a key, the elements up to which longer rows take as long as their launches.
 
 
 @triton.jit
@@ -193,7 +193,9 @@ def sort(
     matrix.vector = 1  # A thread must keep lanes that lie far apart, as `bitonic.places` expects.
     span, tiles = min(power_of_two(length), block), ceil_div(length, block)
     merges, programs = (tiles - 1).bit_length(), ceil_div(matrix.height * span, block) * tiles
-    plan.slower_if(merges > source.dtype.itemsize + SPARE_MERGES and source.numel > LAUNCH_BOUND, "long rows")
+    if values and not groups and length > SHORT_ROW:
+        twice = matrix.height > 1 and length > 4 * SHORT_ROW  # PyTorch then sorts by value, and again by row.
+        plan.slower_if(source.numel > LAUNCH_BOUND * source.dtype.itemsize * (4 if twice else 1), "long rows")
     types = bitonic.item_dtypes(source.dtype, matrix.width)
     plan.needs(*types)
     buffers = [[plan.empty((programs, block), dtype) for dtype in types] for _ in range(min(merges, 2))]

@@ -48,10 +48,11 @@ def attention(bench: Bench) -> Iterator[Row]:
     """Beside PyTorch's flash backend."""
     for name, (batch, heads, shared, length, width, causal, dropout) in HEADS.items():
         inputs = [randn(batch, length, n, width).transpose(1, 2).requires_grad_() for n in (heads, shared, shared)]
+        q, k, v = inputs
         attend = functools.partial(
-            torch.nn.functional.scaled_dot_product_attention, *inputs, None, dropout, causal, enable_gqa=shared < heads
+            torch.nn.functional.scaled_dot_product_attention, q, k, v, None, dropout, causal, enable_gqa=shared < heads
         )
-        operations, grad = 4 * inputs[0].numel() * length / (1 + causal), torch.randn_like(inputs[0])
+        operations, grad = 4 * q.numel() * length / (1 + causal), torch.randn_like(q)
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             forward, results = bench.compare(name, attend), [attend()]
             with bench.enabled():

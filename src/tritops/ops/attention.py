@@ -7,6 +7,7 @@ whether we or PyTorch drew the forward's dropout mask.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,14 +35,15 @@ def _cast(plan: Builder, x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _problem(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: Number, causal: bool, scale: Number | None
+    inputs: Sequence[Tensor], mask: Tensor | None, dropout: Number, causal: bool, scale: Number | None
 ) -> Attention:
+    q, k, v = inputs
     if mask:
         scores = q.view((*q.shape[:-1], k.shape[-2]))
         require(mask.dtype in (torch.bool, torch.float32, q.dtype) and not causal)
         require(mask.ndim >= 2 and broadcast([scores, mask]) == scores.shape, "the mask has another shape")
         mask = _by_head(mask.view(scores.shape, mask.broadcast_strides(scores.shape)))
-    return Attention(*map(_by_head, (q, k, v)), mask, dropout, causal, scale or 1 / math.sqrt(q.shape[-1]))
+    return Attention(_by_head(q), _by_head(k), _by_head(v), mask, dropout, causal, scale or 1 / math.sqrt(q.shape[-1]))
 
 
 def attention(
@@ -69,7 +71,7 @@ def attention(
     fused = q.ndim == 4 and (grouped or shared == heads) and not is_small(q, k, v)
     fused &= all(x.strides[-1] == 1 and x.shape[-1] % 8 == 0 for x in (q, k, v))
     compute, shape = q.dtype if fused else torch.float32, (*q.shape[:-1], v.shape[-1])
-    problem = _problem(*(_cast(plan, x, compute) for x in (q, k, v)), mask, dropout, causal, scale)
+    problem = _problem([_cast(plan, x, compute) for x in (q, k, v)], mask, dropout, causal, scale)
     result, saved = plan.empty(shape, compute, _strides(q, shape)), plan.empty(problem.saved_shape, torch.float32)
     problem.forward(plan, _by_head(result), saved)
     return [_cast(plan, result, q.dtype), result, saved]
@@ -88,7 +90,7 @@ def _strides(model: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
 def attention_backward(plan: Builder, grad: Tensor, result: Tensor, saved: Tensor, *arguments: Any) -> list[Tensor]:
     grad, *inputs = (_cast(plan, x, result.dtype) for x in (grad, *arguments[:3]))
     grads = [plan.empty(x.shape, x.dtype, _strides(x, x.shape)) for x in inputs]
-    _problem(*inputs, *arguments[3:]).backward(plan, [*map(_by_head, grads)], _by_head(grad), _by_head(result), saved)
+    _problem(inputs, *arguments[3:]).backward(plan, [*map(_by_head, grads)], _by_head(grad), _by_head(result), saved)
     return [_cast(plan, x, arguments[0].dtype) for x in grads]
 
 

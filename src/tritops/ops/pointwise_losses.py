@@ -71,6 +71,9 @@ def _divided(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
     return (state[0] / extras[0],)
 
 
+LAUNCH_BOUND = 1 << 20  # Past this the reduce engine, which gives an unreduced loss its checks, is the slower.
+
+
 def _operands(shape: Shape, reduction: int, *tensors: Tensor | None) -> list[Tensor]:
     given = list(filter(None, tensors))
     require(all(x.dtype in FLOATS for x in given), "unsupported dtype")
@@ -124,6 +127,7 @@ def plan_mse_backward(plan: Builder, grad: Tensor, x: Tensor, target: Tensor, re
 def plan_entropy(plan: Builder, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
     inputs = _operands(x.shape, reduction, x, target, weight)
     require(target.shape == x.shape and target.dtype is x.dtype)
+    plan.slower_if(reduction == NONE.value and x.numel > LAUNCH_BOUND, "many elements")
     return _loss(plan, binary_cross_entropy, inputs, reduction, x.view(x.shape, strides_like(x)))
 
 

@@ -8,15 +8,16 @@ _CALLS = {
     "copy_ clone": "large strided complex tensors",
     "fill_ zero_": "large views with gaps",
     "_weight_norm_interface": "long fp32 slices that fit in the L2 cache",
+    "binary_cross_entropy": "many elements with no reduction",
     "cat": "many interleaved parts",
     "_foreach_norm _foreach_max": "members with gaps",
     "*max_pool*_backward": "few planes",
     "*upsample* *avg_pool*": "a very long axis",
-    "sort topk _unique* isin multinomial": "many elements in very long rows",
+    "sort topk _unique* isin multinomial": "many elements in long rows",
     "cumsum* cumprod*": "one very long row",
     "nonzero masked_select": "few elements",
     "embedding_dense_backward": "very few or very many indices",
-    "scatter* index_add* *index_put*": "large sums by element or in a fixed order; few writes to a narrow dtype",
+    "scatter* index_add* *index_put*": "large products, large sums by element or in order, sparse narrow writes",
 }
 
 
