@@ -126,7 +126,7 @@ def large_calls():
         (aten.native_layer_norm.default, odd, [50257], None, None, 1e-5),
         (aten.native_layer_norm_backward.default, x, x, [1024], statistic, statistic, row, row, [True] * 3),
         (aten._fused_rms_norm.default, x, [1024], row, None),
-        (aten.cudnn_batch_norm.default, image, channel, channel, None, None, True, 0.1, 1e-5),
+        (aten.cudnn_batch_norm.default, image.half(), channel, channel, None, None, True, 0.1, 1e-5),
         (aten.nll_loss_forward.default, x, tokens, None, 1, -100),
         (aten.nll_loss_backward.default, empty(), x, tokens, None, 1, -100, empty()),
         (aten.index_select.default, x, 0, tokens),

@@ -224,3 +224,10 @@ def test_weights_that_a_file_maps_at_an_odd_address():
     x = torch.frombuffer(bytearray(13), dtype=torch.float32, offset=1).fill_(2).to(DEVICE)
     with served("neg"):
         assert x.neg().tolist() == [-2] * 3
+
+
+def test_a_number_that_pytorch_wraps_on_the_device():
+    """Its own `2 ** x` does, once that is handed back."""
+    x = tensor([1, 3])
+    with on("pow"):
+        assert (2 ** x.to(torch.complex64)).real.round().tolist() == [2, 8]

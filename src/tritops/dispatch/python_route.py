@@ -50,6 +50,8 @@ def install(
 ) -> Callable[[], None]:
     """Override an op, and return the function that restores it. `natively` runs the steps of one that has a `then`."""
     executor, platform = _executor(target), target.platform
+    if op.qualified_name in torch_private.WRAPPED_ON_DEVICE and platform.device_type != "cpu":
+        return lambda: None
     original = torch_private.current_kernel(op.qualified_name, platform.dispatch_key)
     defaults = [(argument.name, argument.default_value) for argument in op.schema.arguments]
 

@@ -16,7 +16,7 @@ import torch
 import triton
 
 from tritops.engines import multi_tensor, pointwise
-from tritops.engines.layout import broadcast, result_strides, strides_like
+from tritops.engines.layout import broadcast, result_strides, strides_like, suggested_order
 from tritops.engines.pointwise import Maths
 from tritops.runtime import registry
 from tritops.runtime.builder import Builder
@@ -56,7 +56,9 @@ class Formula:
     same_dtype: bool = False  # Tensors of different dtypes are an error.
     exact_out: bool = False  # An `out=` of another dtype is an error.
     rule: Rule | None = None
-    layout: tuple[int, ...] | torch.memory_format | None = None  # The operands that decide strides, if not in order.
+    # The operands that decide strides, if not in order, or a format. `channels_last` stands for the one that the first
+    # operand suggests, and holds only off the CPU.
+    layout: tuple[int, ...] | torch.memory_format | None = None
 
     @functools.cached_property
     def parameters(self) -> list[inspect.Parameter]:
@@ -125,6 +127,9 @@ class Formula:
         if self.layout is torch.preserve_format:
             require(tensors[0].shape == shape)
             return plan.empty(shape, result, strides_like(tensors[0]))
+        if self.layout is torch.channels_last and not plan.device.is_cpu:
+            require(tensors[0].shape == shape)
+            return plan.empty(shape, result, dense_strides(shape, suggested_order(tensors[0])))
         if isinstance(self.layout, tuple):
             tensors = [arguments[index] for index in self.layout if type(arguments[index]) is Tensor]
         return plan.empty(shape, result, result_strides(shape, tensors))

@@ -84,6 +84,7 @@ class Channels:
         require(all(vector.shape == x.shape[1:2] for vector in given))
         require(self.dtype in (x.dtype, self.compute) and all(v.dtype is self.dtype for v in given), "dtypes differ")
         require(not cudnn or (self.dtype is self.compute and x.is_contiguous(suggested_order(x))))
+        require(not (cudnn and x.dtype is torch.bfloat16), "unsupported dtype")
         self.dims = [0, *range(2, x.ndim)]
         self.count = x.numel // x.shape[1]
 

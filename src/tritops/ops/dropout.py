@@ -31,6 +31,6 @@ def native_dropout(plan: Builder, x: Tensor, p: Number, train: bool | None) -> t
     return result, kept
 
 
-@formula(dtypes=FLOATS, same_dtype=True)
+@formula(dtypes=FLOATS, same_dtype=True, layout=torch.channels_last)
 def native_dropout_backward(grad: Tile, kept: Mask, scale: Scalar) -> Tile:
     return grad * kept.to(grad.dtype) * scale

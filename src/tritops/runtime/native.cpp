@@ -308,6 +308,7 @@ struct Call {
     if (!is_plain(tensor) || (lazy && !copies)) return NOT_PLAIN;
     if (!((copies && !wrapped ? host->copied_mask : host->dtype_mask) >> Word(dtype) & 1))
       return wrapped ? BAD_ARGUMENT : BAD_DTYPE;
+    if (wrapped && !tensor.is_cpu()) return BAD_ARGUMENT;  // PyTorch's own pow wraps its base on the device.
     if (!written && (wrapped || (device_type != c10::kCPU && tensor.is_cpu() && !tensor.dim() && !copies))) {
       Kind kind = dtype == c10::kBool ? KIND_BOOL : c10::isFloatingType(dtype) ? KIND_FLOAT : KIND_INT;
       Word integer = kind == KIND_FLOAT ? 0 : c10::fetch_and_cast<Word>(dtype, impl->data());

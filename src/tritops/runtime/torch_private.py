@@ -18,6 +18,9 @@ __all__ = ["TorchDispatchMode", "pytree"]
 
 _C: Any = torch._C
 
+# PyTorch's own kernels call these with a number that is wrapped on the device, which it cannot pass to Python.
+WRAPPED_ON_DEVICE = ("aten::pow.Tensor_Tensor_out",)
+
 
 def qualified_name(schema: torch.FunctionSchema) -> str:
     return f"{schema.name}.{schema.overload_name}".rstrip(".")

@@ -28,7 +28,9 @@ def row_norm(make: Inputs) -> dict[str, Any]:
 
 
 @recipe("native_batch_norm*", "_native_batch_norm*", shapes=IMAGES)
-@recipe("cudnn_batch_norm*", shapes=IMAGES, entries=("nn.functional.batch_norm",))
+@recipe(
+    "cudnn_batch_norm*", shapes=IMAGES, dtypes=(torch.float16, torch.float32), entries=("nn.functional.batch_norm",)
+)
 def batch_norm(make: Inputs) -> dict[str, Any]:
     names = "weight", "bias", "running_mean", "running_var", "save_mean", "save_var", "save_invstd"
     by_channel = {name: make.values(make.shape[1], dtype=opmath(make.dtype)) for name in names}
