@@ -177,7 +177,7 @@ def test_every_kernel(any_target):
         variants += (planned := variants_for(any_target, *call))
         assert planned, call[0]
     volume, pooled = torch.empty(2, 2, 4, 4, 4, device=DEVICE), torch.empty(2, 2, 2, 2, 2, device=DEVICE)
-    calls = [call for call in large_calls() if "foreach" in call[0].name()]
+    calls = [call for call in large_calls() if "foreach" in str(call[0])]
     for backend in map(backends.choose, ("metax", "mthreads")):
         for call in [*calls, (aten.adaptive_max_pool3d_backward.default, pooled, volume, pooled.long())]:
             variants += [launch.variant for launch in plan_for(backend, backend.typical, *call).launches]

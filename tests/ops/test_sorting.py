@@ -18,6 +18,7 @@ from tritops.engines import sorting
 from tritops.harness.agreement import Run
 from tritops.harness.recipe import recipe_for
 from tritops.harness.verify import Verifier
+from tritops.ops import selecting
 
 aten, nan, inf = torch.ops.aten, math.nan, math.inf
 SHAPES = st.lists(st.sampled_from([1, 2, 3, 7, 18]), min_size=1, max_size=3)
@@ -25,14 +26,14 @@ ELSEWHERE = {"_unique": "ops/test_sorting.py"}
 
 
 def large_calls(empty):
-    logits, tokens, steps = empty(64, 50257), empty(1 << 20, dtype=torch.int64), torch.ops.tritops_steps
+    logits, tokens = empty(64, 50257), empty(1 << 20, dtype=torch.int64)
     mask, ends = empty(1024, 1024, dtype=torch.bool), empty(512, dtype=torch.int32)
     return [
         (aten.topk.default, logits, 50),
         (aten._unique2.default, tokens[:8000].int(), True, True, True),
         (aten.isin.Tensor_Tensor, tokens, tokens[:9]),
         (aten.cummax.default, logits, 1),
-        (steps.coordinates.default, tokens[:1], mask, ends),
+        (selecting.coordinates, tokens[:1], mask, ends),
     ]
 
 
