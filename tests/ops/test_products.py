@@ -20,6 +20,7 @@ def large_calls(empty):
         (aten.mm.default, square, square.t()),
         (aten.mm.default, square.double(), square.double()),
         (aten.mm.default, tall.t(), tall),
+        (aten.mm.default, tall, empty(256, 1001)),
         (aten.mv.default, tall, tall[0]),
     ]
 
