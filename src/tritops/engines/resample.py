@@ -58,10 +58,13 @@ def _load(at: Pointer, mask: Mask, INTERLEAVED: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def _weighted(at: Pointer, mask: Mask, runs: Tuple, axes: Tuple, AXIS: tl.constexpr, INTERLEAVED: tl.constexpr) -> Tile:
+def _weighted(
+    at: Pointer, mask: Mask, runs: Tuple, axes: Tuple, AXIS: tl.constexpr, INTERLEAVED: tl.constexpr, SELF: tl.constexpr
+) -> Tile:
     """The weighted sum over this axis and those inside it.
 
     An axis is its table, outputs, stride in the source and taps, then how many taps are unrolled and side by side.
+    SELF is this function: Triton 3.4 cannot hash one that names itself.
     """
     weights, count = runs[AXIS]
     UNROLL: tl.constexpr = axes[AXIS][4]
@@ -75,7 +78,7 @@ def _weighted(at: Pointer, mask: Mask, runs: Tuple, axes: Tuple, AXIS: tl.conste
             weight = _load(weights + tap * axes[AXIS][1], tap < count, INTERLEAVED)
             moved, inside = at + tap * axes[AXIS][2], mask & (tap < count)
             if AXIS > 0:
-                term = _weighted(moved, inside, runs, axes, AXIS - 1, INTERLEAVED)
+                term = SELF(moved, inside, runs, axes, AXIS - 1, INTERLEAVED, SELF)
             else:
                 term = _load(moved, inside, INTERLEAVED)
             total += weight * term.to(total.dtype)
@@ -117,10 +120,11 @@ def resample(
         offset += _load(column, inside, INTERLEAVED).to(tl.int32) * axes[k][2]
         count = _load(column + axes[k][1], inside, INTERLEAVED).to(tl.int32)
         runs = runs + ((column + 2 * axes[k][1], count),)
+    inside = inside[None, :, :]
     if not WHOLE:
         inside = inside & (plane < planes)
     corner = tl.broadcast_to(source[0] + (offset + plane * source[1]), (shape[0], shape[1], shape[2]))
-    total = _weighted(corner, inside, runs, axes, len(axes) - 1, INTERLEAVED)
+    total = _weighted(corner, inside, runs, axes, len(axes) - 1, INTERLEAVED, _weighted)
     if shape[2] > 1:
         total = tl.sum(total, 2, keep_dims=True)
     store(result[0] + (plane * result[1] + position * result[2]), total, inside)
