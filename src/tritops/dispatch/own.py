@@ -9,6 +9,7 @@ import torch
 
 from tritops import backends
 from tritops.dispatch import routes, selection, switch
+from tritops.runtime import torch_private
 from tritops.runtime.planning import Target
 
 _lock = threading.Lock()
@@ -25,8 +26,8 @@ def _default() -> tuple[Target, routes.Install] | None:
     return Target(platform, everything=True), routes.route_for(platform)
 
 
-def ops() -> Any:
-    """The namespace, served by the enabled backend or else the detected one."""
+@torch_private.run_while_tracing
+def _install() -> None:
     global _installed
     setting = switch.current()
     wanted = (Target(setting.target.platform, everything=True), setting.install) if setting else _default()
@@ -36,4 +37,9 @@ def ops() -> Any:
                 _restorers.pop()()
             _restorers.extend(wanted[1](wanted[0], op) for op in selection.own_ops() if wanted)
             _installed = wanted
+
+
+def ops() -> Any:
+    """The namespace, served by the enabled backend or else the detected one."""
+    _install()
     return torch.ops.tritops

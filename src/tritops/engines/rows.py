@@ -25,23 +25,30 @@ RESIDENT_WARPS = 16  # With twice PER_THREAD, the most that fits the register fi
 STREAM_WARPS = 32  # Few, large programs keep the rows in flight within the L2 cache.
 STREAM_BYTES_PER_THREAD = 64
 RAGGED_RESIDENT = 4096  # Past this, two passes of whole vectors beat one of single elements.
+SUMMARY_RESIDENT = 4096  # With no tile to write there is no second pass, and fewer warps wait at fewer barriers.
 ONE_WARP_WIDTH = 1024  # Single elements would spread even a short row over all warps, at a barrier for each statistic.
 SUMS_PER_THREAD = 8  # Twice this where a row needs it.
 SUMS_THREADS_PER_CORE = 512
 SUMS_STAGES = 4  # Rows that are on their way into shared memory while one is worked on.
 
+COLUMN = constants()  # An input whose value is each element's column.
+
+Input = Tensor | Argument
+Outputs = Sequence[Tensor | None]
+
 
 class RowOp(NamedTuple):
-    """`summarise(values, mask, count)` gives a tuple of statistics for a tile, in which masked values are zero.
+    """`summarise(values, mask, count, options)` gives a tuple of statistics for a tile, whose masked values are zero.
 
-    `merge(a, b)` joins two tiles' statistics. `formula(values, statistics, width, options)` gives a tuple: the tile of
-    the result, then one value a row for each further output.
+    `merge(a, b)` joins two tiles' statistics. `formula(values, statistics, width, options)` gives a tuple: a tile for
+    each of the first `tiles` outputs, then one value a row for each further one.
     """
 
     summarise: Any
     merge: Any
     formula: Any
     options: tuple[Any, ...] = ()
+    tiles: int = 1
 
 
 @triton.jit
@@ -54,23 +61,35 @@ def add(a: Tuple, b: Tuple) -> Tuple:
 
 
 @triton.jit
-def energy(values: Tuple, mask: Mask, count: Scalar) -> Tuple:
+def energy(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
     """The summary that is the sum of the first input's squares."""
     return (tl.sum(values[0] * values[0], 1, keep_dims=True),)
+
+
+@triton.jit
+def no_summary(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
+    """For a formula that needs no statistics. The compiler then drops the first of two readings."""
+    return (count,)
 
 
 @triton.jit
 def _read_all(inputs: Tuple, rows: Tuple, row_mask: Mask, column: Tile, column_mask: Mask) -> Tuple:
     values: Tuple = ()
     for k in tl.static_range(len(inputs)):
-        values = values + (read(inputs[k], rows, row_mask, column, column_mask, ()),)
+        if len(inputs[k]) == 0:
+            values = values + (column,)
+        else:
+            values = values + (read(inputs[k], rows, row_mask, column, column_mask, ()),)
     return values
 
 
 @triton.jit
-def _write_per_row(outputs: Tuple, results: Tuple, rows: Tuple, row_mask: Mask) -> None:
-    for k in tl.static_range(1, len(outputs)):
-        store(locate(outputs[k], rows, None, ()), results[k], row_mask)
+def _write(outputs: Tuple, results: Tuple, rows: Tuple, column: Tile, mask: Mask, TILES: tl.constexpr) -> None:
+    """Either the outputs that have columns, or the others."""
+    for k in tl.static_range(len(outputs)):
+        if len(outputs[k]) > 0:
+            if (len(outputs[k][2]) > 0) == TILES:
+                store(locate(outputs[k], rows, column, ()), results[k], mask)
 
 
 @triton.jit
@@ -82,9 +101,9 @@ def _map_tile(
     rows, row_mask, column_mask = unravel(row, extents[1]), row < extents[0], column < extents[2]
     values = _read_all(inputs, rows, row_mask, column, column_mask)
     width = extents[2].to(values[0].dtype)
-    results = op[1](values, op[0](values, column_mask, width), width, options)
-    store(locate(outputs[0], rows, column, ()), results[0], row_mask & column_mask)
-    _write_per_row(outputs, results, rows, row_mask)
+    results = op[1](values, op[0](values, column_mask, width, options), width, options)
+    _write(outputs, results, rows, column, row_mask & column_mask, True)
+    _write(outputs, results, rows, None, row_mask, False)
     return results
 
 
@@ -125,8 +144,8 @@ def summing(
     ):
         tile = program(None, WIDE) + lap * tl.num_programs(0)
         results = _map_tile(tile, outputs, inputs, extents, options, (SUMMARISE, FORMULA), shape)
-        first += results[1]
-        second += results[2]
+        first += results[len(outputs)]
+        second += results[len(outputs) + 1]
     column = tl.arange(0, shape[1])
     partials += tl.program_id(0) * 2 * extents[2] + column
     tl.store(partials, tl.sum(first, 0), column < extents[2])
@@ -139,7 +158,9 @@ def _read_body(inputs: Tuple, place: Tuple, column: Tile, RAGGED: tl.constexpr, 
     rows, row_mask, _, head, body = place
     values: Tuple = ()
     for k in tl.static_range(len(inputs)):
-        if len(inputs[k][1]) > 0 and len(inputs[k][2]) > 0:
+        if len(inputs[k]) == 0:
+            values = values + (head + column,)
+        elif len(inputs[k][1]) > 0 and len(inputs[k][2]) > 0:
             at = _in_body(inputs[k], place, column, RAGGED)
             values = values + (widen(tl.load(at, row_mask & (column < body), other=0, eviction_policy=POLICY)),)
         else:
@@ -156,6 +177,15 @@ def _in_body(operand: Tuple, place: Tuple, column: Tile, RAGGED: tl.constexpr) -
     return at
 
 
+@triton.jit
+def _write_body(outputs: Tuple, results: Tuple, place: Tuple, column: Tile, RAGGED: tl.constexpr) -> None:
+    for k in tl.static_range(len(outputs)):
+        if len(outputs[k]) > 0:
+            if len(outputs[k][2]) > 0:
+                at, mask = _in_body(outputs[k], place, column, RAGGED), place[1] & (column < place[4])
+                tl.store(at, results[k].to(at.dtype.element_ty), mask, eviction_policy="evict_first")
+
+
 @kernel
 def streaming(
     turn: Scalar,
@@ -168,6 +198,7 @@ def streaming(
     FORMULA: tl.constexpr,
     MERGE: tl.constexpr,
     RAGGED: tl.constexpr,
+    MAPS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     """A program summarises its rows from left to right, then maps them from right to left, most recent first."""
@@ -181,52 +212,62 @@ def streaming(
     lane = tl.arange(0, shape[1])[None, :].to(row.dtype)
     values = _read_body(inputs, place, lane, RAGGED, "evict_last")
     width = extents[2].to(values[0].dtype)
-    statistics = SUMMARISE(values, lane < body, tl.minimum(body, shape[1]).to(width.dtype))
+    statistics = SUMMARISE(values, lane < body, tl.minimum(body, shape[1]).to(width.dtype), options)
     steps = tl.cdiv(extents[2], shape[1])
     for step in range(1, steps):
         column = step * shape[1] + lane
         count = tl.minimum(tl.maximum(body - step * shape[1], 0), shape[1]).to(width.dtype)
-        summary = SUMMARISE(_read_body(inputs, place, column, RAGGED, "evict_last"), column < body, count)
+        summary = SUMMARISE(_read_body(inputs, place, column, RAGGED, "evict_last"), column < body, count, options)
         statistics = MERGE(statistics, summary)
     if RAGGED:
         edge = edge_columns(head, body, RAGGED)
         ends = _read_all(inputs, rows, row_mask, edge, edge < extents[2])
-        statistics = MERGE(statistics, SUMMARISE(ends, edge < extents[2], (extents[2] - body).to(width.dtype)))
-        mapped = FORMULA(ends, statistics, width, options)[0]
-        store(locate(outputs[0], rows, edge, ()), mapped, row_mask & (edge < extents[2]))
-    _write_per_row(outputs, FORMULA(values, statistics, width, options), rows, row_mask)
-    for step in range(steps):
-        column = (steps - 1 - step) * shape[1] + lane
-        result = FORMULA(_read_body(inputs, place, column, RAGGED, "evict_first"), statistics, width, options)[0]
-        at = _in_body(outputs[0], place, column, RAGGED)
-        tl.store(at, result.to(at.dtype.element_ty), row_mask & (column < body), eviction_policy="evict_first")
+        rest = SUMMARISE(ends, edge < extents[2], (extents[2] - body).to(width.dtype), options)
+        statistics = MERGE(statistics, rest)
+        if MAPS:
+            tl.debug_barrier()  # Every warp reads the edges, which an op in place is about to overwrite.
+        _write(outputs, FORMULA(ends, statistics, width, options), rows, edge, row_mask & (edge < extents[2]), True)
+    _write(outputs, FORMULA(values, statistics, width, options), rows, None, row_mask, False)
+    if MAPS:
+        for step in range(steps):
+            column = (steps - 1 - step) * shape[1] + lane
+            results = FORMULA(_read_body(inputs, place, column, RAGGED, "evict_first"), statistics, width, options)
+            _write_body(outputs, results, place, column, RAGGED)
 
 
 RESIDENT = Tunable("resident", resident, per_thread=(PER_THREAD, 8, 32), min_warps=(MIN_WARPS, 2, 8))
 
 
-def _matrix(outputs: Sequence[Tensor], inputs: Sequence[Tensor | Argument], dim: int) -> tuple[Matrix, tuple[Any, ...]]:
-    matrix = Matrix([x for x in (*inputs, *outputs) if isinstance(x, Tensor)], [dim])
-    targets = [matrix.operand(x, per_row=index > 0) for index, x in enumerate(outputs)]
-    return matrix, (targets, [matrix.operand(x) for x in inputs], matrix.extents())
+def _whole(operands: Sequence[Input | None], like: Input) -> list[Tensor]:
+    assert isinstance(like, Tensor)
+    return [x for x in operands if isinstance(x, Tensor) and x.shape == like.shape]
+
+
+def _matrix(op: RowOp, outputs: Outputs, inputs: Sequence[Input], dim: int) -> tuple[Matrix, tuple[Any, ...]]:
+    # With the widest input's vector length for all, tiles of different dtypes need no shuffling between threads.
+    widest = max(_whole(inputs, inputs[0]), key=lambda x: x.dtype.itemsize)
+    matrix = Matrix([widest, *(x for x in (*inputs, *outputs) if isinstance(x, Tensor) and x is not widest)], [dim])
+    targets = [matrix.operand(x, per_row=index >= op.tiles) if x else () for index, x in enumerate(outputs)]
+    return matrix, (targets, [() if x is COLUMN else matrix.operand(x) for x in inputs], matrix.extents())
 
 
 def _warps(tile: int, per_warp: int) -> int:
     return min(ceil_div(tile, per_warp), RESIDENT_WARPS)
 
 
-def apply(plan: Builder, op: RowOp, outputs: Sequence[Tensor], inputs: Sequence[Tensor | Argument], dim: int) -> None:
-    """The first input and the first output have the full shape. Further outputs have one element for each row."""
-    matrix, operands = _matrix(outputs, inputs, dim)
-    device, lanes, itemsize = plan.device, plan.device.lanes, outputs[0].dtype.itemsize
+def apply(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], dim: int) -> None:
+    """The first input has the full shape. An output of None is dropped."""
+    matrix, operands = _matrix(op, outputs, inputs, dim)
+    sources, targets = _whole(inputs, inputs[0]), _whole(outputs[: op.tiles], inputs[0])
+    device, lanes, itemsize = plan.device, plan.device.lanes, max(x.dtype.itemsize for x in targets or sources)
     words = 2 if itemsize == 8 else 1  # Registers that an element takes.
     most = device.block(RESIDENT_WARPS, 2 * PER_THREAD // words)
-    full = [x for x in (*inputs, outputs[0]) if isinstance(x, Tensor) and x.shape == outputs[0].shape]
-    ragged = matrix.width > RAGGED_RESIDENT and matrix.is_ragged(full)
+    ragged = matrix.width > RAGGED_RESIDENT and matrix.is_ragged(sources + targets)
     named = {"SUMMARISE": op.summarise, "FORMULA": op.formula}
-    programs, columns = plan.device.cores * 2, matrix.columns()
+    # At a width of one, an operand for each row has the full shape, and only a tile as narrow keeps it a column.
+    programs, columns = plan.device.cores * 2, matrix.columns() if matrix.width > 1 else 1
     least = 32 // itemsize if matrix.crosswise else 1  # Rows that make up one sector.
-    if columns * least <= most and not ragged:
+    if columns * least <= (most if targets else min(most, SUMMARY_RESIDENT)) and not ragged:
         per_thread, min_warps = (4 * words, MIN_WARPS) if matrix.small else plan.choose(RESIDENT, *matrix.traits())
         per_thread //= words
         narrow = not (matrix.small or matrix.on_grid or matrix.crosswise) and columns <= ONE_WARP_WIDTH
@@ -237,10 +278,10 @@ def apply(plan: Builder, op: RowOp, outputs: Sequence[Tensor], inputs: Sequence[
         warps = 1 if narrow else _warps(rows * columns, lanes * per_thread)
         chosen, extra = resident, {}
     else:
-        per_thread = min(STREAM_BYTES_PER_THREAD // itemsize, 2 * PER_THREAD // (len(full) - 1))
+        per_thread = min(STREAM_BYTES_PER_THREAD // itemsize, 2 * PER_THREAD // power_of_two(len(sources)))
         warps = 8 if matrix.crosswise else min(STREAM_WARPS, power_of_two(matrix.width // (4 * lanes * per_thread)))
         rows, columns = matrix.tile(device.block(warps, per_thread), programs, line=32)
-        chosen, extra = streaming, {"MERGE": op.merge, "RAGGED": matrix.vector * ragged}
+        chosen, extra = streaming, {"MERGE": op.merge, "RAGGED": matrix.vector * ragged, "MAPS": bool(targets)}
     arguments = *operands, constants(*op.options), constants(rows, columns)
     plan.launch(chosen, ceil_div(matrix.height, rows), *arguments, warps=warps, **named, **extra, WIDE=matrix.wide)
 
@@ -250,10 +291,11 @@ def can_sum(plan: Builder, result: Tensor) -> bool:
     return result.shape[-1] * words <= plan.device.block(RESIDENT_WARPS, 2 * SUMS_PER_THREAD)
 
 
-def apply_with_sums(plan: Builder, op: RowOp, result: Tensor, inputs: Sequence[Tensor | Argument]) -> Tensor:
+def apply_with_sums(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input]) -> Tensor:
     """`apply` along the last of two dimensions. Returns (programs, 2, width) partial sums of two further results."""
-    matrix, operands = _matrix([result], inputs, 1)
-    lanes, dtype = plan.device.lanes, opmath(result.dtype)
+    matrix, operands = _matrix(op, outputs, inputs, 1)
+    sources = _whole(inputs, inputs[0])
+    lanes, dtype = plan.device.lanes, opmath(sources[0].dtype)
     per_thread = SUMS_PER_THREAD * 4 // dtype.itemsize
     columns = min(max(matrix.columns(), 32), plan.device.max_block)
     narrow = not (matrix.small or matrix.on_grid) and columns <= ONE_WARP_WIDTH // 4
@@ -262,7 +304,7 @@ def apply_with_sums(plan: Builder, op: RowOp, result: Tensor, inputs: Sequence[T
     # Only whole vectors can be fetched ahead; without that it takes twice the threads to cover the latency.
     per_core = max(SUMS_THREADS_PER_CORE * (1 if matrix.on_grid else 2) // (lanes * warps), 1)
     programs = min(ceil_div(matrix.height, rows), plan.device.cores * per_core, plan.device.grid)
-    stage_bytes = per_core * rows * (2 * columns * result.dtype.itemsize + 16)
+    stage_bytes = per_core * rows * (columns * sum(x.dtype.itemsize for x in sources) + 16)
     stages = min(SUMS_STAGES, 1 + plan.device.shared_bytes * 3 // 4 // stage_bytes) if matrix.on_grid else 1
     partials = plan.empty((programs, 2, matrix.width), dtype)
     plan.launch(

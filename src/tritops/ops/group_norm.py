@@ -10,7 +10,7 @@ import triton
 from triton.language.extra import libdevice
 
 from tritops.engines import folds, reduce, rows
-from tritops.engines.language import Mask, Scalar, Tuple
+from tritops.engines.language import Scalar, Tuple
 from tritops.engines.layout import suggested_order
 from tritops.engines.reduce import Reduction
 from tritops.engines.rows import RowOp
@@ -30,11 +30,6 @@ def _statistics(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
     count, mean, spread = state
     rstd = libdevice.rsqrt(spread / count + extras[0])
     return mean, rstd, mean, rstd
-
-
-@triton.jit
-def _no_summary(values: Tuple, mask: Mask, count: Scalar) -> Tuple:
-    return (count,)
 
 
 @triton.jit
@@ -116,7 +111,9 @@ class Groups:
             return x.view((*outer, *pieces), (*x.strides[:POSITION], step * width, step))
 
         operands = [cut(x) if isinstance(x, Tensor) else x for x in inputs]
-        rows.apply(self.plan, RowOp(_no_summary, rows.add, formula), [cut(self.whole(result))], operands, POSITION + 1)
+        rows.apply(
+            self.plan, RowOp(rows.no_summary, rows.add, formula), [cut(self.whole(result))], operands, POSITION + 1
+        )
 
 
 @op("native_group_norm")

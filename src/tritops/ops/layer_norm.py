@@ -22,14 +22,14 @@ from tritops.runtime.specs import Number, Tensor
 
 
 @triton.jit
-def _moments(values: Tuple, mask: Mask, count: Scalar) -> Tuple:
+def moments(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
     mean = tl.sum(values[0], 1, keep_dims=True) / tl.maximum(count, 1)
     deviation = tl.where(mask, values[0] - mean, 0)
     return count, mean, tl.sum(deviation * deviation, 1, keep_dims=True)
 
 
 @triton.jit
-def _merge_moments(a: Tuple, b: Tuple) -> Tuple:
+def merge_moments(a: Tuple, b: Tuple) -> Tuple:
     return folds.merge_moments(*a, *b)
 
 
@@ -48,8 +48,8 @@ def rms_norm(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) ->
 
 
 @triton.jit
-def _projections(values: Tuple, mask: Mask, count: Scalar) -> Tuple:
-    grad, x, mean, rstd, weight = values
+def _projections(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
+    grad, x, mean, rstd, weight, _ = values
     return tl.sum(grad * weight * ((x - mean) * rstd), 1, keep_dims=True), tl.sum(grad * weight, 1, keep_dims=True)
 
 
@@ -57,14 +57,16 @@ def _projections(values: Tuple, mask: Mask, count: Scalar) -> Tuple:
 def norm_backward(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
     """With h the normalised input and g = grad * weight, dx = rstd * (g - h * mean(g h) - mean(g)).
 
-    Without centring there is no last term. The other two results are the terms of the weight's and bias's gradients.
+    Without centring there is no last term. `carried` is the gradient that reached x by another way. The results are dx
+    twice, for two dtypes, and the terms of the weight's and bias's gradients.
     """
-    grad, x, mean, rstd, weight = values
+    grad, x, mean, rstd, weight, carried = values
     normalised = (x - mean) * rstd
     projected = grad * weight - normalised * (statistics[0] / width)
     if options[0]:
         projected -= statistics[1] / width
-    return projected * rstd, grad * normalised, grad
+    slope = projected * rstd + carried
+    return slope, slope, grad * normalised, grad
 
 
 @triton.jit
@@ -78,12 +80,14 @@ def _parameter_terms(values: Tuple, extras: Tuple, options: Tuple) -> Tuple:
 class Normalised:
     """A call's tensors as matrices, with one row for each slice that is normalised."""
 
-    def __init__(self, plan: Builder, x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> None:
+    def __init__(
+        self, plan: Builder, x: Tensor, shape: Sequence[int], *parameters: Tensor | None, mixed: bool = False
+    ) -> None:
         require(x.dtype in FLOATS, "unsupported dtype")
         require(shape and x.shape[-len(shape) :] == tuple(shape))
         require(x.numel, "empty")
         require(all(p is None or p.shape == tuple(shape) for p in parameters))
-        require(all(p is None or p.dtype is x.dtype for p in parameters), "dtypes differ")
+        require(mixed or all(p is None or p.dtype is x.dtype for p in parameters), "dtypes differ")
         self.plan, self.x, self.compute = plan, x, opmath(x.dtype)
         self.width = math.prod(shape)
         self.height = x.numel // self.width
@@ -118,27 +122,41 @@ class Normalised:
     ) -> list[Tensor | None]:
         require(grad.shape == self.x.shape and grad.dtype is self.x.dtype)
         require(all(p or not needed for p, needed in zip(parameters, wanted[1:])))
-        plan, likes = self.plan, [self.x, *parameters]
         results = [
-            plan.output(like.shape, like.dtype) if like and needed else None for like, needed in zip(likes, wanted)
+            self.plan.output(like.shape, like.dtype) if like and needed else None
+            for like, needed in zip([self.x, *parameters], wanted)
         ]
-        sums = [result and result.view((1, self.width)) for result in results[1:]]
+        self.write_gradients([results[0], None], results[1:], grad, mean, rstd, parameters[0])
+        return results
+
+    def write_gradients(
+        self,
+        of_input: rows.Outputs,
+        of_parameters: rows.Outputs,
+        grad: Tensor,
+        mean: Tensor | None,
+        rstd: Tensor,
+        weight: Tensor | None,
+        carried: Tensor | None = None,
+    ) -> None:
+        """The input's gradient goes to either or both of two tensors. See `norm_backward` for `carried`."""
+        plan, slopes = self.plan, [result and self.matrix(result) for result in of_input]
+        sums = [result and result.view((1, self.width)) for result in of_parameters]
         grad, x, rstd, mean = self.matrix(grad), self.matrix(self.x), self.per_row(rstd), mean and self.per_row(mean)
-        row_op = RowOp(_projections, rows.add, norm_backward, (mean is not None,))
-        inputs = [grad, x, mean or number(0.0, self.compute), rstd, self.per_column(parameters[0])]
-        if results[0] and any(sums) and rows.can_sum(plan, x):
-            partials = rows.apply_with_sums(plan, row_op, self.matrix(results[0]), inputs)
+        row_op = RowOp(_projections, rows.add, norm_backward, (mean is not None,), tiles=2)
+        inputs = [grad, x, mean or number(0.0, self.compute), rstd, self.per_column(weight)]
+        inputs.append(self.matrix(carried) if carried else number(-0.0, self.compute))
+        if any(slopes) and any(sums) and rows.can_sum(plan, x):
+            partials = rows.apply_with_sums(plan, row_op, slopes, inputs)
             terms = [
                 partials.view((partials.shape[0], self.width), (2 * self.width, 1), k * self.width) for k in (0, 1)
             ]
-            reduce.apply(plan, Reduction(folds.TWO_SUMS, self.compute, term=reduce.as_is), sums, terms, [0])
-            return results
-        if results[0]:
-            rows.apply(plan, row_op, [self.matrix(results[0])], inputs, 1)
+            return reduce.apply(plan, Reduction(folds.TWO_SUMS, self.compute, term=reduce.as_is), sums, terms, [0])
+        if any(slopes):
+            rows.apply(plan, row_op, slopes, inputs, 1)
         if any(sums):
             terms = [grad, x, rstd, *filter(None, [mean])]
             reduce.apply(plan, Reduction(folds.TWO_SUMS, self.compute, term=_parameter_terms), sums, terms, [0])
-        return results
 
 
 @op("native_layer_norm")
@@ -148,7 +166,7 @@ def native_layer_norm(
     call = Normalised(plan, x, shape, weight, bias)
     parameters = call.per_column(weight), call.per_column(bias, -0.0), number(eps, call.compute)
     statistics = [x.dtype if plan.device.is_cpu else call.compute] * 2
-    return call.forward(RowOp(_moments, _merge_moments, layer_norm), statistics, *parameters)
+    return call.forward(RowOp(moments, merge_moments, layer_norm), statistics, *parameters)
 
 
 @op("native_layer_norm_backward")

@@ -26,14 +26,14 @@ def _shift(peak: Tile) -> Tile:
 
 
 @triton.jit
-def _peak_and_mass(values: Tuple, mask: Mask, count: Scalar) -> Tuple:
+def peak_and_mass(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
     x = tl.where(mask, values[0], -INFINITY)
     peak = tl.max(x, 1, keep_dims=True)
     return peak, tl.sum(tl.where(mask, tl.exp(values[0] - _shift(peak)), 0), 1, keep_dims=True)
 
 
 @triton.jit
-def _merge_masses(a: Tuple, b: Tuple) -> Tuple:
+def merge_masses(a: Tuple, b: Tuple) -> Tuple:
     peak = tl.maximum(a[0], b[0])
     return peak, a[1] * tl.exp(a[0] - _shift(peak)) + b[1] * tl.exp(b[0] - _shift(peak))
 
@@ -49,12 +49,12 @@ def log_softmax(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple)
 
 
 @triton.jit
-def _weighted_total(values: Tuple, mask: Mask, count: Scalar) -> Tuple:
+def _weighted_total(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
     return (tl.sum(values[0] * values[1], 1, keep_dims=True),)
 
 
 @triton.jit
-def _total(values: Tuple, mask: Mask, count: Scalar) -> Tuple:
+def _total(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
     return (tl.sum(values[0], 1, keep_dims=True),)
 
 
@@ -89,7 +89,7 @@ def _backward(row_op: RowOp, plan: Builder, grad: Tensor, output: Tensor, dim: i
     return _along(plan, row_op, [grad, output], dim, dtype)
 
 
-op("_softmax")(functools.partial(_forward, RowOp(_peak_and_mass, _merge_masses, softmax)))
-op("_log_softmax")(functools.partial(_forward, RowOp(_peak_and_mass, _merge_masses, log_softmax)))
+op("_softmax")(functools.partial(_forward, RowOp(peak_and_mass, merge_masses, softmax)))
+op("_log_softmax")(functools.partial(_forward, RowOp(peak_and_mass, merge_masses, log_softmax)))
 op("_softmax_backward_data")(functools.partial(_backward, RowOp(_weighted_total, rows.add, softmax_backward)))
 op("_log_softmax_backward_data")(functools.partial(_backward, RowOp(_total, rows.add, log_softmax_backward)))

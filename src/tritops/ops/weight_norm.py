@@ -18,7 +18,7 @@ CACHED_BYTES = 1 << 25  # Up to here PyTorch's second reading is free, and our l
 
 
 @triton.jit
-def _projection(values: Tuple, mask: Mask, count: Scalar) -> Tuple:
+def _projection(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
     return (tl.sum(values[0] * values[1], 1, keep_dims=True),)
 
 

@@ -92,22 +92,36 @@ def leaves(name: str) -> list[torch.FunctionSchema]:
 _own, _steps = torch.library.Library("tritops", "DEF"), torch.library.Library("tritops_steps", "DEF")
 
 
-def _define(library: torch.library.Library, schema: str, fallback: Callable[..., Any]) -> torch.FunctionSchema:
+def _define(
+    library: torch.library.Library, schema: str, fallback: Callable[..., Any], differentiable: bool = False
+) -> torch.FunctionSchema:
     name = library.define(schema)
     library.impl(name, fallback, "CompositeExplicitAutograd")
-    for key in ("Autograd", "ADInplaceOrView"):  # Their default handlers would walk every list again.
+    for key in () if differentiable else ("Autograd", "ADInplaceOrView"):  # Their defaults would walk every list again.
         library.impl(name, torch.library.fallthrough_kernel, key)
     return torch_private.schemas(f"{library.ns}::{name}")[0]
 
 
-def own_op(schema: str, fallback: Callable[..., Any], **traits: Any) -> Callable[[AnyPlanner], AnyPlanner]:
-    """Define `torch.ops.tritops.<name>`. `fallback` answers on a device with no backend, and takes the hand-backs."""
-    defined = _define(_own, schema, fallback)
+def own_op(
+    schema: str, fallback: Callable[..., Any], differentiable: bool = False, **traits: Any
+) -> Callable[[AnyPlanner], AnyPlanner]:
+    """Define `torch.ops.tritops.<name>`. `fallback` answers on a device with no backend, and takes the hand-backs.
+
+    A `differentiable` op gets its gradient from `tritops.fused`.
+    """
+    defined = _define(_own, schema, fallback, differentiable)
 
     def decorate(planner: AnyPlanner) -> AnyPlanner:
         register(defined, planner, **traits)
         return planner
 
+    return decorate
+
+
+def layer_op(schema: str, fallback: Callable[..., Any], **traits: Any) -> Callable[[AnyPlanner], AnyPlanner]:
+    """An `own_op` that torch.compile can trace, since its fallback lays out the results as its planner does."""
+    decorate = own_op(schema, fallback, **traits)
+    torch.library.register_fake(f"tritops::{schema.partition('(')[0]}", fallback, lib=_own)
     return decorate
 
 

@@ -100,6 +100,9 @@ class Tensor:
     def unsqueeze(self, dim: int) -> Tensor:
         return self.view((*self.shape[:dim], 1, *self.shape[dim:]), (*self.strides[:dim], 0, *self.strides[dim:]))
 
+    def unbind(self) -> list[Tensor]:
+        return [self.view(self.shape[1:], self.strides[1:], k * self.strides[0]) for k in range(self.shape[0])]
+
     def broadcast_strides(self, shape: Shape) -> Shape:
         if self.shape == shape:
             return self.strides

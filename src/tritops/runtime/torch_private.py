@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -102,6 +102,30 @@ def hide_from_compiler(function: Callable[..., Any]) -> None:
     frames = _C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def run_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
+    """`torch.compiler.assume_constant_result`, without the seconds that it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def without_memory(kind: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a tensor subclass that answers every op in its `__torch_dispatch__`."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def is_transforming() -> bool:
+    """Whether the program is being compiled or traced, or runs under torch.func or forward-mode autograd."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_observed(module: torch.nn.Module) -> bool:
+    """Whether a hook or a wrapper sees the module's calls."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or "forward" in module.__dict__
 
 
 def override(name: str, key: str, function: Callable[..., Any]) -> Callable[[], None]:
