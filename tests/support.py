@@ -47,6 +47,16 @@ def served(*names, real_tiles=False):
         assert stats[name].served and not stats[name].handed_back, f"{name}: {stats[name]}"
 
 
+@contextlib.contextmanager
+def fused_by_us(*names, real_tiles=False):
+    """`served` for the library's own ops, with no ATen op replaced."""
+    tritops.reset_stats()
+    with on([], real_tiles=real_tiles):
+        yield
+    stats = tritops.stats()
+    assert set(names) <= set(stats) and not any(record.handed_back for record in stats.values()), stats
+
+
 def plan_for(backend, device, overload, /, *args, **kwargs):
     """What a backend would do with a call on such a device. Nothing is compiled or run."""
     op = overload if isinstance(overload, Op) else OPS[overload.name()]

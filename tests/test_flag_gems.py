@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from support import BACKEND, DEVICE, randn
+from support import BACKEND, DEVICE, fused_by_us, randn
 from torch.nn import functional as F
 
 import tritops
@@ -100,3 +100,38 @@ def test_the_logger_says_whose_kernel_served(caplog):
         torch.threshold(x, 0, 1), torch.threshold(x.double(), 0, 1)
     assert "aten::threshold: served on cambricon by the cambricon kernel (flat)" in caplog.messages
     assert caplog.messages[-1] == "aten::threshold: handed back, the device lacks float64"
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 8), (9, 1, 4099)])
+@pytest.mark.parametrize("learning", [False, True])
+def test_fused_add_rms_norm_updates_both(shape, learning):
+    x, residual, weight = randn(*shape), randn(*shape), randn(*shape[1:]).requires_grad_(learning)
+    total = x + residual
+    expected = F.rms_norm(total, shape[1:], weight, 1e-5)
+    with fused_by_us("norm" if learning else "add_rms_norm_", real_tiles=True):
+        first, second = flag_gems.fused_add_rms_norm(x, residual, shape[1:], weight)
+    assert first is x and second is residual and x._version and residual._version
+    torch.testing.assert_close((x, residual), (expected, total))
+    if learning:
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), weight) for y in (x, expected)))
+
+
+def test_fused_add_rms_norm_on_views_and_on_bad_input():
+    both, weight = randn(3, 16), randn(8)
+    before, (x, residual) = both.clone(), both.chunk(2, 1)
+    with flag_gems.use_gems(include=["neg"]):
+        with pytest.raises(ValueError, match="weight has shape"):
+            flag_gems.fused_add_rms_norm(x, residual, [8], weight[:7])
+        assert both.equal(before)
+        flag_gems.fused_add_rms_norm(x, residual, [8], weight)
+    total = sum(before.chunk(2, 1))
+    torch.testing.assert_close(both, torch.cat([F.rms_norm(total, [8], weight, 1e-5), total], 1))
+
+
+def test_the_other_fused_functions():
+    x, y, weight, bias = randn(3, 8), randn(3, 8), randn(8), randn(8)
+    expected = F.layer_norm(x + y, [8], weight, bias), F.silu(x) * y, F.gelu(x, approximate="tanh") * y, x + y
+    with fused_by_us("norm", "gated"):
+        normalised = flag_gems.skip_layer_norm(x, y, [8], weight, bias)
+        results = normalised, flag_gems.silu_and_mul(x, y), flag_gems.gelu_and_mul(x, y, "tanh"), x + y
+    torch.testing.assert_close(results, expected)

@@ -1,4 +1,4 @@
-"""FlagGems' switches, so that a program written for it runs by changing its import."""
+"""FlagGems' switches and fused functions, so that a program written for it runs by changing its import."""
 
 from __future__ import annotations
 
@@ -6,11 +6,15 @@ import contextlib
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from tritops import backends
-from tritops.dispatch import python_route, selection, switch
+import torch
+
+from tritops import backends, fused
+from tritops.dispatch import own, python_route, selection, switch
+from tritops.fused import gelu_and_mul as gelu_and_mul
+from tritops.fused import silu_and_mul as silu_and_mul
 from tritops.runtime import storage
 from tritops.runtime.errors import TritopsWarning
 
@@ -145,3 +149,25 @@ def all_registered_ops() -> list[str]:
     """The ATen names that are being served now."""
     setting = switch.current()
     return sorted({op.name for op in setting.ops}) if setting else []
+
+
+def fused_add_rms_norm(
+    x: torch.Tensor, residual: torch.Tensor, normalized_shape: Sequence[int], weight: torch.Tensor, eps: float = 1e-5
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """In place: `residual` becomes the sum of the two, and `x` that sum normalised."""
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, residual, weight)):
+        result, total = fused.rms_norm(x, normalized_shape, weight, eps, residual=residual, out_dtype=x.dtype)
+        return x.copy_(result), residual.copy_(total)
+    own.ops().add_rms_norm_.default(x, residual, normalized_shape, weight, eps)
+    return x, residual
+
+
+def skip_layer_norm(
+    x: torch.Tensor,
+    residual: torch.Tensor,
+    normalized_shape: Sequence[int],
+    weight: torch.Tensor,
+    bias: torch.Tensor,
+    eps: float = 1e-5,
+) -> torch.Tensor:
+    return fused.layer_norm(x, normalized_shape, weight, bias, eps, residual=residual, out_dtype=x.dtype)[0]

@@ -1,0 +1,52 @@
+"""Gated activations. The backward pass works the activation out again, so it is never stored."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tritops.dispatch import own
+from tritops.fused.rules import differentiate
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *operands, ctx.activation = inputs
+    ctx.save_for_backward(*operands)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *torch.ops.tritops.gated_backward.default(grad, *ctx.saved_tensors, ctx.activation), None
+
+
+differentiate("gated", _save, _backward)
+
+
+def _gated(gate: Tensor, value: Tensor, activation: str) -> Tensor:
+    if gate.dtype is not value.dtype or gate.shape != value.shape:
+        dtype = torch.result_type(gate, value)
+        gate, value = torch.broadcast_tensors(gate.to(dtype), value.to(dtype))
+    return own.ops().gated.default(gate, value, activation)
+
+
+def silu_and_mul(a: Tensor, b: Tensor) -> Tensor:
+    """`silu(a) * b`."""
+    return _gated(a, b, "silu")
+
+
+def gelu_and_mul(x: Tensor, y: Tensor, approximate: str = "none") -> Tensor:
+    """`gelu(x, approximate) * y`."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
+    return _gated(x, y, approximate)
+
+
+class SiluAndMul(nn.Module):
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return silu_and_mul(a, b)
+
+
+class GeluAndMul(nn.GELU):
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:  # type: ignore[override]
+        return gelu_and_mul(x, y, self.approximate)

@@ -1,0 +1,169 @@
+"""Cross-entropy from logits in any precision, and from a linear layer whose logits are never all in memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tritops.dispatch import own
+from tritops.engines.layout import ceil_div
+from tritops.fused.rules import differentiate, for_product
+from tritops.ops.cross_entropy import RESULTS, RULES, check
+from tritops.runtime.dtypes import opmath
+
+REDUCTIONS = ("none", "mean", "sum")  # In ATen's order.
+SLICE_ELEMENTS = 1 << 26  # Enough work that a slice's launches take less of the host's time than of the device's.
+SLICE_DEPTHS = 4  # Each slice adds to the input's gradient. At this many times the input's width, that cost is small.
+LEAST_SLICES = 4  # The backward pass holds a slice and its gradient, which so never exceed half of the logits.
+LINE = 64  # Elements in 128 bytes. Products run several times slower on rows that do not start on a vector.
+
+_ops: Any = torch.ops.tritops
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    *operands, ignore_index, smoothing, _ = inputs
+    ctx.rules = ignore_index, smoothing
+    ctx.save_for_backward(*operands, *output[1:])
+    ctx.mark_non_differentiable(*(x for x in output[1:] if x is not None))
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 5
+    logits, *rest = ctx.saved_tensors
+    return _ops.cross_entropy_backward.default(grad, logits, *rest, 0, logits.shape[-1], *ctx.rules), *[None] * 4
+
+
+def _slices(x: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+    """The logits of a few classes at a time. The classes past the last whole line are a slice of their own."""
+    (height, depth), classes = x.shape, len(weight)
+    aligned = classes - classes % LINE
+    count = max(ceil_div(aligned, max(SLICE_ELEMENTS // max(height, 1), SLICE_DEPTHS * depth, LINE)), LEAST_SLICES)
+    edges = sorted({classes, *(aligned // LINE * k // count * LINE for k in range(count + 1))})
+    for part in itertools.starmap(slice, itertools.pairwise(edges)):
+        yield part, nn.functional.linear(x, weight[part], None if bias is None else bias[part])
+
+
+@torch.library.custom_op(
+    "tritops::linear_cross_entropy",
+    mutates_args=(),
+    schema=f"(Tensor x, Tensor weight, Tensor? bias, Tensor target, {RULES}) -> {RESULTS}",
+)
+def _linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignored: int, smoothing: float, reduction: int
+) -> tuple[Tensor | None, ...]:
+    results: tuple[Tensor | None, ...] = None, None, None
+    with torch.autocast(x.device.type, enabled=False):
+        for part, logits in _slices(x, weight, bias):
+            rules = ignored, smoothing, reduction if part.stop == len(weight) else 0
+            results = _ops.cross_entropy_slice.default(logits, target, results[1], part.start, len(weight), *rules)
+            del logits
+    return results
+
+
+@_linear.register_fake
+def _(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rules: Any) -> tuple[Tensor | None, ...]:
+    return _ops.cross_entropy.default(x.new_empty(x.shape[0], 1), target, *rules)
+
+
+def _unwritten(like: list[Tensor | None], wanted: list[bool]) -> list[Any]:
+    return [x.new_empty(x.shape) if x is not None and needed else None for x, needed in zip(like, wanted)]
+
+
+@torch.library.custom_op(
+    "tritops::linear_cross_entropy_backward",
+    mutates_args=(),
+    schema="(Tensor grad, Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor summary, Tensor? count, "
+    "int ignore_index, float smoothing, bool[] wanted) -> (Tensor?, Tensor?, Tensor?)",
+)
+def _linear_gradients(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Any, ...]:
+    """The logits are computed again. Gradients made in the forward pass could not know the loss scale."""
+    *saved, ignored, smoothing, wanted = rest
+    of_x = x.new_zeros(x.shape, dtype=opmath(x.dtype)) if wanted[0] else None
+    of_weight, of_bias = _unwritten([weight, bias], wanted[1:])
+    with torch.autocast(x.device.type, enabled=False):
+        for part, tile in _slices(x, weight, bias):
+            tile = _ops.cross_entropy_backward.default(grad, tile, *saved, part.start, len(weight), ignored, smoothing)
+            if of_x is not None:
+                of_x += tile @ weight[part]
+            if of_weight is not None:
+                torch.mm(tile.t(), x, out=of_weight[part])
+            if of_bias is not None:
+                torch.sum(tile, 0, out=of_bias[part])
+    return None if of_x is None else of_x.to(x.dtype), of_weight, of_bias
+
+
+@_linear_gradients.register_fake
+def _(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Any, ...]:
+    return tuple(_unwritten([x, weight, bias], rest[-1]))
+
+
+def _linear_backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 7
+    return *_linear_gradients(grad, *ctx.saved_tensors, *ctx.rules, list(ctx.needs_input_grad[:3])), *[None] * 4
+
+
+differentiate("cross_entropy", _save, _backward)
+differentiate("linear_cross_entropy", _save, _linear_backward)
+
+
+def _code(reduction: str) -> int:
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"reduction must be one of {REDUCTIONS}, not {reduction!r}")
+    return REDUCTIONS.index(reduction)
+
+
+def cross_entropy(
+    logits: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0
+) -> Tensor:
+    """`torch.nn.functional.cross_entropy` over the last dimension. Half-precision logits give an fp32 loss."""
+    return own.ops().cross_entropy.default(logits, target, ignore_index, label_smoothing, _code(reduction))[0]
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`cross_entropy(linear(x, weight, bias), target)`, holding the logits of only a slice of the classes at a time."""
+    check(x, target, label_smoothing)
+    if weight.shape[1:] != x.shape[-1:] or not weight.shape[0] or (bias is not None and bias.shape != weight.shape[:1]):
+        found = ", ".join(str(list(tensor.shape)) for tensor in (x, weight, bias) if tensor is not None)
+        raise ValueError(f"x, weight and bias must be (..., width), (classes, width) and (classes,), not {found}")
+    operands = for_product(x).reshape(target.numel(), x.shape[-1]), for_product(weight)
+    rules = ignore_index, label_smoothing, _code(reduction)
+    bias = None if bias is None else for_product(bias)
+    loss = own.ops().linear_cross_entropy.default(*operands, bias, target.flatten(), *rules)[0]
+    return loss.view(target.shape) if reduction == "none" else loss
+
+
+class _Loss(nn.Module):
+    def __init__(self, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0) -> None:
+        super().__init__()
+        self.ignore_index, self.reduction, self.label_smoothing = ignore_index, reduction, label_smoothing
+
+    def _options(self) -> dict[str, Any]:
+        return {"ignore_index": self.ignore_index, "reduction": self.reduction, "label_smoothing": self.label_smoothing}
+
+
+class CrossEntropyLoss(_Loss):
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        return cross_entropy(logits, target, **self._options())
+
+
+class LinearCrossEntropyLoss(_Loss):
+    """It owns no weight, so that a model's own head, tied or not, can be passed in."""
+
+    def forward(self, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear_cross_entropy(x, weight, target, bias, **self._options())

@@ -1,0 +1,114 @@
+"""RMS norm and layer norm, with a residual added first and the result in any dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from tritops.dispatch import own
+from tritops.fused.rules import autocast_dtype, differentiate
+
+OutDtype = torch.dtype | Literal["autocast"] | None
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    (x, residual, ctx.shape, weight, bias, *_), (_, total, statistics) = inputs, output
+    ctx.dtypes = [None if t is None or not t.requires_grad else t.dtype for t in (x, residual, weight, bias)]
+    ctx.save_for_backward(x if total is None else total, statistics, weight)
+    ctx.mark_non_differentiable(statistics)
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad: Tensor | None, carried: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+    of_x, of_residual, of_weight, of_bias = carried, carried, None, None
+    if grad is not None:
+        (total, statistics, weight), dtypes = ctx.saved_tensors, ctx.dtypes
+        shared = dtypes[0] is dtypes[1]
+        of_x, of_residual, of_weight, of_bias = torch.ops.tritops.norm_backward.default(
+            grad, carried, total, ctx.shape, statistics, weight, dtypes[0], None if shared else dtypes[1], *dtypes[2:]
+        )
+        of_residual = of_x if shared else of_residual
+    return of_x, ctx.dtypes[1] and of_residual, None, of_weight, of_bias, None, None, None
+
+
+differentiate("norm", _save, _backward)
+
+
+def _norm(
+    x: Tensor,
+    residual: Tensor | None,
+    shape: int | Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    centred: bool,
+    out_dtype: OutDtype,
+) -> Any:
+    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    if eps is None:
+        eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+    if isinstance(out_dtype, str):
+        if out_dtype != "autocast":
+            raise ValueError(f'out_dtype must be a dtype, "autocast" or None, not {out_dtype!r}')
+        out_dtype = autocast_dtype(x)
+    shape = shape if isinstance(shape, Sequence) else (shape,)
+    result, total, _ = own.ops().norm.default(x, residual, shape, weight, bias, eps, centred, out_dtype or dtype)
+    return result if residual is None else (result, total)
+
+
+def rms_norm(
+    x: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    residual: Tensor | None = None,
+    out_dtype: OutDtype = None,
+) -> Any:
+    """`torch.nn.functional.rms_norm`, whose tensors may differ in dtype.
+
+    Args:
+        residual: Normalise `x + residual`, and return the pair of the result and that sum.
+        out_dtype: The result's dtype, which is otherwise that of what is normalised. "autocast" means autocast's dtype
+            where autocast is on, which spares a linear layer that follows its cast.
+    """
+    return _norm(x, residual, normalized_shape, weight, None, eps, False, out_dtype)
+
+
+def layer_norm(
+    x: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    out_dtype: OutDtype = None,
+) -> Any:
+    """`torch.nn.functional.layer_norm`, with the additions of `rms_norm`."""
+    return _norm(x, residual, normalized_shape, weight, bias, eps, True, out_dtype)
+
+
+class RMSNorm(nn.RMSNorm):
+    """`torch.nn.RMSNorm` on `rms_norm`."""
+
+    def __init__(self, *args: Any, out_dtype: OutDtype = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.out_dtype = out_dtype
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        return _norm(x, residual, self.normalized_shape, self.weight, None, self.eps, False, self.out_dtype)
+
+
+class LayerNorm(nn.LayerNorm):
+    """`torch.nn.LayerNorm` on `layer_norm`."""
+
+    def __init__(self, *args: Any, out_dtype: OutDtype = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.out_dtype = out_dtype
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        return _norm(x, residual, self.normalized_shape, self.weight, self.bias, self.eps, True, self.out_dtype)
