@@ -6,6 +6,7 @@ from math import inf
 
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -92,6 +93,35 @@ def stock_optimizer_on_bucket_views():
     torch.testing.assert_close(*results)
 
 
+def patched_model(wrap):
+    """`wrap` both patches and distributes."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    single = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=99, **sizes)).to(DEVICE)
+    model = wrap(copy.deepcopy(single))
+    optimizers = [torch.optim.SGD(each.parameters(), 0.5) for each in (single, model)]
+    for patched, tokens in zip((True, True, False), torch.randint(99, (3, WORLD, 2, 9), device=DEVICE)):
+        if not patched:
+            tritops.unpatch(model)
+        before = tritops.stats().get("cross_entropy_backward")
+        expected, output = (
+            single(tokens.flatten(0, 1), labels=tokens.flatten(0, 1)),
+            model(tokens[RANK], labels=tokens[RANK]),
+        )
+        expected.loss.backward(), output.loss.backward()
+        for optimizer in optimizers:
+            optimizer.step(), optimizer.zero_grad()
+        assert (tritops.stats()["cross_entropy_backward"] != before) == patched
+        torch.testing.assert_close(output.logits, expected.logits.chunk(WORLD)[RANK])
+    torch.testing.assert_close(list(map(whole, model.parameters())), list(single.parameters()))
+
+
+def sharded(model, mesh, *names):
+    for name in (*names, "model.layers.0", ""):
+        fully_shard(model.get_submodule(name), mesh=mesh, reshard_after_forward=True)
+    return model
+
+
 def main():
     dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", f"file://{STORE}", rank=RANK, world_size=WORLD)
     line, grid = init_device_mesh(DEVICE, (WORLD,)), init_device_mesh(DEVICE, (1, WORLD))
@@ -102,9 +132,13 @@ def main():
     with tritops.enabled("_fused_adam_"):
         sharded_state(line, torch.optim.Adam, fused=True)
     stock_optimizer_on_bucket_views()
+    patched_model(lambda model: nn.parallel.DistributedDataParallel(tritops.patch(model), find_unused_parameters=True))
+    patched_model(lambda model: tritops.patch(sharded(model, line)))
+    patched_model(lambda model: sharded(tritops.patch(model), line, "model.layers.0.mlp", "model.norm", "lm_head"))
     stats = tritops.stats()
     assert all(
-        stats[name].served and not stats[name].handed_back for name in ("optim_measure", "optim_adam_", "_fused_adam_")
+        stats[name].served and not stats[name].handed_back
+        for name in ("optim_measure", "optim_adam_", "_fused_adam_", "norm", "gated", "rotary")
     )
     dist.destroy_process_group()
     print("all cases agree")

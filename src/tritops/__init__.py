@@ -1,17 +1,33 @@
 """Triton kernels that replace PyTorch's own operators: call `enable()` and run an unchanged program."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from tritops.dispatch.switch import disable, enable, enabled, list_ops
 from tritops.runtime.counters import OpStats, reset_stats, stats
 from tritops.runtime.errors import TritopsWarning
 
-__all__ = ["OpStats", "TritopsWarning", "disable", "enable", "enabled", "list_ops", "reset_stats", "stats"]
+if TYPE_CHECKING:
+    from tritops.patching import patch, unpatch
+
+__all__ = [
+    "OpStats",
+    "TritopsWarning",
+    "disable",
+    "enable",
+    "enabled",
+    "list_ops",
+    "patch",
+    "reset_stats",
+    "stats",
+    "unpatch",
+]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """`tritops.optim` and `tritops.compat` load on first use, because they import Triton."""
-    if name in ("optim", "compat"):
+def __getattr__(name: str) -> Any:
+    """These load on first use, because they import Triton."""
+    if name in ("optim", "fused", "compat"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name in ("patch", "unpatch"):
+        return getattr(importlib.import_module(f"{__name__}.patching"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

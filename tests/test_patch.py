@@ -1,0 +1,272 @@
+"""`tritops.patch` on tiny models of each family, beside unpatched twins."""
+
+import copy
+import io
+import logging
+import pickle
+import sys
+
+import peft
+import pytest
+import torch
+import transformers
+from support import DEVICE, ON_GPU, fused_by_us, on
+from torch import nn
+
+import tritops
+from tritops.patching.families import FAMILIES
+from tritops.patching.logits import DeferredLogits
+
+WORDS = 131
+LAYERS = "norm", "norm_backward", "gated", "gated_backward", "rotary"
+
+
+def tiny(family="llama", kind=transformers.AutoModelForCausalLM, **options):
+    sizes = {"vocab_size": WORDS, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "initializer_range": 0.2}
+    if family == "gpt2":
+        sizes |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    else:
+        sizes |= {"intermediate_size": 24, "num_key_value_heads": 1, "head_dim": 8}
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **sizes | options))
+    for parameter in model.parameters():  # Norms start at one and biases at zero, which would hide their misuse.
+        parameter.data += torch.randn_like(parameter) / 10
+    return model.to(DEVICE).train()
+
+
+def twins(*args, **options):
+    stock = tiny(*args, **options)
+    return stock, tritops.patch(copy.deepcopy(stock))
+
+
+def batch():
+    tokens = torch.randint(3, WORDS, (2, 11), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    mask = torch.arange(11, device=DEVICE) < torch.tensor([[11], [8]], device=DEVICE)
+    return {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.masked_fill(~mask, -100)}
+
+
+def gradients(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def step(model, loss=lambda output: output.loss, **inputs):
+    model.zero_grad()
+    (value := loss(model(**batch() | inputs))).backward()
+    return value, gradients(model)
+
+
+def assert_same_step(stock, ours, *names, **options):
+    with fused_by_us(*names):
+        actual = step(ours, **options)
+    torch.testing.assert_close(actual, step(stock, **options))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("defer", [True, False])
+def test_the_loss_and_every_gradient(family, defer):
+    stock = tiny(family, tie_word_embeddings=defer)
+    ours = tritops.patch(copy.deepcopy(stock), defer_logits=defer)
+    assert_same_step(stock, ours, "cross_entropy_slice" if defer else "cross_entropy", *LAYERS * (family != "gpt2"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_under_autocast_it_is_as_near_to_fp32_as_stock_is(family, dtype):
+    def mixed(model):
+        model.zero_grad()
+        with torch.autocast(DEVICE, dtype):
+            output = model(**batch(), output_hidden_states=True)
+        (output.loss * 1024).backward()
+        error = sum((grad / 1024 - exact[name]).square().sum() for name, grad in gradients(model).items())
+        return error.sqrt(), output.loss, [x.dtype for x in (output.logits, *output.hidden_states)]
+
+    stock, ours = twins(family)
+    loss, exact = step(stock)
+    with fused_by_us("norm", "norm_backward", "cross_entropy_slice"):
+        actual = mixed(ours)
+    expected = mixed(stock)
+    assert actual[0] < 2 * expected[0] and actual[2] == expected[2]
+    torch.testing.assert_close(actual[1], loss, rtol=torch.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_new", "gelu_pytorch_tanh", "swish"])
+def test_other_gates(activation):
+    assert_same_step(*twins(hidden_act=activation), "gated")
+
+
+def test_it_changes_that_instance_alone_and_can_be_undone(caplog):
+    model = tiny("qwen3", tie_word_embeddings=True)
+    source = sys.modules[type(model).__module__]
+
+    def snapshot():
+        modules = [(module, type(module), dict(vars(type(module))), set(vars(module))) for module in model.modules()]
+        return modules, dict(vars(source))
+
+    before, state, other = snapshot(), model.state_dict(keep_vars=True), copy.deepcopy(model)
+    with caplog.at_level(logging.INFO, "tritops"):
+        assert tritops.patch(tritops.patch(model)) is model
+    assert "2 self_attn, 2 q_norm, 2 k_norm, 2 mlp" in caplog.text and "1 lm_head, 1 loss_function" in caplog.text
+    assert [(k, id(v)) for k, v in model.state_dict(keep_vars=True).items()] == [(k, id(v)) for k, v in state.items()]
+    assert model.lm_head.weight is model.model.embed_tokens.weight and repr(model) == repr(other)
+    assert_same_step(other, copy.deepcopy(model), *LAYERS)
+    assert tritops.unpatch(model) is model and snapshot() == before
+    tritops.reset_stats()
+    with on([]):
+        step(model), step(other)
+    assert not tritops.stats()
+
+
+def test_what_it_does_not_know_is_left_alone():
+    with pytest.warns(tritops.TritopsWarning, match="Sequential: all of it .*llama, mistral"):
+        assert type(tritops.patch(nn.Sequential(nn.LayerNorm(3)))[0]) is nn.LayerNorm
+    with pytest.raises(TypeError, match="not str"):
+        tritops.patch("gpt2")
+    stock = tiny(hidden_act="relu")
+    stock.model.norm, stock.loss_function = nn.LayerNorm(16, device=DEVICE), lambda logits, **_: logits.square().mean()
+    ours = copy.deepcopy(stock)
+    ours.model.layers[0].self_attn.forward = ours.model.layers[0].self_attn.forward
+    causes = r"self_attn \(its forward has been.*mlp \(no kernel gates with ReLU.*norm \(it is a torch.*loss_function"
+    with pytest.warns(tritops.TritopsWarning, match=causes):
+        tritops.patch(ours)
+    assert_same_step(stock, ours, "norm", "rotary")
+
+
+def test_a_model_with_another_head():
+    stock, ours = twins(kind=transformers.AutoModelForSequenceClassification)
+    assert_same_step(stock, ours, *LAYERS, labels=torch.tensor([0, 1], device=DEVICE))
+
+
+def test_hooks_still_see_their_modules():
+    stock, ours = twins()
+    for model in (stock, ours):
+        model.model.layers[0].mlp.act_fn.register_forward_hook(lambda module, inputs, output: output * 2)
+        model.lm_head.register_full_backward_hook(lambda module, grads, _: (grads[0] * 3,))
+    assert_same_step(stock, ours, "gated", "cross_entropy")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generation(family):
+    stock, ours = (model.eval() for model in twins(family))
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    with fused_by_us(*["norm", "gated", "rotary"] * (family != "gpt2")):
+        actual = ours.generate(batch()["input_ids"], **options)
+    expected = stock.generate(batch()["input_ids"], **options)
+    torch.testing.assert_close((actual.sequences, actual.logits), (expected.sequences, expected.logits))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(reentrant):
+    stock, ours = twins()
+    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_step(stock, ours, *LAYERS, use_cache=False)
+    assert tritops.stats()["gated"].served == 2 * tritops.stats()["gated_backward"].served
+
+
+@pytest.mark.parametrize("first", ["patch", "lora"])
+def test_lora(first):
+    def adapted(model):
+        torch.manual_seed(1)
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+
+    ours = copy.deepcopy(stock := tiny())
+    stock, ours = adapted(stock), adapted(tritops.patch(ours)) if first == "patch" else tritops.patch(adapted(ours))
+    assert_same_step(stock, ours, *LAYERS, "cross_entropy_slice")
+    assert_same_step(stock.merge_and_unload().requires_grad_(), ours.merge_and_unload().requires_grad_(), *LAYERS)
+
+
+def test_the_trainer_accumulates_over_batches_of_uneven_length(tmp_path):
+    def train(model, **options):
+        options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2, "optim": "sgd"}
+        arguments = transformers.TrainingArguments(tmp_path, learning_rate=0.1, report_to="none", **options)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        return trainer.train().training_loss, model.state_dict(), trainer.predict(rows[:2]).predictions
+
+    tokens, (stock, ours) = torch.randint(3, WORDS, (8, 11)), twins()
+    rows = [{"input_ids": row, "labels": row.masked_fill(torch.arange(11) < k, -100)} for k, row in enumerate(tokens)]
+    with fused_by_us(*LAYERS, "cross_entropy_slice"):
+        actual = train(ours)
+    torch.testing.assert_close(actual[1:], (expected := train(stock))[1:])
+    assert actual[0] == pytest.approx(expected[0], rel=1e-5)
+    with fused_by_us("cross_entropy_slice"):
+        assert train(ours, bf16=True, use_cpu=not ON_GPU)[0] == pytest.approx(
+            train(stock, bf16=True, use_cpu=not ON_GPU)[0], rel=torch.finfo(torch.bfloat16).eps
+        )
+
+
+def test_what_is_saved_is_a_stock_model(tmp_path):
+    stock, ours = twins(tie_word_embeddings=True)
+    ours.save_pretrained(tmp_path)
+    pickled = pickle.dumps(ours)
+    assert b"tritops" not in pickled + (tmp_path / "config.json").read_bytes()
+    for loaded in (transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE), pickle.loads(pickled)):
+        assert list(map(type, loaded.modules())) == list(map(type, stock.modules()))
+        assert_same_step(stock, tritops.patch(loaded.train()), *LAYERS, "cross_entropy_slice")
+
+
+def test_compilers_and_transforms_get_pytorchs_own_ops():
+    stock, ours = twins(num_hidden_layers=1, attn_implementation="eager", use_cache=False)
+    with on([]):
+        torch.compile(ours, backend="aot_eager", fullgraph=True)(**batch()).loss.backward()
+        loss = torch.func.grad(lambda weights: torch.func.functional_call(ours, weights, (), batch()).loss)
+        functional = loss(dict(ours.named_parameters()))
+    assert not tritops.stats()
+    torch.testing.assert_close([gradients(ours), functional], [step(stock)[1]] * 2)
+
+
+# ---- Logits
+
+
+def test_logits_are_computed_when_read_with_the_weights_of_their_time():
+    stock, ours = twins()
+    with fused_by_us("cross_entropy_slice"):
+        output = ours(**batch())
+        output.loss.backward()
+    torch.optim.SGD(ours.parameters(), 10).step()
+    logits, expected = output.logits, stock(**batch()).logits
+    assert (logits.shape, logits.dtype, logits.requires_grad) == (expected.shape, expected.dtype, True)
+    assert logits.is_deferred
+    with torch.inference_mode():
+        assert logits[:, 1:].argmax(-1).equal(expected[:, 1:].argmax(-1))
+    torch.save(logits, file := io.BytesIO())
+    readings = logits, logits.detach().cpu().numpy(), logits.tolist(), torch.load(io.BytesIO(file.getvalue()))
+    for reading in readings:
+        torch.testing.assert_close(torch.as_tensor(reading, device=DEVICE), expected)
+    assert repr(logits).startswith("tensor([[[") and logits.data_ptr()
+
+
+def test_widening_logits_as_accelerate_does_computes_nothing():
+    with on([]), torch.autocast(DEVICE, torch.bfloat16):
+        half = twins()[1](**batch()).logits
+    wide = half.float()
+    assert half.is_deferred and wide.is_deferred and wide.dtype is torch.float32 and wide.equal(half.clone().float())
+
+
+def _in_place(output):
+    output.logits[..., :5] = 0
+    return output.logits.div_(2).logsumexp(-1).mean()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda output: output.loss + output.logits.logsumexp(-1).square().mean(),
+        lambda output: tritops.fused.cross_entropy(output.logits, batch()["input_ids"]),
+        lambda output: torch.compile(lambda x: x.sin().mean(), backend="aot_eager")(output.logits),
+        _in_place,
+    ],
+)
+def test_a_loss_of_the_callers_own(loss):
+    stock, ours = twins()
+    ours.lm_head.bias = nn.Parameter(torch.randn(WORDS, device=DEVICE))
+    stock.lm_head.bias = copy.deepcopy(ours.lm_head.bias)
+    assert_same_step(stock, ours, *LAYERS, loss=loss)
+
+
+def test_logits_are_plain_unless_deferring_saves_memory():
+    _, model = twins()
+    with on([]):
+        assert type(model(**batch()).logits) is DeferredLogits
+        with pytest.raises(RuntimeError, match="clone them first"):
+            model(**batch()).logits.unsqueeze_(0)
+        assert type(model(batch()["input_ids"][:1]).logits) is torch.Tensor
+        assert type(model.eval()(**batch()).logits) is torch.Tensor
