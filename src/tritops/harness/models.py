@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -28,12 +29,12 @@ def _gpt2(dropout: float) -> Any:
     return transformers.GPT2LMHeadModel(config)
 
 
-def _llama(dropout: float) -> Any:
+def _llama(dropout: float, words: int = 32000) -> Any:
     sizes: dict[str, Any] = {
         "hidden_size": 2048,
         "intermediate_size": 5632,
         "num_hidden_layers": 8,
-        "vocab_size": 32000,
+        "vocab_size": words,
     }
     return transformers.LlamaForCausalLM(
         transformers.LlamaConfig(num_attention_heads=32, num_key_value_heads=4, **sizes)
@@ -67,14 +68,18 @@ WORKLOADS = {
     "ResNet-50": Workload(_resnet, _images, lambda model, x, y: torch.nn.functional.cross_entropy(model(x), y)),
     "BERT": Workload(_bert, _tokens(30522, 16, 128)),
 }
+WORDY = Workload(functools.partial(_llama, words=151936), _tokens(151936, 1, 1024))
 
 
-def trainer(workload: Workload, model: torch.nn.Module) -> Callable[..., torch.Tensor]:
-    """One step on a batch: fp16 autocast, GradScaler, clipping to 1 and fused AdamW."""
-    optimizer, scaler = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), torch.amp.GradScaler(accelerator())
+def trainer(
+    workload: Workload, model: torch.nn.Module, dtype: torch.dtype = torch.float16
+) -> Callable[..., torch.Tensor]:
+    """One step on a batch: autocast, a GradScaler for fp16, clipping to 1 and fused AdamW."""
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    scaler = torch.amp.GradScaler(accelerator(), enabled=dtype is torch.float16)
 
     def step(*batch: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(accelerator(), torch.float16):
+        with torch.autocast(accelerator(), dtype):
             loss = workload.loss(model, *batch)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
@@ -87,30 +92,40 @@ def trainer(workload: Workload, model: torch.nn.Module) -> Callable[..., torch.T
     return step
 
 
-def _peak_bytes(work: Work) -> int:
+def peak_bytes(work: Work) -> int:
     device = torch.get_device_module(accelerator())
     device.reset_peak_memory_stats()
     work()
     return device.max_memory_allocated()
 
 
-def work_for(name: str) -> Work:
+def build(workload: Workload, dropout: float = 0.1) -> Any:
     with torch.device(accelerator()):
-        model: Any = WORKLOADS["Llama" if name == "Llama decode" else name].build(0.1)
+        return workload.build(dropout).train()
+
+
+def training(workload: Workload, model: torch.nn.Module) -> Work:
+    return functools.partial(trainer(workload, model), *workload.batch())
+
+
+def decoding(model: Any) -> Work:
+    model, (prompt,) = model.bfloat16().eval(), _tokens(32000, 1, 32)()
+    return lambda: model.generate(prompt, max_new_tokens=16, min_new_tokens=16, do_sample=False, pad_token_id=0)
+
+
+def work_for(name: str) -> Work:
     if name == "Llama decode":
-        model, (prompt,) = model.bfloat16().eval(), _tokens(32000, 1, 32)()
-        return lambda: model.generate(prompt, max_new_tokens=16, min_new_tokens=16, do_sample=False, pad_token_id=0)
-    step, batch = trainer(WORKLOADS[name], model.train()), WORKLOADS[name].batch()
-    return lambda: step(*batch)
+        return decoding(build(WORKLOADS["Llama"]))
+    return training(WORKLOADS[name], build(WORKLOADS[name]))
 
 
 def steps(bench: Bench) -> Iterator[Row]:
     for name in (*WORKLOADS, "Llama decode"):
         work = work_for(name)
         row = bench.compare(name, work, rounds=5)
-        stock = _peak_bytes(work)
+        stock = peak_bytes(work)
         with bench.enabled():
-            row.note = f"peak memory {_peak_bytes(work) / stock - 1:+.1%}"
+            row.note = f"peak memory {peak_bytes(work) / stock - 1:+.1%}"
         yield row
 
 
@@ -138,21 +153,25 @@ def coverage(bench: Bench) -> Iterator[Row]:
 
 
 def losses(bench: Bench) -> Iterator[Row]:
-    return (_losses(bench, name) for name in WORKLOADS)
+    return (loss_row(name, lambda model: bench.enabled()) for name in WORKLOADS)
 
 
-def _losses(bench: Bench, name: str, count: int = 200) -> Row:
+def loss_row(
+    name: str,
+    switch_on: Callable[[Any], contextlib.AbstractContextManager[Any]],
+    dtype: torch.dtype = torch.float16,
+    count: int = 200,
+) -> Row:
     """The mean of the last ten losses, from the same weights and batches, with dropout off."""
     workload, curves = WORKLOADS[name], []
-    with torch.device(accelerator()):
-        model = workload.build(0.0).train()
-    for setting in (contextlib.nullcontext, bench.enabled):
-        step = trainer(workload, copy.deepcopy(model))
+    start = build(workload, 0.0)
+    for setting in (contextlib.nullcontext, switch_on):
+        step = trainer(workload, model := copy.deepcopy(start), dtype)
         torch.manual_seed(0)
         curve = []
         for _ in range(count):
             batch = workload.batch()  # With the library off, whose random numbers are not PyTorch's.
-            with setting():
+            with setting(model):
                 curve.append(step(*batch))
         curves.append(torch.stack(curve))
     gap = ((curves[1] - curves[0]).abs() / curves[0]).max().item()

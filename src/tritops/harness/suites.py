@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 
 from tritops.dispatch import selection, switch
-from tritops.harness import arithmetic, calls, environment, shapes, timing
+from tritops.harness import arithmetic, calls, environment, fused, shapes, timing
 from tritops.harness.benchmark import one_line, time_case
 from tritops.harness.timing import Bench
 from tritops.reports.results import Row
@@ -79,6 +79,9 @@ SUITES: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "steps-moving": lambda bench: _module("lists").steps(bench, moving=True),
     "models": lambda bench: _module("models").steps(bench),
     "losses": lambda bench: _module("models").losses(bench),
+    "fused": fused.layers,
+    "patched": lambda bench: _module("patched").steps(bench),
+    "patched-losses": lambda bench: _module("patched").losses(bench),
     "lists-device": lambda bench: _module("lists").ops(bench, timing.on_device),  # It attaches the profiler.
     "coverage": lambda bench: _module("models").coverage(bench),
 }

@@ -129,6 +129,11 @@ class Bench:
         """
         own_only = functools.partial(switch.applied, self.setting.only())
         sides = Side(stock), Side(ours, own_only) if ours else Side(stock, self.enabled)
+        return self.row(name, sides, moved, clock, rounds)
+
+    def row(
+        self, name: str, sides: Sequence[Side], moved: int | None = None, clock: Clock = wall, rounds: int = ROUNDS
+    ) -> Row:
         theirs, mine = race(sides, self.rounds(rounds), clock)
         row = Row(name, theirs.median, mine.median, noise=mine.noise, served=mine.served, handed_back=mine.handed_back)
         if moved:
