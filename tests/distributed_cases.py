@@ -1,6 +1,7 @@
 """Run on each rank by test_distributed.py. Every case compares with the same training in one process."""
 
 import copy
+import functools
 import sys
 from math import inf
 
@@ -16,6 +17,7 @@ import tritops
 from tritops import optim
 
 DEVICE, RANK, WORLD, STORE = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
+patch = functools.partial(tritops.patch, defer_logits=True)
 
 
 def whole(tensor):
@@ -132,9 +134,9 @@ def main():
     with tritops.enabled("_fused_adam_"):
         sharded_state(line, torch.optim.Adam, fused=True)
     stock_optimizer_on_bucket_views()
-    patched_model(lambda model: nn.parallel.DistributedDataParallel(tritops.patch(model), find_unused_parameters=True))
-    patched_model(lambda model: tritops.patch(sharded(model, line)))
-    patched_model(lambda model: sharded(tritops.patch(model), line, "model.layers.0.mlp", "model.norm", "lm_head"))
+    patched_model(lambda model: nn.parallel.DistributedDataParallel(patch(model), find_unused_parameters=True))
+    patched_model(lambda model: patch(sharded(model, line)))
+    patched_model(lambda model: sharded(patch(model), line, "model.layers.0.mlp", "model.norm", "lm_head"))
     stats = tritops.stats()
     assert all(
         stats[name].served and not stats[name].handed_back

@@ -1,6 +1,7 @@
 """`tritops.patch` on tiny models of each family, beside unpatched twins."""
 
 import copy
+import functools
 import io
 import logging
 import pickle
@@ -21,6 +22,9 @@ WORDS = 131
 LAYERS = "norm", "norm_backward", "gated", "gated_backward", "rotary"
 
 
+patch = functools.partial(tritops.patch, defer_logits=True)  # These logits are too small for the default to defer.
+
+
 def tiny(family="llama", kind=transformers.AutoModelForCausalLM, **options):
     sizes = {"vocab_size": WORDS, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     sizes |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "initializer_range": 0.2}
@@ -36,7 +40,7 @@ def tiny(family="llama", kind=transformers.AutoModelForCausalLM, **options):
 
 def twins(*args, **options):
     stock = tiny(*args, **options)
-    return stock, tritops.patch(copy.deepcopy(stock))
+    return stock, patch(copy.deepcopy(stock))
 
 
 def batch():
@@ -62,9 +66,9 @@ def assert_same_step(stock, ours, *names, **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("defer", [True, False])
+@pytest.mark.parametrize("defer", [True, None])
 def test_the_loss_and_every_gradient(family, defer):
-    stock = tiny(family, tie_word_embeddings=defer)
+    stock = tiny(family, tie_word_embeddings=bool(defer))
     ours = tritops.patch(copy.deepcopy(stock), defer_logits=defer)
     assert_same_step(stock, ours, "cross_entropy_slice" if defer else "cross_entropy", *LAYERS * (family != "gpt2"))
 
@@ -169,7 +173,7 @@ def test_lora(first):
         return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
 
     ours = copy.deepcopy(stock := tiny())
-    stock, ours = adapted(stock), adapted(tritops.patch(ours)) if first == "patch" else tritops.patch(adapted(ours))
+    stock, ours = adapted(stock), adapted(patch(ours)) if first == "patch" else patch(adapted(ours))
     assert_same_step(stock, ours, *LAYERS, "cross_entropy_slice")
     assert_same_step(stock.merge_and_unload().requires_grad_(), ours.merge_and_unload().requires_grad_(), *LAYERS)
 
@@ -200,7 +204,7 @@ def test_what_is_saved_is_a_stock_model(tmp_path):
     assert b"tritops" not in pickled + (tmp_path / "config.json").read_bytes()
     for loaded in (transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE), pickle.loads(pickled)):
         assert list(map(type, loaded.modules())) == list(map(type, stock.modules()))
-        assert_same_step(stock, tritops.patch(loaded.train()), *LAYERS, "cross_entropy_slice")
+        assert_same_step(stock, patch(loaded.train()), *LAYERS, "cross_entropy_slice")
 
 
 def test_compilers_and_transforms_get_pytorchs_own_ops():
@@ -262,11 +266,17 @@ def test_a_loss_of_the_callers_own(loss):
     assert_same_step(stock, ours, *LAYERS, loss=loss)
 
 
-def test_logits_are_plain_unless_deferring_saves_memory():
-    _, model = twins()
-    with on([]):
-        assert type(model(**batch()).logits) is DeferredLogits
-        with pytest.raises(RuntimeError, match="clone them first"):
-            model(**batch()).logits.unsqueeze_(0)
-        assert type(model(batch()["input_ids"][:1]).logits) is torch.Tensor
-        assert type(model.eval()(**batch()).logits) is torch.Tensor
+@pytest.mark.parametrize(
+    "defer, rows, large, deferred",
+    [(None, 2, 22 * WORDS, True), (None, 2, 23 * WORDS, False), (None, 1, 1, False), (False, 2, 1, False)],
+)
+def test_by_default_only_large_training_logits_are_deferred(defer, rows, large, deferred, monkeypatch):
+    monkeypatch.setattr("tritops.patching.layers.LARGE_LOGITS", large)
+    model, tokens = patch(tiny(num_hidden_layers=1), defer_logits=defer), batch()["input_ids"][:rows]
+    assert type(model(tokens).logits) is (DeferredLogits if deferred else torch.Tensor)
+    assert type(model.eval()(tokens).logits) is torch.Tensor
+
+
+def test_deferred_logits_refuse_to_change_shape_in_place():
+    with pytest.raises(RuntimeError, match="clone them first"):
+        twins()[1](**batch()).logits.unsqueeze_(0)

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import DEVICE, fused_by_us, on, randn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -347,8 +348,9 @@ def test_the_linear_losss_peak_memory_and_more_logits_than_32_bits_count():
         results.append((loss, *torch.autograd.grad(loss.sum(), x)))
     last = x[-8:].detach().double().requires_grad_()
     loss = stock_linear_loss(last, weight.double(), target[-8:], reduction="none")
+    expected = loss, *torch.autograd.grad(loss.sum(), last)
     for result in results:
-        for actual, exact in zip(result, (loss, *torch.autograd.grad(loss.sum(), last))):
+        for actual, exact in zip(result, expected):
             assert_near(actual[-8:].detach(), exact.detach().cpu(), 2 * torch.finfo(BRAIN).eps)
 
 
@@ -442,8 +444,10 @@ def test_nothing_waits_for_the_device_so_a_graph_can_capture_them():
         torch.testing.assert_close(results, list(loss_and_gradients(network, inputs)), rtol=0, atol=0)
 
 
-def test_a_second_derivative_is_refused():
+def test_a_second_derivative_and_forward_mode_are_refused():
     inputs = network_inputs()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        fused.rms_norm(forward_ad.make_dual(randn(8), randn(8)), 8)
     with on([]), pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(network(*inputs), inputs[0], create_graph=True)
 

@@ -14,6 +14,7 @@ from tritops.runtime.planning import Target
 
 _lock = threading.Lock()
 _installed: tuple[Target, routes.Install] | None = None
+_installed_for: object = object()  # The setting, or None, that the last call saw.
 _restorers: list[Callable[[], None]] = []
 
 
@@ -27,19 +28,20 @@ def _default() -> tuple[Target, routes.Install] | None:
 
 
 @torch_private.run_while_tracing
-def _install() -> None:
-    global _installed
-    setting = switch.current()
+def install() -> None:
+    """Have the enabled backend serve them, or else the detected one."""
+    global _installed, _installed_for
+    if (setting := switch.current()) is _installed_for:
+        return
     wanted = (Target(setting.target.platform, everything=True), setting.install) if setting else _default()
-    if wanted != _installed:
-        with _lock:
+    with _lock:
+        if wanted != _installed:
             while _restorers:
                 _restorers.pop()()
             _restorers.extend(wanted[1](wanted[0], op) for op in selection.own_ops() if wanted)
-            _installed = wanted
+        _installed, _installed_for = wanted, setting
 
 
 def ops() -> Any:
-    """The namespace, served by the enabled backend or else the detected one."""
-    _install()
+    install()
     return torch.ops.tritops

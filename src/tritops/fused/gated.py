@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritops.dispatch import own
-from tritops.fused.rules import differentiate
+from tritops.fused.rules import differentiable
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -20,14 +19,14 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *torch.ops.tritops.gated_backward.default(grad, *ctx.saved_tensors, ctx.activation), None
 
 
-differentiate("gated", _save, _backward)
+_op = differentiable("gated", _save, _backward)
 
 
 def _gated(gate: Tensor, value: Tensor, activation: str) -> Tensor:
     if gate.dtype is not value.dtype or gate.shape != value.shape:
         dtype = torch.result_type(gate, value)
         gate, value = torch.broadcast_tensors(gate.to(dtype), value.to(dtype))
-    return own.ops().gated.default(gate, value, activation)
+    return _op(gate, value, activation)
 
 
 def silu_and_mul(a: Tensor, b: Tensor) -> Tensor:

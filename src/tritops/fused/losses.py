@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritops.dispatch import own
 from tritops.engines.layout import ceil_div
-from tritops.fused.rules import differentiate, for_product
+from tritops.fused.rules import differentiable, for_product
 from tritops.ops.cross_entropy import RESULTS, RULES, check
 from tritops.runtime.dtypes import opmath
 
@@ -109,8 +108,8 @@ def _linear_backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[
     return *_linear_gradients(grad, *ctx.saved_tensors, *ctx.rules, list(ctx.needs_input_grad[:3])), *[None] * 4
 
 
-differentiate("cross_entropy", _save, _backward)
-differentiate("linear_cross_entropy", _save, _linear_backward)
+_op = differentiable("cross_entropy", _save, _backward)
+_linear_op = differentiable("linear_cross_entropy", _save, _linear_backward)
 
 
 def _code(reduction: str) -> int:
@@ -123,7 +122,7 @@ def cross_entropy(
     logits: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy` over the last dimension. Half-precision logits give an fp32 loss."""
-    return own.ops().cross_entropy.default(logits, target, ignore_index, label_smoothing, _code(reduction))[0]
+    return _op(logits, target, ignore_index, label_smoothing, _code(reduction))[0]
 
 
 def linear_cross_entropy(
@@ -144,7 +143,7 @@ def linear_cross_entropy(
     operands = for_product(x).reshape(target.numel(), x.shape[-1]), for_product(weight)
     rules = ignore_index, label_smoothing, _code(reduction)
     bias = None if bias is None else for_product(bias)
-    loss = own.ops().linear_cross_entropy.default(*operands, bias, target.flatten(), *rules)[0]
+    loss = _linear_op(*operands, bias, target.flatten(), *rules)[0]
     return loss.view(target.shape) if reduction == "none" else loss
 
 

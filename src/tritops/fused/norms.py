@@ -8,8 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from tritops.dispatch import own
-from tritops.fused.rules import autocast_dtype, differentiate
+from tritops.fused.rules import autocast_dtype, differentiable
 
 OutDtype = torch.dtype | Literal["autocast"] | None
 
@@ -34,7 +33,7 @@ def _backward(ctx: Any, grad: Tensor | None, carried: Tensor | None, _: Tensor |
     return of_x, ctx.dtypes[1] and of_residual, None, of_weight, of_bias, None, None, None
 
 
-differentiate("norm", _save, _backward)
+_op = differentiable("norm", _save, _backward)
 
 
 def _norm(
@@ -54,8 +53,8 @@ def _norm(
         if out_dtype != "autocast":
             raise ValueError(f'out_dtype must be a dtype, "autocast" or None, not {out_dtype!r}')
         out_dtype = autocast_dtype(x)
-    shape = shape if isinstance(shape, Sequence) else (shape,)
-    result, total, _ = own.ops().norm.default(x, residual, shape, weight, bias, eps, centred, out_dtype or dtype)
+    shape = (shape,) if isinstance(shape, int) else shape
+    result, total, _ = _op(x, residual, shape, weight, bias, eps, centred, out_dtype or dtype)
     return result if residual is None else (result, total)
 
 

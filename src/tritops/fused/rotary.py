@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritops.dispatch import own
-from tritops.fused.rules import differentiate
+from tritops.fused.rules import differentiable
 from tritops.ops.rotary import quarter_turn
 from tritops.runtime.dtypes import opmath
 
@@ -29,7 +28,7 @@ def _backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
     return *torch.ops.tritops.rotary.default(*grads, cos, sin, not ctx.transposed), of_cos, of_sin, None
 
 
-differentiate("rotary", _save, _backward)
+_op = differentiable("rotary", _save, _backward)
 
 
 def rotary_embedding(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
@@ -41,7 +40,7 @@ def rotary_embedding(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_d
     """
     if cos.ndim == 2 and q.ndim == 4:
         cos, sin = cos[None], sin[None]
-    return own.ops().rotary.default(q, k, cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim), False)
+    return _op(q, k, cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim), False)
 
 
 class RotaryEmbedding(nn.Module):

@@ -5,18 +5,39 @@ from typing import Any
 
 import torch
 
-import tritops.ops  # noqa: F401  (importing the ops defines them)
+from tritops.dispatch import own
+from tritops.runtime import torch_private
 
 
-def differentiate(name: str, save: Callable[..., None], backward: Callable[..., Any]) -> None:
-    """Give an op a gradient that has none itself, and so refuses where it would be taken for a constant."""
+def differentiable(name: str, save: Callable[..., None], backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Give an op its gradient, and return the function that calls it.
+
+    In eager mode that goes round the wrapper that torch.library generates, which takes ten times as long as the op.
+    """
+    op = getattr(torch.ops.tritops, name).default
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        save(ctx, inputs, output := torch_private.below_autograd(op, inputs))
+        return output
 
     def once(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled():  # The gradient would be taken for a constant.
             raise RuntimeError(f"tritops' fused {name} has no second derivative, so it cannot take create_graph=True")
         return backward(ctx, *grads)
 
-    torch.library.register_autograd(f"tritops::{name}", once, setup_context=save)
+    torch.library.register_autograd(op, once, setup_context=save)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(once)}
+    function: Any = type(f"Fused{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+
+    def call(*inputs: Any) -> Any:
+        own.install()
+        if torch.compiler.is_compiling():
+            return op(*inputs)
+        return (
+            function.apply(*inputs) if torch_private.is_recorded(inputs) else torch_private.below_autograd(op, inputs)
+        )
+
+    return call
 
 
 def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:

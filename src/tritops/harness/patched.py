@@ -19,7 +19,7 @@ from tritops.runtime.dtypes import dtype_name
 
 
 @contextlib.contextmanager
-def _patched(bench: Bench, model: Any, defer_logits: bool = True) -> Iterator[None]:
+def _patched(bench: Bench, model: Any, defer_logits: bool | None = None) -> Iterator[None]:
     with bench.enabled():
         patch(model, defer_logits=defer_logits)
         try:
@@ -28,7 +28,7 @@ def _patched(bench: Bench, model: Any, defer_logits: bool = True) -> Iterator[No
             unpatch(model)
 
 
-def _row(bench: Bench, name: str, model: Any, work: Work, defer_logits: bool = True) -> Row:
+def _row(bench: Bench, name: str, model: Any, work: Work, defer_logits: bool | None = None) -> Row:
     ours = functools.partial(_patched, bench, model, defer_logits)
     row = bench.row(name, [Side(work), Side(work, ours)], rounds=5)
     stock = models.peak_bytes(work)
@@ -41,8 +41,7 @@ def _row(bench: Bench, name: str, model: Any, work: Work, defer_logits: bool = T
 def _training(bench: Bench, name: str, workload: models.Workload) -> Iterator[Row]:
     work = models.training(workload, model := models.build(workload))
     yield _row(bench, name, model, work)
-    if workload is not models.WORDY:  # Its batch is too small for deferring.
-        yield _row(bench, f"{name}, defer_logits=False", model, work, False)
+    yield _row(bench, f"{name}, defer_logits=True", model, work, True)
 
 
 def steps(bench: Bench) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from torch import nn
 
 from tritops.patching import families, loss
 from tritops.patching.classes import Patched, mix_in, stock_class
-from tritops.patching.layers import DeferringHead
+from tritops.patching.layers import DeferringHead, LargeDeferringHead
 from tritops.runtime.errors import TritopsWarning
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -19,11 +19,12 @@ Model = TypeVar("Model", bound=nn.Module)
 log = logging.getLogger("tritops")
 
 
-def patch(model: Model, *, defer_logits: bool = True) -> Model:
+def patch(model: Model, *, defer_logits: bool | None = None) -> Model:
     """Make this Llama, Mistral, Qwen2, Qwen3 or GPT-2, or those that it wraps, use the fused layers. Returns `model`.
 
     Args:
-        defer_logits: In training, compute large logits only if they are read. The loss does without them.
+        defer_logits: In training, compute the logits only if they are read, which saves memory and costs a little
+            time. By default only those of a gigabyte or more are deferred.
     """
     unpatch(model)
     found = list(families.models_in(model))
@@ -31,8 +32,10 @@ def patch(model: Model, *, defer_logits: bool = True) -> Model:
     refused = [] if found else [f"all of it (the families that it knows are {', '.join(families.FAMILIES)})"]
     for root, family in found:
         for name, module, swap in families.places(root, family):
-            if swap.layer is DeferringHead and not defer_logits:
-                continue
+            if swap.layer is LargeDeferringHead and defer_logits is not None:
+                if not defer_logits:
+                    continue
+                swap = swap._replace(layer=DeferringHead)
             if reason := swap.refusal(module):
                 refused.append(f"{name} ({reason})")
             else:

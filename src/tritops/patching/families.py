@@ -32,7 +32,7 @@ def like_llama(prefix: str) -> Family:
         "norm": Swap(f"{prefix}RMSNorm", layers.RMSNorm),
         "self_attn": Swap(f"{prefix}Attention", layers.RotaryAttention),
         "mlp": Swap(f"{prefix}MLP", layers.GatedMLP),
-        "lm_head": Swap("Linear", layers.DeferringHead),
+        "lm_head": Swap("Linear", layers.LargeDeferringHead),
     }
 
 
@@ -45,7 +45,7 @@ FAMILIES: dict[str, Family] = {
     "gpt2": {
         **dict.fromkeys(("ln_1", "ln_2", "ln_cross_attn"), Swap("LayerNorm", layers.InnerLayerNorm)),
         "act": Swap("NewGELUActivation", layers.TanhGELU),
-        "lm_head": Swap("Linear", layers.DeferringHead),
+        "lm_head": Swap("Linear", layers.LargeDeferringHead),
     },
 }
 

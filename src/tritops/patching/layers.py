@@ -17,6 +17,7 @@ from tritops.patching.classes import Patched, can_fuse
 from tritops.patching.logits import defer
 from tritops.runtime.torch_private import is_observed
 
+LARGE_LOGITS = 1 << 29  # With their gradient, 2 GiB in half precision.
 ROTARY = "apply_rotary_pos_emb"
 _gelu_tanh_and_mul = functools.partial(fused.gelu_and_mul, approximate="tanh")
 GATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -109,15 +110,20 @@ class DeferringHead(Patched):
     weight: Tensor
     bias: Tensor | None
 
+    def is_worth_deferring(self, tokens: int) -> bool:
+        return True
+
     def forward(self, input: Tensor) -> Tensor:
-        """Deferring keeps a copy of the weight, so it pays only where the logits would be larger than that."""
         weight, bias = self.weight, self.bias
         learning = self.training and torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad)
-        if (
-            learning
-            and can_fuse(input, weight, bias)
-            and not is_observed(self)
-            and input.numel() > weight.shape[1] ** 2
-        ):
-            return defer(input, weight, bias)
+        if learning and can_fuse(input, weight, bias) and not is_observed(self):
+            if input.ndim > 1 and self.is_worth_deferring(input.shape[:-1].numel()):
+                return defer(input, weight, bias)
         return nn.functional.linear(input, weight, bias)
+
+
+class LargeDeferringHead(DeferringHead):
+    def is_worth_deferring(self, tokens: int) -> bool:
+        """It costs a fourth matrix product, and a copy of the weight, which the logits must outweigh."""
+        words, width = self.weight.shape
+        return tokens > width and tokens * words >= LARGE_LOGITS

@@ -122,6 +122,18 @@ def is_transforming() -> bool:
     return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_recorded(arguments: Sequence[Any]) -> bool:
+    """Whether autograd, in either mode, may have to follow a call."""
+    return (
+        torch.is_grad_enabled() and _C._any_requires_grad(*arguments)
+    ) or torch.autograd.forward_ad._current_level >= 0
+
+
+def below_autograd(op: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    with _C._AutoDispatchBelowAutograd():
+        return op(*arguments)
+
+
 def is_observed(module: torch.nn.Module) -> bool:
     """Whether a hook or a wrapper sees the module's calls."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
