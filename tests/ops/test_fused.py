@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DEVICE, fused_by_us, on, randn
+from support import DEVICE, fused_by_us, on, randn, setting
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 import tritops
 from tritops import fused
-from tritops.dispatch import own
+from tritops.dispatch import own, python_route, switch
+from tritops.harness.verify import Verifier
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
@@ -402,6 +403,13 @@ def test_under_other_vendors_limits(name):
     assert len(tritops.stats()) >= 8 and not any(record.handed_back for record in tritops.stats().values())
     for actual, exact in zip(results, expected):
         assert_near(actual.detach(), exact.detach().double(), 64 * torch.finfo(SINGLE).eps)
+
+
+def test_verify_compares_them_with_their_fallbacks():
+    verifier = Verifier()
+    with switch.applied(python_route.observed(setting([]), verifier)), torch.autocast(DEVICE, BRAIN):
+        loss_and_gradients(network, network_inputs(200))
+    assert verifier.checked > 12 and not verifier.unchecked
 
 
 class Recording(TorchDispatchMode):

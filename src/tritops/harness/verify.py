@@ -52,7 +52,7 @@ class Verifier:
 
     def __call__(self, call: Served) -> object:
         name, arguments = call.op.name, (call.args, call.kwargs)
-        comparable = call.op.qualified_name.startswith("aten::") and recipe_for(name).comparable(arguments)
+        comparable = call.op.comparable and recipe_for(name).comparable(arguments)
         if not comparable or call.target.platform.capturing():
             self.unchecked[name] += 1
             return call.serve()

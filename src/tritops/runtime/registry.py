@@ -33,6 +33,7 @@ class Op:
     planner: Planner
     host_scalars: bool = False  # The planner takes a Number where the schema has a Tensor.
     twins: bool = False  # The planner checks for itself arguments that cover the same memory.
+    comparable: bool = True  # The kernel that it replaces gives the same answers, so `--verify` can ask that one.
     exact: tuple[str, ...] = ()
     then: Callable[..., Any] | None = None  # Makes results whose shape depends on the data. See runtime/steps.py.
     composite: Callable[..., None] | None = None  # Hands back what `then` cannot differentiate, from real arguments.
@@ -112,7 +113,7 @@ def own_op(
     defined = _define(_own, schema, fallback, differentiable)
 
     def decorate(planner: AnyPlanner) -> AnyPlanner:
-        register(defined, planner, **traits)
+        register(defined, planner, **{"comparable": False, **traits})
         return planner
 
     return decorate
@@ -120,7 +121,7 @@ def own_op(
 
 def layer_op(schema: str, fallback: Callable[..., Any], **traits: Any) -> Callable[[AnyPlanner], AnyPlanner]:
     """An `own_op` that torch.compile can trace, since its fallback lays out the results as its planner does."""
-    decorate = own_op(schema, fallback, **traits)
+    decorate = own_op(schema, fallback, comparable=True, **traits)
     torch.library.register_fake(f"tritops::{schema.partition('(')[0]}", fallback, lib=_own)
     return decorate
 
