@@ -1,4 +1,4 @@
-"""Train a small GPT-2 with the Hugging Face Trainer and a tritops optimizer."""
+"""Train a small GPT-2 with the Hugging Face Trainer, fused layers and a tritops optimizer."""
 
 import tempfile
 from pydoc_data.topics import topics
@@ -19,7 +19,7 @@ def main() -> None:
             folder, max_steps=30, logging_steps=10, max_grad_norm=0, fp16=torch.cuda.is_available(), report_to="none"
         )
         trainer = transformers.Trainer(
-            model,
+            tritops.patch(model),
             arguments,
             train_dataset=[{"input_ids": window, "labels": window} for window in windows],
             optimizer_cls_and_kwargs=(tritops.optim.AdamW, {"lr": 3e-3, "max_grad_norm": 1.0}),

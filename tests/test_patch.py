@@ -75,7 +75,9 @@ def test_the_loss_and_every_gradient(family, defer):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_under_autocast_it_is_as_near_to_fp32_as_stock_is(family, dtype):
+def test_under_autocast_it_is_as_near_to_fp32_as_stock_is(family, dtype, monkeypatch):
+    monkeypatch.setattr("tritops.patching.layers.LARGE_NORM", 1)
+
     def mixed(model):
         model.zero_grad()
         with torch.autocast(DEVICE, dtype):

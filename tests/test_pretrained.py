@@ -1,11 +1,14 @@
 """Pretrained models give PyTorch's answers on our kernels alone. `pytest --pretrained` downloads and runs them."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 from support import DEVICE, on
 
 import tritops
+from tritops.harness.agreement import MARGIN
 
 pytestmark = pytest.mark.pretrained
 
@@ -43,3 +46,21 @@ def test_distilgpt2_continues_a_prompt():
     assert_ours("addmm", "mm", "scaled_dot_product_attention", "native_layer_norm", "argmax")
     assert tokenizer.batch_decode(ours.sequences) == tokenizer.batch_decode(stock.sequences)
     torch.testing.assert_close(ours.logits, stock.logits, rtol=1e-4, atol=1e-6)
+
+
+def test_patched_distilgpt2_has_gradients_as_accurate_as_stock():
+    stock, tokenizer = load(transformers.AutoModelForCausalLM, "distilbert/distilgpt2")
+    tokens = tokenizer("The library was quiet, and nobody looked up.", return_tensors="pt").input_ids.to(DEVICE)
+
+    def gradient(model):
+        model.lm_head.train()  # So that the logits are deferred, with dropout off.
+        with on([]):
+            grads = torch.autograd.grad(model(tokens, labels=tokens).loss, list(model.parameters()))
+        return torch.cat([grad.flatten() for grad in grads])
+
+    ours, theirs = gradient(tritops.patch(copy.deepcopy(stock), defer_logits=True)), gradient(stock)
+    assert_ours("cross_entropy_slice", "cross_entropy_backward")
+    # The usual loss would round the logits to fp32.
+    stock.loss_function = lambda logits, labels, **_: torch.nn.functional.cross_entropy(logits[0, :-1], labels[0, 1:])
+    exact = gradient(stock.double())
+    assert (ours - exact).norm() < MARGIN * (theirs - exact).norm()

@@ -23,9 +23,8 @@ PER_THREAD = 16  # Elements of each operand that a thread holds.
 MIN_WARPS = 4
 RESIDENT_WARPS = 16  # With twice PER_THREAD, the most that fits the register file.
 STREAM_WARPS = 32  # Few, large programs keep the rows in flight within the L2 cache.
-ONE_PASS_WARPS = (
-    4  # With nothing to keep in the cache, small programs hide each other's barriers, if they fill the chip.
-)
+# One pass keeps nothing in the cache, so its programs are small, and each runs while another waits.
+SUMMARY_WARPS, MAP_WARPS = 4, 8
 STREAM_BYTES_PER_THREAD = 64
 RAGGED_RESIDENT = 4096  # Past this, two passes of whole vectors beat one of single elements.
 SUMMARY_RESIDENT = 4096  # With no tile to write there is no second pass, and fewer warps wait at fewer barriers.
@@ -284,7 +283,8 @@ def apply(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], d
         per_thread = min(STREAM_BYTES_PER_THREAD // itemsize, 2 * PER_THREAD // power_of_two(len(sources)))
         warps = 8 if matrix.crosswise else min(STREAM_WARPS, power_of_two(matrix.width // (4 * lanes * per_thread)))
         if not targets or op.summarise is no_summary:
-            warps = min(warps, max(ONE_PASS_WARPS, power_of_two(device.cores * RESIDENT_WARPS // matrix.height)))
+            filling = power_of_two(device.cores * RESIDENT_WARPS // matrix.height)
+            warps = min(warps, max(MAP_WARPS if targets else SUMMARY_WARPS, filling))
         rows, columns = matrix.tile(device.block(warps, per_thread), programs, line=32)
         chosen, extra = streaming, {"MERGE": op.merge, "RAGGED": matrix.vector * ragged, "MAPS": bool(targets)}
     arguments = *operands, constants(*op.options), constants(rows, columns)

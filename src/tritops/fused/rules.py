@@ -33,9 +33,9 @@ def differentiable(name: str, save: Callable[..., None], backward: Callable[...,
         own.install()
         if torch.compiler.is_compiling():
             return op(*inputs)
-        return (
-            function.apply(*inputs) if torch_private.is_recorded(inputs) else torch_private.below_autograd(op, inputs)
-        )
+        if torch_private.is_recorded(inputs):
+            return torch_private.apply(function, inputs)
+        return torch_private.below_autograd(op, inputs)
 
     return call
 

@@ -18,6 +18,7 @@ from tritops.patching.logits import defer
 from tritops.runtime.torch_private import is_observed
 
 LARGE_LOGITS = 1 << 29  # With their gradient, 2 GiB in half precision.
+LARGE_NORM = 1 << 23  # With smaller activations the host bounds a step, and a gradient written in Python slows that.
 ROTARY = "apply_rotary_pos_emb"
 _gelu_tanh_and_mul = functools.partial(fused.gelu_and_mul, approximate="tanh")
 GATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -48,10 +49,10 @@ class InnerRMSNorm(RMSNorm):
 
 class InnerLayerNorm(Patched):
     def forward(self: Any, input: Tensor) -> Tensor:
-        """Without autocast there is no cast to save, and PyTorch's op is one kernel already."""
-        weight, bias, dtype = self.weight, self.bias, autocast_dtype(input)
-        if dtype is None or not can_fuse(input, weight, bias):
-            return super().forward(input)
+        """PyTorch's op is one kernel already, so all that there is to save is autocast's cast of the result."""
+        weight, bias, worthwhile = self.weight, self.bias, input.numel() >= LARGE_NORM or not torch.is_grad_enabled()
+        if not (worthwhile and (dtype := autocast_dtype(input)) and can_fuse(input, weight, bias)):
+            return nn.functional.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
         return fused.layer_norm(input, self.normalized_shape, weight, bias, self.eps, out_dtype=dtype)
 
 

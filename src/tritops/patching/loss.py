@@ -49,7 +49,7 @@ class NextTokenLoss:
             loss = fused.cross_entropy(logits, target, **options)
         if isinstance(num_items_in_batch, Tensor):
             num_items_in_batch = num_items_in_batch.to(loss.device)
-        return loss if num_items_in_batch is None else loss / num_items_in_batch
+        return (loss if num_items_in_batch is None else loss / num_items_in_batch).float()
 
     def __deepcopy__(self, memo: object) -> NextTokenLoss:
         return self

@@ -129,6 +129,12 @@ def is_recorded(arguments: Sequence[Any]) -> bool:
     ) or torch.autograd.forward_ad._current_level >= 0
 
 
+def apply(function: Any, arguments: Sequence[Any]) -> Any:
+    """An autograd function's `apply`, without the Python around it that only torch.func needs."""
+    quick: Any = super(torch.autograd.Function, function)
+    return (function if _C._are_functorch_transforms_active() else quick).apply(*arguments)
+
+
 def below_autograd(op: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     with _C._AutoDispatchBelowAutograd():
         return op(*arguments)
