@@ -52,12 +52,14 @@ for _rank in (2, 3):
 
 
 def _as_if_contiguous(ours: Run, stock: Run) -> Run:
-    """With channels last, CUDA's gradient forgets the padding."""
+    """With channels last, CUDA's gradient forgets the padding. Its stand-in is exact, as no other will be consulted."""
     (grad, x, *window), options = stock.arguments
     if x.is_cpu or x.is_contiguous():
         return stock
     options = {name: value for name, value in options.items() if name != "grad_input"}
-    stock.result.data.copy_(torch.ops.aten.avg_pool2d_backward(grad, x.contiguous(), *window, **options))
+    stock.result.data.copy_(
+        torch.ops.aten.avg_pool2d_backward(grad.double(), x.double().contiguous(), *window, **options)
+    )
     return stock._replace()
 
 
