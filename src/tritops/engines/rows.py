@@ -266,8 +266,8 @@ def apply(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], d
     most = device.block(RESIDENT_WARPS, 2 * PER_THREAD // words)
     ragged = matrix.width > RAGGED_RESIDENT and matrix.is_ragged(sources + targets)
     named = {"SUMMARISE": op.summarise, "FORMULA": op.formula}
-    # At a width of one, an operand for each row has the full shape, and only a tile as narrow keeps it a column.
-    programs, columns = plan.device.cores * 2, matrix.columns() if matrix.width > 1 else 1
+    # At a width of one, an input for each row has the full shape, and only a tile as narrow keeps its results columns.
+    programs, columns = device.cores * 2, 1 if matrix.width == 1 and outputs[op.tiles :] else matrix.columns()
     least = 32 // itemsize if matrix.crosswise else 1  # Rows that make up one sector.
     if columns * least <= (most if targets else min(most, SUMMARY_RESIDENT)) and not ragged:
         per_thread, min_warps = (4 * words, MIN_WARPS) if matrix.small else plan.choose(RESIDENT, *matrix.traits())
