@@ -219,6 +219,12 @@ def test_compilers_and_transforms_get_pytorchs_own_ops():
     torch.testing.assert_close([gradients(ours), functional], [step(stock)[1]] * 2)
 
 
+def test_a_device_with_no_backend_gets_pytorchs_own_ops():
+    stock, ours = (model.cpu() for model in twins())
+    inputs = {name: x.cpu() for name, x in batch().items()}
+    torch.testing.assert_close(step(ours, **inputs), step(stock, **inputs), rtol=0, atol=0)
+
+
 # ---- Logits
 
 
@@ -275,10 +281,11 @@ def test_a_loss_of_the_callers_own(loss):
 def test_by_default_only_large_training_logits_are_deferred(defer, rows, large, deferred, monkeypatch):
     monkeypatch.setattr("tritops.patching.layers.LARGE_LOGITS", large)
     model, tokens = patch(tiny(num_hidden_layers=1), defer_logits=defer), batch()["input_ids"][:rows]
-    assert type(model(tokens).logits) is (DeferredLogits if deferred else torch.Tensor)
-    assert type(model.eval()(tokens).logits) is torch.Tensor
+    with on([]):
+        assert type(model(tokens).logits) is (DeferredLogits if deferred else torch.Tensor)
+        assert type(model.eval()(tokens).logits) is torch.Tensor
 
 
 def test_deferred_logits_refuse_to_change_shape_in_place():
-    with pytest.raises(RuntimeError, match="clone them first"):
+    with on([]), pytest.raises(RuntimeError, match="clone them first"):
         twins()[1](**batch()).logits.unsqueeze_(0)

@@ -45,3 +45,8 @@ def install() -> None:
 def ops() -> Any:
     install()
     return torch.ops.tritops
+
+
+def serves(device_type: str) -> bool:
+    install()
+    return _installed is not None and _installed[0].platform.device_type == device_type

@@ -12,12 +12,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from tritops.dispatch import own
 from tritops.runtime import torch_private
 
 
-def can_fuse(*tensors: Tensor | None) -> bool:
-    """A tensor subclass, such as a DTensor, and a transform know only PyTorch's ops. A compiler fuses by itself."""
-    return not torch_private.is_transforming() and all(x is None or type(x) in (Tensor, nn.Parameter) for x in tensors)
+def can_fuse(x: Tensor, *others: Tensor | None) -> bool:
+    """Not without a backend, and not for a compiler, a transform or a subclass such as DTensor: they need ATen ops."""
+    if torch_private.is_transforming() or not own.serves(x.device.type):
+        return False
+    return all(other is None or type(other) in (Tensor, nn.Parameter) for other in (x, *others))
 
 
 class Patched(nn.Module):

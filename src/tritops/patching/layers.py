@@ -15,10 +15,10 @@ from tritops import fused
 from tritops.fused.rules import autocast_dtype
 from tritops.patching.classes import Patched, can_fuse
 from tritops.patching.logits import defer
-from tritops.runtime.torch_private import is_observed
+from tritops.runtime.torch_private import is_observed, is_transforming
 
 LARGE_LOGITS = 1 << 29  # With their gradient, 2 GiB in half precision.
-LARGE_NORM = 1 << 23  # With smaller activations the host bounds a step, and a gradient written in Python slows that.
+LARGE_NORM = 10**7  # With smaller activations the host bounds a step, and a gradient written in Python slows that.
 ROTARY = "apply_rotary_pos_emb"
 _gelu_tanh_and_mul = functools.partial(fused.gelu_and_mul, approximate="tanh")
 GATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -93,8 +93,8 @@ class RotaryAttention(Patched):
         forward = cls.stock.forward
         stock = inspect.unwrap(forward).__globals__[ROTARY]
 
-        def rotary(*args: Any, **kwargs: Any) -> Any:
-            return (fused.rotary_embedding if can_fuse(*args[:4]) else stock)(*args, **kwargs)
+        def rotary(q: Tensor, k: Tensor, *rest: Any, **named: Any) -> Any:
+            return (fused.rotary_embedding if can_fuse(q, k) else stock)(q, k, *rest, **named)
 
         cls._fused_forward = _with_global(forward, ROTARY, rotary)
 
@@ -104,7 +104,7 @@ class RotaryAttention(Patched):
         return None if code and ROTARY in code.co_names else f"its forward does not call {ROTARY}"
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (self._fused_forward if can_fuse() else super().forward)(*args, **kwargs)
+        return (super().forward if is_transforming() else self._fused_forward)(*args, **kwargs)
 
 
 class DeferringHead(Patched):

@@ -31,7 +31,7 @@ class NextTokenLoss:
         **kwargs: Any,
     ) -> Tensor:
         """The Trainer gives `num_items_in_batch`, the labels in all the batches whose gradients it accumulates."""
-        if not can_fuse(None if isinstance(logits, DeferredLogits) else logits) or logits.shape[-1] != vocab_size:
+        if not (isinstance(logits, DeferredLogits) or can_fuse(logits)) or logits.shape[-1] != vocab_size:
             return self.stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
         if shift_labels is None:
             shift_labels = nn.functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
