@@ -39,17 +39,21 @@ def draw_chart() -> None:
     from matplotlib import pyplot
 
     panels = {
-        "A model's step under enable()": _speed_ups("Models"),
-        "Unscale, clip and step with tritops.optim": _speed_ups("Optimizer steps", "tritops.optim, "),
+        "A step under enable()": _speed_ups("Models"),
+        "With patch(model) too": {
+            name: gain for name, gain in _speed_ups("Patched models").items() if "defer" not in name
+        },
+        "Unscale, clip, step: tritops.optim": _speed_ups("Optimizer steps", "tritops.optim, "),
     }
     pyplot.rcParams.update({"svg.hashsalt": "tritops", "svg.fonttype": "none"})
-    figure, axes = pyplot.subplots(1, 2, figsize=(9, 2.4), layout="constrained")
+    figure, axes = pyplot.subplots(1, 3, figsize=(11, 2.4), layout="constrained")
     for panel, (title, speed_ups) in zip(axes, panels.items()):
         panel.bar_label(panel.barh(list(speed_ups), list(speed_ups.values()), color="#2a6fb0"), fmt=" %.2f")
         panel.axvline(1, color="black", linewidth=1)
-        panel.set(title=title, xlabel="times as fast as PyTorch, on an H100", xmargin=0.15)
+        panel.set(title=title, xmargin=0.2)
         panel.invert_yaxis()
         panel.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("times as fast as PyTorch, on an H100", fontsize="medium")
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
 
 
