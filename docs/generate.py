@@ -43,7 +43,7 @@ def draw_chart() -> None:
         "With patch(model) too": {
             name: gain for name, gain in _speed_ups("Patched models").items() if "defer" not in name
         },
-        "Unscale, clip, step: tritops.optim": _speed_ups("Optimizer steps", "tritops.optim, "),
+        "A tritops.optim step": _speed_ups("Optimizer steps", "tritops.optim, "),
     }
     pyplot.rcParams.update({"svg.hashsalt": "tritops", "svg.fonttype": "none"})
     figure, axes = pyplot.subplots(1, 3, figsize=(11, 2.4), layout="constrained")
