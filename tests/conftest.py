@@ -66,3 +66,8 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(Builder, "finish", recording)
     return recorded
+
+
+@pytest.fixture(params=["native", "python"])
+def executor(request, monkeypatch):
+    monkeypatch.setenv("TRITOPS_NATIVE", "1" if request.param == "native" else "0")

@@ -29,8 +29,9 @@ def machine(monkeypatch):
     """One with a `cuda` device, and new records."""
     fresh = {name: dataclasses.replace(backend) for name, backend in backends.available().items()}
     monkeypatch.setattr(backends, "available", lambda: fresh)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", None)  # It would start the driver, as would the next.
+    monkeypatch.setattr(torch.cuda, "get_device_capability", None)
     monkeypatch.setattr(torch.version, "cuda", "12.9")
     monkeypatch.delenv("TRITOPS_BACKEND", raising=False)
     return functools.partial(monkeypatch.setattr, raising=False)
@@ -42,9 +43,12 @@ def plug_in(machine, monkeypatch):
         module = ModuleType(f"torch_{device_type}")
         module.__spec__ = importlib.machinery.ModuleSpec(module.__name__, None)
         monkeypatch.setitem(sys.modules, module.__name__, module)
-        found = SimpleNamespace(name="chip", **properties)
+        found = SimpleNamespace(**{"name": "chip", "major": 9, "max_threads_per_multi_processor": 1536, **properties})
         device = SimpleNamespace(
-            is_available=lambda: True, get_device_properties=lambda _: found, get_device_name=lambda _: "chip"
+            is_available=lambda: True,
+            device_count=lambda: 1,
+            get_device_properties=lambda _: found,
+            get_device_name=lambda _: "chip",
         )
         machine(torch, device_type, device)
         machine(torch, "get_device_module", lambda name: getattr(torch, name))
@@ -139,13 +143,20 @@ def test_ops_left_to_the_vendor_need_everything(everything):
 @pytest.mark.parametrize("rehearsed, threads", [(None, 128), ("nvidia", 128), ("amd", 256), ("cambricon", 256)])
 def test_a_gpu_compiles_a_plan_with_the_threads_that_it_was_made_for(plug_in, machine, rehearsed, threads):
     plug_in("cuda", multi_processor_count=132, shared_memory_per_block_optin=227 << 10, warp_size=32)
-    torch.cuda.device, torch.cuda.get_device_capability = lambda _: contextlib.nullcontext(), lambda: (9, 0)
+    torch.cuda.device = lambda _: contextlib.nullcontext()
     machine(triton_private, "current_target", lambda: triton_private.GPUTarget("cuda", 90, 32))
     platform, op = backends.connect(backends.choose(rehearsed), rehearsed is not None), OPS["aten::neg"]
     words = signature.encode(op, [torch.empty(1 << 20)], "cpu").words
     [launch] = Target(platform).plan(op, words).launches
     assert isinstance(platform, cuda.Cuda) and platform.host.name == "nvidia"
     assert cuda.verified_abi(launch.variant, platform.prepare(launch.variant, 0)).threads == threads
+
+
+def test_a_gpu_that_is_too_old_is_left_to_pytorch(plug_in):
+    plug_in("cuda", major=7, name="Tesla T4")
+    op, target = OPS["aten::neg"], Target(backends.connect(backends.choose("nvidia")))
+    with pytest.warns(tritops.TritopsWarning, match="leaves the Tesla T4 to PyTorch"):
+        assert not target.plan(op, signature.encode(op, [torch.empty(8)], "cpu").words).served
 
 
 def test_an_installed_package_adds_a_backend(tmp_path):

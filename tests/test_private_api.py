@@ -21,8 +21,10 @@ NAMES = {
         _C._DisableTorchDispatch Tensor._make_wrapper_subclass _C._are_functorch_transforms_active
         _C._any_requires_grad _C._AutoDispatchBelowAutograd
         _C._dynamo.eval_frame.set_code_exec_strategy _C._dynamo.eval_frame._FrameExecStrategy
-        Tensor._python_dispatch Tensor._is_zerotensor library.Library._destroy amp.GradScaler._check_inf_per_device
+        Tensor._python_dispatch Tensor._is_zerotensor amp.GradScaler._check_inf_per_device
         amp.GradScaler._check_scale_growth_tracker amp.GradScaler._found_inf_per_device amp.grad_scaler.OptState
+        _C._dispatch_library _C._get_schema _C._get_cudnn_enabled _C._current_graph_task_id _C._is_fwd_grad_enabled
+        _C._autograd._top_saved_tensors_default_hooks ops.aten.neg.default._dispatch_cache
     """,
     "triton.runtime.interpreter": """
         TensorHandle _get_np_dtype _patch_lang interpreter_builder.options ReduceOps.generic_reduce

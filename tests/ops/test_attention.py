@@ -11,6 +11,7 @@ from oracle import check
 from support import DEVICE, on, plan_for, randn, served
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import tritops
 from tritops import backends
@@ -179,11 +180,22 @@ def test_what_we_cannot_differentiate_or_trace_goes_to_pytorch(program):
     torch.testing.assert_close(ours, program(q))
 
 
-def test_checkpointing_and_version_counters():
-    q = heads(2, 3, 5, 8).requires_grad_()
-    expected = torch.autograd.grad(attend(q).sum(), q)
-    with served(NAME):
-        recomputed = torch.utils.checkpoint.checkpoint(attend, q, use_reentrant=False)
-        torch.testing.assert_close(torch.autograd.grad(recomputed.sum(), q), expected)
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            attend(q).mul_(2).sum().backward()
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("forward, backward", [([NAME], [NAME]), ([NAME], []), ([], [NAME])], ids=["on", "off", "late"])
+def test_a_checkpointed_block_is_recomputed_as_it_ran(forward, backward, dropout, reentrant):
+    q, v = heads(2, 3, 5, 8), heads(2, 3, 5, 8).requires_grad_()
+    with on(forward):
+        result = checkpoint(
+            lambda v: F.scaled_dot_product_attention(q, q, v, None, dropout), v, use_reentrant=reentrant
+        )
+    with on(backward):
+        result.sum().backward()
+    torch.testing.assert_close((v.grad * v).sum(), result.sum())  # The result is linear in the values.
+    record = tritops.stats()[NAME]
+    assert set(record.reasons) == (set() if reentrant and not dropout else {"it may be recomputed"})
+
+
+def test_the_result_has_a_version_counter():
+    with served(NAME), pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        attend(heads(2, 3, 5, 8).requires_grad_()).mul_(2).sum().backward()

@@ -138,11 +138,31 @@ def test_channels_last_is_a_pipelined_product_on_matrix_units(name):
         assert set(re.findall(r"cp\.async\.\w+\.shared\.global[^;]*?\], (0x\w+)", ptx)) == {"0x10"}
 
 
-@pytest.mark.parametrize("allowed", [True, False])
-def test_fp32_follows_cudnns_flag(allowed):
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
-        [variant] = layer_variants("sm_90", "convolution", torch.float32)
-    assert variant.parameters[-1].value is allowed
+@pytest.mark.parametrize("enabled", [True, False])
+@pytest.mark.parametrize("allowed, products", [(True, "highest"), (False, "high")])
+def test_fp32_follows_cudnns_flag_or_without_cudnn_that_of_products(enabled, allowed, products):
+    torch.set_float32_matmul_precision(products)
+    try:
+        with torch.backends.cudnn.flags(enabled=enabled, allow_tf32=allowed):
+            variants = layer_variants("sm_90", "convolution", torch.float32)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    [variant] = [variant for variant in variants if variant.name == "contract"]
+    assert variant.parameters[-1].value is (allowed if enabled else products == "high")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("enabled, groups", [(False, 1), (True, 64)], ids=["without cuDNN", "depthwise"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_fp32_keeps_its_precision_and_layout_where_pytorch_has_no_tf32(enabled, groups, layout):
+    x = torch.randn(8, 64, 32, 32, device=DEVICE).contiguous(memory_format=layout)
+    weight = torch.randn(512, 64 // groups, 3, 3, device=DEVICE)
+    with torch.backends.cudnn.flags(enabled=enabled, allow_tf32=True):
+        with served("convolution"):
+            ours = F.conv2d(x, weight, groups=groups)
+        assert ours.stride() == F.conv2d(x, weight, groups=groups).stride()
+    exact = F.conv2d(x.double(), weight.double(), groups=groups)
+    assert (ours - exact).norm() < 1e-5 * exact.norm()  # TF32 is 30 times further off.
 
 
 @pytest.mark.gpu

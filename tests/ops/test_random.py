@@ -12,7 +12,7 @@ from oracle import check
 from support import DEVICE, ON_GPU, on, randn, run_python, served, setting, tensor
 
 from tritops.dispatch import python_route
-from tritops.engines import sampling
+from tritops.engines import philox, sampling
 from tritops.harness.agreement import MAX_SIGMAS, Run
 from tritops.harness.recipe import recipe_for
 from tritops.runtime.registry import Op
@@ -28,6 +28,9 @@ def large_calls(empty):
     return [
         (aten.normal_.default, x),
         (aten.normal_.default, wide),
+        (aten.exponential_.default, x),
+        (aten.native_dropout.default, x, 0.1, True),
+        (aten.native_dropout.default, empty(4097, 1023), 0.1, True),
         (aten.multinomial.default, empty(64, 50257), 1),
         (aten.multinomial.default, empty(8, 9), 2),
         (aten.randperm.default, 1 << 20, None, None, x.device),
@@ -106,9 +109,7 @@ def test_a_half_precision_range_holds_its_lower_end_and_not_its_upper(dtype, low
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("word", [0, 2**32 - 1])
 def test_the_most_extreme_bits(dtype, word, monkeypatch):
-    monkeypatch.setattr(
-        "tritops.engines.noise.random_bits", lambda state, block, size: tl.full([size], word, tl.uint32)
-    )
+    monkeypatch.setattr(philox, "words", lambda state, threads, counter: [tl.full(threads.shape, word, tl.uint32)] * 4)
     weights = tensor([0, 0, 1, 2, 0], dtype)
     with served("uniform_", "normal_", "exponential_", "bernoulli_", "multinomial"):
         uniform, normal, waits = (getattr(empty(2, dtype=dtype), name)() for name in CONTINUOUS)
@@ -139,7 +140,11 @@ def test_any_layout(data, shape, dtype):
         (aten.bernoulli_.Tensor, x, randn(*x.shape[-1:]).sigmoid()),
         (aten.bernoulli.default, x),
     ]
-    assert check(*data.draw(st.sampled_from(calls)), real_tiles=True) == "served"
+    overload, *arguments = data.draw(st.sampled_from(calls))
+    unmatched = overload in (aten.bernoulli_.Tensor, aten.bernoulli.default) and not x.numel()
+    unmatched |= overload is aten.bernoulli_.Tensor and not x.is_contiguous()
+    outcome = "PyTorch's random numbers have another layout" if unmatched else "served"
+    assert check(overload, *arguments, real_tiles=True) == outcome
 
 
 @pytest.mark.parametrize("width", [2, 5, 1024, 1025, 3000])
@@ -278,7 +283,8 @@ def test_a_generator_of_another_device_is_an_error():
 @pytest.mark.gpu
 @pytest.mark.parametrize("explicit", [False, True])
 @pytest.mark.parametrize("name", ["uniform_", "randperm"])
-def test_each_replay_of_a_graph_draws_again(name, explicit):
+def test_each_replay_of_a_graph_draws_again(name, explicit, monkeypatch):
+    monkeypatch.setenv("TRITOPS_NATIVE", "1")
     graph, drawn = torch.cuda.CUDAGraph(), []
     generator = torch.Generator(DEVICE) if explicit else torch.cuda.default_generators[0]
     if explicit:

@@ -11,6 +11,7 @@ from tritops.runtime.cuda import Cuda
 from tritops.runtime.device import Device
 from tritops.runtime.errors import warn_once
 from tritops.runtime.platform import Accelerator, Interpreter, Platform
+from tritops.runtime.signals import raise_if_from_handler
 
 __all__ = ["Backend", "Device", "available", "choose", "connect", "detect"]
 
@@ -29,6 +30,7 @@ def available() -> dict[str, Backend]:
                 raise TypeError(f"it is a {type(backend).__name__}, not a Backend")
             found[backend.name.lower()] = backend
         except Exception as error:
+            raise_if_from_handler(error)
             warn_once(f"tritops cannot load the backend {entry.name} from {entry.value}: {error}")
     return found | {module.BACKEND.name: module.BACKEND for module in _SHIPPED if module.BACKEND.name not in found}
 

@@ -5,8 +5,6 @@ LIBRARIES = (
     *"mm addmm addmm_ bmm baddbmm baddbmm_ mv addmv addmv_ dot vdot".split(),
     *"convolution convolution_backward scaled_dot_product_attention".split(),
 )
-# Our streams are not PyTorch's, so these would give a seeded program other weights, data and samples.
-DRAWS = tuple("uniform_ normal normal_ exponential_ bernoulli bernoulli_ multinomial randperm".split())
 # These go through Python, which costs a small call more than its kernels take.
 SIZED_BY_DATA = ("nonzero", "masked_select", "_unique", "_unique2")
-LEFT_TO_VENDOR = LIBRARIES + DRAWS + SIZED_BY_DATA
+LEFT_TO_VENDOR = LIBRARIES + SIZED_BY_DATA

@@ -7,6 +7,7 @@ import torch
 
 from tritops.runtime import counters, torch_private
 from tritops.runtime.errors import HandBack, require
+from tritops.runtime.overrides import override_for
 from tritops.runtime.platform import Platform
 from tritops.runtime.registry import Op
 
@@ -15,15 +16,15 @@ def guard(platform: Platform, op: Op, check: Callable[..., None]) -> Callable[[]
     """A call that passes `check` goes on to our override with autograd still recording. Any other is taken apart by
     PyTorch as before, so that tracers and transforms see the leaves. Returns the function that undoes this."""
     key, overload = f"Autograd{platform.dispatch_key}", getattr(torch.ops.aten, op.name).default
-    original, below = torch_private.current_kernel(op.qualified_name, key), torch_private.keys(platform.dispatch_key)
+    override, below = override_for(op.qualified_name, key), torch_private.keys(platform.dispatch_key)
 
-    def override(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def guarded(keys: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             require(torch_private.only_autograd_is_above(keys, below), "traced or transformed")
             check(*args, **kwargs)
         except HandBack as refusal:
             counters.count(counters.counter_for(op.name, refusal.args[0]))
-            return original.call_boxed(keys, *args, **kwargs)
+            return override.hand_back(keys, *args, **kwargs)
         return overload.redispatch(below, *args, **kwargs)
 
-    return torch_private.override(op.qualified_name, key, override)
+    return override.install(guarded)

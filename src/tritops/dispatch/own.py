@@ -1,7 +1,6 @@
 """Keeps the library's own ops, `torch.ops.tritops.*`, on our kernels whether or not `enable()` was called."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,36 +9,46 @@ import torch
 from tritops import backends
 from tritops.dispatch import routes, selection, switch
 from tritops.runtime import torch_private
+from tritops.runtime.locks import dispatcher_lock, setup_lock
 from tritops.runtime.planning import Target
+from tritops.runtime.signals import uninterrupted
 
-_lock = threading.Lock()
+_UNKNOWN = object()
 _installed: tuple[Target, routes.Install] | None = None
-_installed_for: object = object()  # The setting, or None, that the last call saw.
+_installed_for: object = _UNKNOWN  # The setting, or None, that the last call saw.
 _restorers: list[Callable[[], None]] = []
 
 
 @functools.cache
 def _default() -> tuple[Target, routes.Install] | None:
-    backend = backends.choose()
-    if backend is None or backend.absence():
-        return None
-    platform = backends.connect(backend)
-    return Target(platform, everything=True), routes.route_for(platform)
+    with setup_lock:
+        backend = backends.choose()
+        if backend is None or backend.absence():
+            return None
+        platform = backends.connect(backend)
+        return Target(platform, everything=True), routes.route_for(platform)
+
+
+def _move(wanted: tuple[Target, routes.Install] | None) -> None:
+    global _installed
+    with dispatcher_lock:
+        while _restorers:
+            _restorers.pop()()
+        _restorers.extend(wanted[1](wanted[0], op) for op in selection.own_ops() if wanted)
+        _installed = wanted
 
 
 @torch_private.run_while_tracing
 def install() -> None:
     """Have the enabled backend serve them, or else the detected one."""
-    global _installed, _installed_for
+    global _installed_for
     if (setting := switch.current()) is _installed_for:
         return
     wanted = (Target(setting.target.platform, everything=True), setting.install) if setting else _default()
-    with _lock:
-        if wanted != _installed:
-            while _restorers:
-                _restorers.pop()()
-            _restorers.extend(wanted[1](wanted[0], op) for op in selection.own_ops() if wanted)
-        _installed, _installed_for = wanted, setting
+    if wanted != _installed:
+        _installed_for = _UNKNOWN
+        uninterrupted(functools.partial(_move, wanted))
+    _installed_for = setting
 
 
 def ops() -> Any:

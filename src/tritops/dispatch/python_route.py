@@ -11,6 +11,7 @@ from tritops.dispatch.switch import Setting
 from tritops.runtime import counters, signature, torch_private
 from tritops.runtime.errors import HandBack
 from tritops.runtime.executor import Entry, Executor
+from tritops.runtime.overrides import override_for
 from tritops.runtime.plan import Plan
 from tritops.runtime.planning import Target
 from tritops.runtime.registry import Op, first_step
@@ -52,18 +53,8 @@ def install(
     executor, platform = _executor(target), target.platform
     if op.qualified_name in torch_private.WRAPPED_ON_DEVICE and platform.device_type != "cpu":
         return lambda: None
-    original = torch_private.current_kernel(op.qualified_name, platform.dispatch_key)
+    override = override_for(op.qualified_name, platform.dispatch_key)
     defaults = [(argument.name, argument.default_value) for argument in op.schema.arguments]
-
-    def hand_back(keys: Any, arguments: list[Any], /, *args: Any, **kwargs: Any) -> Any:
-        if original is None:
-            raise NotImplementedError(f"{op.qualified_name} has no kernel for this call on {platform.device_type}")
-        call = functools.partial(original.call_boxed, keys, *args, **kwargs)
-        if any(
-            "Tensor" in kind and isinstance(value, int | float | complex) for kind, value in zip(op.types, arguments)
-        ):
-            return torch_private.with_numbers_as_tensors(call)
-        return call()
 
     def serve(entry: Entry, call: signature.Call, arguments: list[Any]) -> Any:
         counter = entry.plan.counter
@@ -86,7 +77,7 @@ def install(
         counters.count(counters.counter_for(op.name))
         return result
 
-    def override(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def route(keys: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = [*args, *(kwargs.get(name, default) for name, default in defaults[len(args) :])]
         if not _thread.replaying:
             if natively and not platform.capturing():
@@ -96,20 +87,20 @@ def install(
             entry = executor.lookup(op, call)
             if not entry.plan.served:
                 counters.count(entry.plan.counter)
-            elif (op.then or (entry.plan.tables and not platform.keeps_tables)) and platform.capturing():
+            elif (op.then or not executor.can_capture(entry.plan)) and platform.capturing():
                 counters.count(counters.counter_for(op.name, "graph capture"))
             else:
-                _thread.replaying = True
                 try:
+                    _thread.replaying = True
                     if observer is None:
                         return serve(entry, call, arguments)
                     ours = functools.partial(serve, entry, call, arguments)
-                    stock = functools.partial(hand_back, keys, arguments)
+                    stock = functools.partial(override.hand_back, keys)
                     return observer(Served(target, op, entry.plan, args, kwargs, ours, stock))
                 except HandBack:
                     pass
                 finally:
                     _thread.replaying = False
-        return hand_back(keys, arguments, *args, **kwargs)
+        return override.hand_back(keys, *args, **kwargs)
 
-    return torch_private.override(op.qualified_name, platform.dispatch_key, override)
+    return override.install(route)

@@ -11,6 +11,7 @@ from tritops.runtime.native_build import BuildError
 from tritops.runtime.planning import Target
 from tritops.runtime.platform import Platform
 from tritops.runtime.registry import Op
+from tritops.runtime.signals import raise_if_from_handler
 
 Install = Callable[[Target, Op], Callable[[], None]]
 
@@ -36,6 +37,7 @@ def _native_route(platform: Platform) -> Install:
             native.connect_cuda()
         return functools.partial(_install_natively, native)
     except (BuildError, OSError, AttributeError) as error:
+        raise_if_from_handler(error)
         warn_once(f"tritops is using its Python executor, which makes small calls slower than PyTorch's: {error}")
         return python_route.install
 

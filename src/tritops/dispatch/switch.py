@@ -1,15 +1,25 @@
-"""Switching the library on and off. Triton and the ops are imported on first use, to keep `import tritops` quick."""
+"""Switching the library on and off. Triton and the ops are imported on first use, to keep `import tritops` quick.
+
+`enable`, `disable` and each open block hold a request, and the latest is in force. Making or withdrawing one is a
+single step, which a signal cannot split. `_settle` then brings the dispatcher into line, out of any signal's reach.
+"""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib
+import itertools
+import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from tritops.runtime.errors import warn_once
+from tritops.runtime.errors import TritopsWarning, warn_once
+from tritops.runtime.locks import dispatcher_lock, setup_lock
+from tritops.runtime.signals import uninterrupted
 
 if TYPE_CHECKING:
     from tritops.dispatch.routes import Install
@@ -30,54 +40,111 @@ class Setting:
         return Setting(self.target, self.install, tuple(op for op in self.ops if op.name in names))
 
 
-_lock = threading.RLock()
+class _Request(NamedTuple):
+    order: int
+    thread: int
+    setting: Setting | None
+
+
+_OUTSIDE_BLOCKS = object()
+_order = itertools.count()
+_requests: dict[object, _Request] = {_OUTSIDE_BLOCKS: _Request(next(_order), 0, None)}
 _current: Setting | None = None
+_settled = True  # Whether every op of the current setting is installed.
 _restorers: list[Callable[[], None]] = []
 
 
-def resolve(include: Patterns, exclude: Patterns, name: str | None, everything: bool, rehearse: bool) -> Setting | None:
-    from tritops import backends
-    from tritops.dispatch import routes, selection
-    from tritops.runtime import tuning
-    from tritops.runtime.planning import Target
+def _import_ops() -> None:
+    """An import that was cut short could not be repeated, since it would register some ops twice."""
+    if "tritops.ops" not in sys.modules:
+        with setup_lock:
+            uninterrupted(lambda: importlib.import_module("tritops.ops"))
 
-    ops = selection.select(include, exclude)
-    if (backend := backends.choose(name)) is None:
-        warn_once('tritops found no accelerator, so PyTorch is unchanged; backend="interpreter" tries it on a CPU')
-        return _current
-    if not rehearse and (absence := backend.absence()):
-        raise RuntimeError(f"{absence}; rehearse=True runs its kernels on the device at hand")
-    platform, everything = backends.connect(backend, rehearse), everything or backend.everything
-    served = tuple(op for op in ops if everything or op.name not in backend.left_to_vendor)
-    return Setting(Target(platform, everything, tuning.load()), routes.route_for(platform), served)
+
+def resolve(include: Patterns, exclude: Patterns, name: str | None, everything: bool, rehearse: bool) -> Setting | None:
+    with setup_lock:
+        _import_ops()
+        from tritops import backends
+        from tritops.dispatch import routes, selection
+        from tritops.runtime import tuning
+        from tritops.runtime.planning import Target
+
+        ops = selection.select(include, exclude)
+        if (backend := backends.choose(name)) is None:
+            warn_once('tritops found no accelerator, so PyTorch is unchanged; backend="interpreter" tries it on a CPU')
+            return _current
+        if not rehearse and (absence := backend.absence()):
+            raise RuntimeError(f"{absence}; rehearse=True runs its kernels on the device at hand")
+        platform, named = backends.connect(backend, rehearse), include is not None
+        off = platform.left_off(everything, named)
+        target = Target(platform, everything or backend.everything, tuning.load(), own_streams=everything or named)
+        return Setting(target, routes.route_for(platform), tuple(op for op in ops if op.name not in off))
+
+
+def _settle() -> None:
+    global _current, _settled
+    with dispatcher_lock:
+        setting = max(_requests.copy().values()).setting
+        if _settled and setting == _current:
+            return
+        _current, _settled = setting, False
+        while _restorers:
+            _restorers.pop()()
+        if setting is not None:
+            from tritops.dispatch import composite
+
+            for op in setting.ops:
+                if op.composite:  # First in and last out, so that the op is never without a gradient.
+                    _restorers.append(composite.guard(setting.target.platform, op, op.composite))
+                _restorers.append(setting.install(setting.target, op))
+        _settled = True
+
+
+def _request(holder: object, setting: Setting | None) -> None:
+    _requests[holder] = _Request(next(_order), threading.get_ident(), setting)
+    uninterrupted(_settle)
 
 
 def apply(setting: Setting | None) -> Setting | None:
-    """Make a setting the current one, and return the one before."""
-    global _current
-    with _lock:
-        previous = _current
-        if setting != previous:
-            while _restorers:
-                _restorers.pop()()
-            _current = setting
-            if setting is not None:
-                from tritops.dispatch import composite
-
-                for op in setting.ops:
-                    if op.composite:  # First in and last out, so that the op is never without a gradient.
-                        _restorers.append(composite.guard(setting.target.platform, op, op.composite))
-                    _restorers.append(setting.install(setting.target, op))
-        return previous
+    """Make a setting current, until the end of this thread's innermost block if any. Returns the one before."""
+    previous, requests = _current, _requests.copy()
+    blocks = [key for key in requests if key is not _OUTSIDE_BLOCKS and requests[key].thread == threading.get_ident()]
+    holder = blocks[-1] if blocks else _OUTSIDE_BLOCKS
+    try:
+        _request(holder, setting)
+    except BaseException:
+        _requests[holder] = requests[holder]
+        uninterrupted(_settle)
+        raise
+    return previous
 
 
 @contextlib.contextmanager
 def applied(setting: Setting | None) -> Iterator[None]:
-    previous = apply(setting)
+    block = object()
     try:
-        yield
-    finally:
-        apply(previous)
+        try:
+            _request(block, setting)
+            yield
+        finally:
+            _requests.pop(block, None)
+            uninterrupted(_settle)
+    except BaseException:  # It may have come from a signal, in the middle of the lines above.
+        _requests.pop(block, None)
+        uninterrupted(_settle)
+        raise
+
+
+def for_block(setting: Setting | None) -> contextlib.AbstractContextManager[None]:
+    """`applied`, for a block of the user's."""
+    if setting and (names := sorted({op.name for op in setting.ops} & setting.target.platform.own_streams)):
+        warnings.warn(
+            f"{', '.join(names)} draw other numbers inside this block than outside it, so a checkpointed forward that "
+            "is recomputed on the other side gets wrong gradients; keep backward() with its forward, or exclude them",
+            TritopsWarning,
+            stacklevel=4,
+        )
+    return applied(setting)
 
 
 def current() -> Setting | None:
@@ -98,17 +165,21 @@ def enable(
         include: ATen names or globs to serve; all of them by default. A name covers its in-place and out forms.
         exclude: Names or globs to leave to PyTorch.
         backend: Overrides detection, as TRITOPS_BACKEND does. "interpreter" runs the kernels on CPU tensors.
-        everything: Also serve the calls that PyTorch runs faster.
+        everything: Also serve the calls that PyTorch runs faster, and random ops that cannot draw its numbers.
         rehearse: Run `backend`'s kernels, under its limits, on the device at hand.
     """
-    with _lock:
-        apply(resolve(include, exclude, backend, everything, rehearse))
+    apply(resolve(include, exclude, backend, everything, rehearse))
 
 
-@atexit.register
 def disable() -> None:
     """Restore PyTorch's own kernels. Calls that other threads have begun finish safely."""
     apply(None)
+
+
+@atexit.register
+def _disable_at_exit() -> None:
+    if _restorers:
+        disable()
 
 
 @contextlib.contextmanager
@@ -120,15 +191,14 @@ def enabled(
     everything: bool = False,
     rehearse: bool = False,
 ) -> Iterator[None]:
-    """`enable` for the length of a block. Blocks nest, and each restores what held before it."""
-    with contextlib.ExitStack() as stack:
-        with _lock:
-            stack.enter_context(applied(resolve(include, exclude, backend, everything, rehearse)))
+    """`enable` for the length of a block. Blocks may nest, or overlap in different threads: the latest one holds."""
+    with for_block(resolve(include, exclude, backend, everything, rehearse)):
         yield
 
 
 def list_ops() -> list[str]:
     """The sorted ATen names that have a kernel."""
+    _import_ops()
     from tritops.dispatch import selection
 
     return selection.names(None)

@@ -112,8 +112,8 @@ class _Tiling(NamedTuple):
     options: dict[str, Any]
 
 
-def _dot_tiling(plan: Builder, dtype: torch.dtype, sizes: list[int], small: bool) -> _Tiling:
-    device, tf32 = plan.device, plan.flags.conv_tf32 and dtype is torch.float32 and math.prod(sizes) >= MIN_TF32_WORK
+def _dot_tiling(plan: Builder, dtype: torch.dtype, sizes: list[int], small: bool, tf32: bool) -> _Tiling:
+    device, tf32 = plan.device, tf32 and dtype is torch.float32 and math.prod(sizes) >= MIN_TF32_WORK
     if small:
         warps, tile = WARPS, [device.lanes, 32, device.lanes]
     elif dtype in HALVES or tf32:
@@ -152,13 +152,15 @@ def _shares(tiles: int, steps: int, at_once: int) -> int:
     return min((max(min(waves * at_once // tiles, steps // MIN_STEPS), 1) for waves in range(4)), key=time)
 
 
-def product(plan: Builder, result: Stack, a: Stack, b: Stack, addend: Stack | None, *, small: bool, thin: bool) -> None:
+def product(
+    plan: Builder, result: Stack, a: Stack, b: Stack, addend: Stack | None, *, small: bool, thin: bool, tf32: bool
+) -> None:
     """`result = a @ b + addend`. Small calls share a kernel, and `thin` matrices are too narrow for `tl.dot`."""
     if not small and not thin and result.step(1) < result.step(2):  # Lanes store along the columns.
         result, a, b, addend = result.t, b.t, a.t, addend and addend.t
     dtype, sizes = a.tensor.dtype, [*result.shape, a.shape[2]]
     direct = thin or dtype is torch.float64 or (small and dtype is torch.float32 and sizes[3] > MAX_CHAIN)
-    tiling = _direct_tiling(plan, a, sizes, thin) if direct else _dot_tiling(plan, dtype, sizes, small)
+    tiling = _direct_tiling(plan, a, sizes, thin) if direct else _dot_tiling(plan, dtype, sizes, small, tf32)
     matrices, rows, columns, depth = tiling.tile
     counts = list(map(ceil_div, sizes, tiling.tile))
     tiles = math.prod(counts[:3])

@@ -87,9 +87,10 @@ class Convolution:
         axes: Sequence[Axis],
         groups: int,
         planar: bool,
+        tf32: bool,
     ) -> None:
-        """`planar` says that the results have their channels outside their axes."""
-        self._plan, self._axes, self._groups, self._planar = plan, axes, groups, planar
+        """`planar` says that the results have their channels outside their axes, and `tf32` that it may be used."""
+        self._plan, self._axes, self._groups, self._planar, self._tf32 = plan, axes, groups, planar, tf32
         self._small = max(source.numel, weight.numel, target.numel) <= SMALL
         self._thin = not self._small and groups > 1 and weight.shape[0] // groups * weight.shape[1] <= THIN
         # A convolution that is a plain product can read along the planes instead, in vectors of 8 bytes or more.
@@ -146,7 +147,7 @@ class Convolution:
     def _slide(self, result: Tensor, image: Tensor, weight: Tensor, bias: Tensor | None, axes: Sequence[Axis]) -> None:
         windows = self._windows(image, result.shape[2:-1], weight.shape[2:-1], axes)
         operands = _places(result), windows, Stack(weight, 1).t, _places(self._bias(bias, result)) if bias else None
-        contraction.product(self._plan, *operands, small=self._small, thin=self._thin)
+        contraction.product(self._plan, *operands, small=self._small, thin=self._thin, tf32=self._tf32)
 
     def forward(self, target: Tensor, source: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
         weight = self._weight(_grouped(weight, self._groups, 0))
@@ -179,6 +180,6 @@ class Convolution:
         padded = result if shape == result.shape else self._plan.empty(shape, result.dtype)
         windows = self._windows(image, grad.shape[2:-1], result.shape[2:-1], self._axes)
         operands = Stack(padded, 1).t, windows.t, _places(grad), None
-        contraction.product(self._plan, *operands, small=self._small, thin=self._thin)
+        contraction.product(self._plan, *operands, small=self._small, thin=self._thin, tf32=self._tf32)
         if padded is not result:
             pointwise.copy(self._plan, result, padded.view(result.shape, padded.strides))

@@ -1,25 +1,40 @@
 """Pointwise formulas that also take a random number for each element.
 
 An element's number depends on the generator's state and on its place in the first output's memory, never on the tiling.
+On a device with `philox_threads` it is the number that PyTorch's CUDA kernel gives that element. That kernel is a
+grid-stride loop in which each thread has a Philox subsequence of its own, and these kernels work out, for a block of
+elements, which threads would take them and in which iteration of the loop.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.language import Scalar, Tile, Tuple, constant, kernel, program
-from tritops.engines.philox import random_bits
+from tritops.engines import philox
+from tritops.engines.division import reciprocal, unravel_by
+from tritops.engines.language import TYPES, Scalar, Tile, Tuple, kernel, program
+from tritops.engines.layout import ceil_div
 from tritops.engines.pointwise import WARPS, Maths, Operand, Space, run_block
 from tritops.runtime.builder import Builder
+from tritops.runtime.errors import require
 from tritops.runtime.specs import Tensor
 
 PER_THREAD = 8  # Two Philox counters, whose multiplications overlap, and a whole vector of half-precision floats.
-PI = tl.constexpr(math.pi)
+WORDS = 4  # A generator's offset counts 32-bit words, and each Philox counter gives this many.
+
+
+class Layout(NamedTuple):
+    """Which of Philox's numbers goes to which element."""
+
+    vector: int  # Neighbouring elements that one thread takes. With 1, a counter's numbers lie `threads` apart.
+    threads: int = 0  # Threads in the grid, or 0 if every vector has a thread of its own.
+    increment: int = WORDS  # How far the call advances the generator's offset.
 
 
 def precision(dtype: torch.dtype) -> torch.dtype:
@@ -27,66 +42,121 @@ def precision(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
-@triton.jit
-def _pairs(x: Tile) -> Tuple:
-    return tl.split(tl.reshape(x, (x.shape[0] // 2, 2)))
+def _per_counter(dtype: torch.dtype) -> int:
+    return WORDS * 4 // dtype.itemsize
+
+
+def matches_pytorch(plan: Builder) -> bool:
+    return plan.device.philox_threads > 0
+
+
+def require_match(plan: Builder, condition: object) -> None:
+    """Hand back a call whose numbers PyTorch lays out in a way that these kernels do not follow."""
+    require(condition or not matches_pytorch(plan), "PyTorch's random numbers have another layout")
+
+
+def grid_stride(plan: Builder, numel: int, dtype: torch.dtype, vector: int = 1) -> Layout:
+    """The layout of PyTorch's loop, or the cheapest one on a device where that cannot be matched.
+
+    PyTorch launches fewer threads for few elements, but then they never loop, so a full grid gives the same numbers. It
+    advances the offset as if `vector` were 1.
+    """
+    if not (threads := plan.device.philox_threads):
+        return Layout(_per_counter(dtype))
+    return Layout(vector, threads, WORDS * ceil_div(numel, threads * _per_counter(dtype)))
 
 
 @triton.jit
-def uniform(state: Tuple, block: Scalar, BLOCK: tl.constexpr, DTYPE: tl.constexpr) -> Tile:
-    """Numbers strictly between 0 and 1. Small ones keep all their random bits, which rare events need."""
-    if DTYPE == tl.float64:
-        high, low = _pairs(random_bits(state, block, 2 * BLOCK).to(DTYPE))
-        u = tl.minimum((high + (low + 0.5) * 2.0**-32) * 2.0**-32, constant(1 - 2.0**-53, high))
-    else:
-        u = tl.minimum(random_bits(state, block, BLOCK).to(DTYPE) * 2.0**-32 + 2.0**-33, 1 - 2.0**-24)
-    return u
-
-
-@triton.jit
-def _on_circle(u: Tile) -> Tuple:
-    """The cosine and sine of an angle that goes once round as `u` goes from 0 to 1."""
-    if u.dtype == tl.float64:
-        angle = u * constant(2 * PI, u)
-        cosine, sine = tl.cos(angle), tl.sin(angle)
-    else:
-        # A library's sine would cost more than Philox does. A quarter of the angle needs only a short series.
-        x = u * (PI / 2) - PI / 4
-        square = x * x
-        sine = x + x * square * (-1 / 6 + square * (1 / 120 + square * (-1 / 5040 + square * (1 / 362880))))
-        cosine = tl.sqrt(1 - sine * sine)
-        for _ in tl.static_range(2):
-            cosine, sine = 1 - (sine + sine) * sine, (sine + sine) * cosine
-    return cosine, sine
-
-
-@triton.jit
-def standard_normal(u: Tile) -> Tile:
-    """Box and Muller's transform, which turns each two neighbours into two independent normal numbers."""
-    first, second = _pairs(u)
-    radius = tl.sqrt(-2 * tl.log(first))
-    cosine, sine = _on_circle(second)
-    return tl.interleave(radius * cosine, radius * sine)
+def _run_with(numbers: Tile, block: Scalar, walk: Tuple, types: Tuple, FORMULA: tl.constexpr) -> None:
+    """The pointwise engine's flat walk, with inputs added that come from no memory."""
+    outputs, inputs, numel = walk[0], walk[1], walk[2]
+    BLOCK: tl.constexpr = walk[4]
+    added: Tuple = ((numbers, ()),)
+    if len(types[0]) > len(inputs) + 1:
+        added = added + ((block * BLOCK + tl.arange(0, BLOCK) < numel, ()),)
+    run_block(block, (outputs, inputs + added, numel, walk[3], walk[4], walk[5]), types, FORMULA)
 
 
 @kernel
-def drawn(turn: Scalar, walk: Tuple, state: Tuple, types: Tuple, FORMULA: tl.constexpr, WIDE: tl.constexpr) -> None:
-    """The pointwise engine's flat walk, with inputs added that come from no memory."""
+def random_vectors(
+    turn: Scalar,
+    walk: Tuple,
+    state: Tuple,
+    grid_blocks: Tuple,
+    types: Tuple,
+    FORMULA: tl.constexpr,
+    DISTRIBUTION: tl.constexpr,
+    DTYPE: tl.constexpr,
+    CURAND: tl.constexpr,
+    VECTOR: tl.constexpr,
+    USED: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """A program takes one block of elements. Each VECTOR of them has one thread, which takes USED numbers a counter."""
     BLOCK: tl.constexpr = walk[4]
+    COUNTERS: tl.constexpr = VECTOR // USED
     block = program(turn, WIDE)
-    added: Tuple = ((uniform(state, program(turn, True), BLOCK, types[0][len(walk[1])]), ()),)
-    if len(types[0]) > len(walk[1]) + 1:
-        added = added + ((block * BLOCK + tl.arange(0, BLOCK) < walk[2], ()),)
-    run_block(block, (walk[0], walk[1] + added, walk[2], walk[3], walk[4], walk[5]), types, FORMULA)
+    place, iteration = unravel_by(block, grid_blocks)
+    index = tl.arange(0, BLOCK // USED)
+    thread = place * (BLOCK // VECTOR) + index // COUNTERS
+    bits = philox.words(state, thread, iteration * COUNTERS + index % COUNTERS)
+    _run_with(philox.side_by_side(DISTRIBUTION(bits, DTYPE, CURAND), USED), block, walk, types, FORMULA)
 
 
-def apply(plan: Builder, maths: Maths, outputs: Sequence[Tensor], inputs: Sequence[Operand]) -> None:
-    """As `pointwise.apply`, for a formula that takes `uniform` numbers after its inputs.
+@kernel
+def random_strided(
+    turn: Scalar,
+    walk: Tuple,
+    state: Tuple,
+    grid_blocks: Tuple,
+    types: Tuple,
+    FORMULA: tl.constexpr,
+    DISTRIBUTION: tl.constexpr,
+    DTYPE: tl.constexpr,
+    CURAND: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """A program takes one counter from each of a block of threads, whose numbers go to blocks a whole grid apart."""
+    BLOCK: tl.constexpr = walk[4]
+    numel, grid = walk[2], grid_blocks[0][0]
+    place, iteration = unravel_by(program(turn, WIDE), grid_blocks)
+    numbers = DISTRIBUTION(philox.words(state, place * BLOCK + tl.arange(0, BLOCK), iteration), DTYPE, CURAND)
+    for k in tl.static_range(len(numbers)):
+        block = (iteration * len(numbers) + k) * grid + place
+        if block * BLOCK < numel:
+            _run_with(numbers[k], block, walk, types, FORMULA)
 
-    One that asserts takes a mask after those, of the elements that exist: the others' inputs are undefined.
+
+def apply(
+    plan: Builder,
+    maths: Maths,
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Operand],
+    dtype: torch.dtype,
+    layout: Layout | None = None,
+    distribution: Any = philox.uniform,
+) -> None:
+    """As `pointwise.apply`, for a formula that takes random numbers of `dtype` after its inputs.
+
+    One that asserts takes a mask after those, of the elements that exist: the others' inputs are undefined. Without a
+    `layout` the numbers need not be PyTorch's.
     """
-    if outputs[0].numel:
-        space = Space(maths, outputs, inputs)
-        walk, blocks = space.flat_walk(plan.device.block(WARPS, 4 if space.small else PER_THREAD))
-        state = plan.random_state()
-        plan.launch(drawn, blocks, walk, state, maths.constants, warps=WARPS, FORMULA=maths.formula, WIDE=space.wide)
+    if not outputs[0].numel:
+        return
+    curand, per_counter = bool(layout) and matches_pytorch(plan), _per_counter(dtype)
+    vector, threads, increment = layout or Layout(per_counter)
+    space = Space(maths, outputs, inputs)
+    largest = plan.device.block(WARPS, 4 if space.small or vector == 1 else PER_THREAD)
+    block = math.gcd(largest, threads * vector)  # No block lies in two iterations of the loop.
+    walk, blocks = space.flat_walk(block)
+    grid = threads * vector // block or blocks
+    grid_blocks = [(grid,) if space.wide else (grid, *reciprocal(grid))]
+    arguments = walk, plan.random_state(increment), grid_blocks, maths.constants
+    named = {"FORMULA": maths.formula, "DISTRIBUTION": distribution, "DTYPE": TYPES[dtype], "CURAND": curand}
+    if vector > 1:
+        used = min(vector, per_counter)
+        plan.launch(random_vectors, blocks, *arguments, warps=WARPS, **named, VECTOR=vector, USED=used, WIDE=space.wide)
+    else:
+        iterations, rest = divmod(blocks, grid * per_counter)
+        programs = iterations * grid + min(rest, grid)
+        plan.launch(random_strided, programs, *arguments, warps=WARPS, **named, WIDE=space.wide)

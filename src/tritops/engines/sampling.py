@@ -7,11 +7,10 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tritops.engines import noise, sorting
+from tritops.engines import noise, philox, sorting
 from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, is_finite, kernel, program, store, widen
 from tritops.engines.layout import SMALL, ceil_div, needs_wide, stride_arguments
-from tritops.engines.noise import precision, uniform
-from tritops.engines.philox import random_bits
+from tritops.engines.noise import precision
 from tritops.engines.pointwise import Maths
 from tritops.runtime.builder import Builder, integer, pointer
 from tritops.runtime.specs import VECTOR_BYTES, Tensor
@@ -59,6 +58,13 @@ def cumulate(
     tl.store(sums + (chunk * CHUNK + lane), rising, chunk < chunks)
 
 
+@triton.jit
+def _shares(state: Tuple, block: Scalar, BLOCK: tl.constexpr, DTYPE: tl.constexpr) -> Tile:
+    PER_COUNTER: tl.constexpr = 128 // DTYPE.primitive_bitwidth
+    bits = philox.block_words(state, block, BLOCK // PER_COUNTER)
+    return philox.side_by_side(philox.uniform(bits, DTYPE, False), PER_COUNTER)
+
+
 @kernel
 def choose(
     turn: Scalar,
@@ -80,7 +86,7 @@ def choose(
         chosen *= size
         total = tl.load(first + (chosen + size - 1), exists, other=1)
         check_probabilities(total > 0, exists)
-        target = total * uniform(state, program(turn, True) * len(levels) + k, BLOCK, total.dtype)
+        target = total * _shares(state, program(turn, True) * len(levels) + k, BLOCK, total.dtype)
         for halving in range(halvings):
             half = size >> (halving + 1)
             below = tl.load(first + (chosen + half - 1), exists, other=1)
@@ -154,14 +160,15 @@ def distinct_categories(plan: Builder, result: Tensor, weights: Tensor) -> None:
     dtype, height = precision(weights.dtype), weights.shape[0]
     types = dtype, dtype, torch.bool
     everyone, leaders = plan.empty(weights.shape, dtype), plan.empty(result.shape, dtype)
-    noise.apply(plan, Maths(earliness, types, types), [everyone], [weights])
+    noise.apply(plan, Maths(earliness, types, types), [everyone], [weights], dtype)
     sorting.sort(plan, leaders, result, everyone, 1, descending=True)
-    noise.apply(plan, Maths(check_winner, types, types), [plan.empty((height, 1), dtype)], [leaders.narrow(1, 0, 1)])
+    winners = leaders.narrow(1, 0, 1)
+    noise.apply(plan, Maths(check_winner, types, types), [plan.empty((height, 1), dtype)], [winners], dtype)
 
 
 @kernel
 def round_keys(turn: Scalar, keys: Pointer, state: Tuple) -> None:
-    bits = random_bits(state, program(turn, True), 2 * ROUNDS)
+    bits = philox.random_bits(state, program(turn, True), 2 * ROUNDS)
     tl.store(keys + tl.arange(0, 2 * ROUNDS), bits.to(tl.int32, bitcast=True))
 
 

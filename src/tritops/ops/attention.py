@@ -116,7 +116,13 @@ def _with_gradient(steps: Steps, found: list[torch.Tensor], *arguments: Any) -> 
     return found[0]
 
 
-def _differentiable(q: Any, k: Any, v: Any, attn_mask: torch.Tensor | None = None, *rest: Any, **named: Any) -> None:
+def _differentiable(
+    q: Any, k: Any, v: Any, attn_mask: torch.Tensor | None = None, dropout_p: float = 0, *rest: Any, **named: Any
+) -> None:
+    # A checkpointed block may be recomputed after the library is switched, and must save the same tensors and draw the
+    # same mask again. Only PyTorch's kernel is there both times.
+    recomputed = torch_private.saves_through_hooks() or (dropout_p and torch_private.is_inside_autograd())
+    require(not recomputed, "it may be recomputed")
     require(attn_mask is None or not (attn_mask.requires_grad and torch.is_grad_enabled()), "the mask has a gradient")
     switches = torch.backends.cuda
     fused = switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled() or switches.cudnn_sdp_enabled()

@@ -21,6 +21,7 @@ from tritops.runtime.registry import op
 from tritops.runtime.specs import Number, Shape, Tensor, dense_strides
 
 HOST_BOUND_BYTES = 8 << 20
+RUNNING = ("running_mean", "running_var")
 
 
 @triton.jit
@@ -146,7 +147,7 @@ def _forward(
     return [result, *saved]
 
 
-op("native_batch_norm", "_native_batch_norm_legit")(_forward)
+op("native_batch_norm", "_native_batch_norm_legit", writes=RUNNING)(_forward)
 
 
 @op("_native_batch_norm_legit.no_stats")
@@ -154,7 +155,7 @@ def without_running(plan: Builder, x: Tensor, weight: Tensor | None, bias: Tenso
     return _forward(plan, x, weight, bias, None, None, *rest)
 
 
-@op("cudnn_batch_norm")
+@op("cudnn_batch_norm", writes=RUNNING)
 def cudnn_batch_norm(plan: Builder, *arguments: Any) -> list[Tensor]:
     """cuDNN's reserve space holds nothing for a plain batch norm, so its own backward can follow this forward."""
     return [*_forward(plan, *arguments, cudnn=True), plan.output((0,), torch.uint8)]  # type: ignore[misc]

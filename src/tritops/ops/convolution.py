@@ -71,15 +71,22 @@ class _Call:
             require(max(size, count) + 2 * pad + step + gap < INT32_LIMIT, "volume too large")
             self._axes.append(Axis(step, pad, gap))
             self.shape.append(count)
-        self._channels_last = self._is_channels_last(any(map(int.__ge__, output_padding * rank, stride * rank)))
+        # cuDNN takes no output padding of a whole stride.
+        self._uses_cudnn = plan.flags.cudnn and not any(map(int.__ge__, output_padding * rank, stride * rank))
+        self._channels_last = self._is_channels_last()
 
-    def _is_channels_last(self, overhangs: bool) -> bool:
-        """ATen makes a sequence contiguous first. cuDNN takes neither fp64 nor output padding of a whole stride."""
+    def _allows_tf32(self) -> bool:
+        """Without cuDNN ATen multiplies matrices. Its CPU kernels and its depthwise ones keep all of fp32."""
+        flags, depthwise = self._plan.flags, 1 < self._groups == self._x.shape[1] and not self.transposed
+        return not (self._plan.device.is_cpu or depthwise) and (flags.conv_tf32 if self._uses_cudnn else flags.tf32)
+
+    def _is_channels_last(self) -> bool:
+        """ATen makes a sequence contiguous first, and keeps channels last for cuDNN alone, except in fp64."""
         x = self._x if self._x.ndim > 3 or self._x.is_contiguous() else self._x.view(self._x.shape)
         if not (_has_channels_last(x) or _has_channels_last(self._weight)):
             return False
         if not self._plan.device.is_cpu:
-            return x.dtype is not torch.float64 and not overhangs
+            return self._uses_cudnn and x.dtype is not torch.float64
         require(x.ndim < 5, "the layout depends on the CPU's library")
         return True
 
@@ -99,7 +106,8 @@ class _Call:
     def engine(self, y: Tensor) -> Convolution:
         source, target = (y, self._x) if self.transposed else (self._x, y)
         source, weight, target = map(_as_2d, (source, self._weight, target))
-        return Convolution(self._plan, source, weight, target, self._axes, self._groups, not self._channels_last)
+        planar, tf32 = not self._channels_last, self._allows_tf32()
+        return Convolution(self._plan, source, weight, target, self._axes, self._groups, planar, tf32)
 
 
 @op("convolution")

@@ -1,24 +1,34 @@
-"""Dropout, on PyTorch's generator: the same seed gives the same mask, though not the mask that PyTorch would draw."""
+"""Dropout, on PyTorch's generator. On NVIDIA the mask is the one that PyTorch draws."""
 
 from __future__ import annotations
+
+import math
 
 import torch
 import triton
 
 from tritops.engines import noise, pointwise
 from tritops.engines.formulas import formula
-from tritops.engines.language import Mask, Scalar, Tile, Tuple
+from tritops.engines.language import Mask, Scalar, Tile, Tuple, constant, divide
 from tritops.engines.layout import strides_like
 from tritops.runtime.builder import Builder, number
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.registry import op
-from tritops.runtime.specs import Number, Tensor
+from tritops.runtime.specs import VECTOR_BYTES, Number, Tensor
 
 
 @triton.jit
 def dropout(x: Tile, keep: Scalar, u: Tile) -> Tuple:
-    return x * (u < keep).to(x.dtype) * (1 / keep), u < keep
+    return x * (u < keep).to(x.dtype) * divide(constant(1, keep), keep), u < keep
+
+
+def _layout(plan: Builder, x: Tensor, result: Tensor) -> noise.Layout:
+    """PyTorch takes a dense tensor in the widest vectors that divide it, and any other by its logical index."""
+    vector = math.gcd(x.numel, VECTOR_BYTES // x.dtype.itemsize) if x.is_dense() else 1
+    # A signature does not tell which narrower vectors a misaligned address allows.
+    noise.require_match(plan, x.aligned if vector > 1 else result.is_contiguous())
+    return noise.grid_stride(plan, x.numel, torch.float32, vector)
 
 
 @op("native_dropout")
@@ -26,8 +36,8 @@ def native_dropout(plan: Builder, x: Tensor, p: Number, train: bool | None) -> t
     require(x.dtype in FLOATS and p.within(0, 1))
     require(train is not False and not p.equals(1), "nothing to draw")
     result, kept = (plan.output(x.shape, dtype, strides_like(x)) for dtype in (x.dtype, torch.bool))
-    keep = number(p, opmath(x.dtype), complement=True)
-    noise.apply(plan, pointwise.uniform(dropout, 3, opmath(x.dtype)), [result, kept], [x, keep])
+    maths, keep = pointwise.uniform(dropout, 3, opmath(x.dtype)), number(p, opmath(x.dtype), complement=True)
+    noise.apply(plan, maths, [result, kept], [x, keep], torch.float32, _layout(plan, x, result))
     return result, kept
 
 

@@ -1,4 +1,4 @@
-"""Random numbers, on PyTorch's generator: the same seed gives the same values, though not those of PyTorch's kernels.
+"""Random numbers, on PyTorch's generator. On NVIDIA they are PyTorch's own, but for the two ops that draw indices.
 
 A planner never sees its `generator=`. The executors draw from it.
 """
@@ -11,11 +11,12 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
-from tritops.engines import noise, pointwise, sampling
-from tritops.engines.language import TYPES, Mask, Scalar, Tile, convert, widen
+from tritops.engines import noise, philox, pointwise, sampling
+from tritops.engines.language import TYPES, Mask, Scalar, Tile, constant, convert, divide, widen
 from tritops.engines.layout import broadcast
-from tritops.engines.noise import precision, standard_normal
+from tritops.engines.noise import precision
 from tritops.engines.pointwise import Maths, Operand
 from tritops.engines.sampling import check_probabilities
 from tritops.runtime.builder import INT32_LIMIT, Builder
@@ -27,20 +28,28 @@ from tritops.runtime.specs import Number, Tensor
 MAX_CATEGORIES = 1 << 24  # PyTorch's limit.
 # Up to here a dtype holds every whole number. CUDA has no permutations in bf16.
 LARGEST_INDEX = {torch.float16: 2**11, torch.float32: 2**24, torch.float64: 2**53}
+# PyTorch's kernel for a tensor of probabilities has a thread for every four, and asks for 10 words, rounded up.
+EACH_PROBABILITY = noise.Layout(vector=4, increment=12)
 
 
-def _fill(plan: Builder, x: Tensor, formula: Any, *inputs: Operand, asserts: bool = False) -> Tensor:
+def _fill(plan: Builder, x: Tensor, maths: Maths, inputs: list[Operand], distribution: Any = philox.uniform) -> Tensor:
     pointwise.check_overlap(x, [])
-    dtypes = (precision(x.dtype),) * (len(inputs) + 1) + (torch.bool,) * asserts
-    noise.apply(plan, Maths(formula, dtypes, dtypes), [x], inputs)
+    noise.require_match(plan, x.extent * x.dtype.itemsize < 2**31)  # PyTorch splits a larger call into several.
+    dtype = precision(x.dtype)
+    noise.apply(plan, maths, [x], inputs, dtype, noise.grid_stride(plan, x.numel, dtype), distribution)
     return x
 
 
 @triton.jit
-def uniform(low: Scalar, high: Scalar, u: Tile, DTYPE: tl.constexpr) -> Tile:
-    """As on CUDA, a value that rounds to the upper bound wraps round to the lower one."""
-    x = widen(convert(low + u * (high - low), DTYPE))
-    return tl.where(x < high, x, low)
+def uniform(low: Scalar, high: Scalar, u: Tile, DTYPE: tl.constexpr, CUDA: tl.constexpr) -> Tile:
+    """A value that rounds to the upper bound wraps round to the lower one. CUDA's kernel rounds the span too."""
+    if CUDA:
+        x = widen(convert(tl.fma(u, widen(convert(high - low, DTYPE)), low), DTYPE))
+        inside = x != high
+    else:
+        x = widen(convert(low + u * (high - low), DTYPE))
+        inside = x < high
+    return tl.where(inside, x, low)
 
 
 @op("uniform_", exact=("from", "to"))  # Landmarks cannot tell which of two bounds is the lower.
@@ -48,37 +57,50 @@ def uniform_(plan: Builder, x: Tensor, low: float, high: float, generator: None)
     require(x.dtype in FLOATS, "unsupported dtype")
     least, most = LIMITS[x.dtype]
     require(least <= low <= high <= most and high - low <= most)
-    pointwise.check_overlap(x, [])
-    wide = precision(x.dtype)
-    noise.apply(plan, Maths(uniform, (x.dtype, x.dtype, wide), (wide,) * 3, (TYPES[x.dtype],)), [x], [low, high])
-    return x
+    wide, options = precision(x.dtype), (TYPES[x.dtype], noise.matches_pytorch(plan))
+    return _fill(plan, x, Maths(uniform, (x.dtype, x.dtype, wide), (wide,) * 3, options), [low, high])
 
 
 @triton.jit
-def normal(mean: Tile, std: Scalar, u: Tile) -> Tile:
-    return mean + std * standard_normal(u)
+def normal(mean: Scalar, std: Scalar, z: Tile) -> Tile:
+    return tl.fma(z, std, mean)
 
 
 @op("normal_")
-def normal_(plan: Builder, x: Tensor, mean: Tensor | Number, std: Number, generator: None) -> Tensor:
+def normal_(plan: Builder, x: Tensor, mean: Number, std: Number, generator: None) -> Tensor:
     require(x.dtype in FLOATS and std.within(0, math.inf))
-    return _fill(plan, x, normal, mean, std)
-
-
-@op("normal.Tensor_float")  # A tensor of deviations is left alone: PyTorch checks it on the host.
-def normal_around(plan: Builder, mean: Tensor, std: Number, generator: None) -> Tensor:
-    return normal_(plan, plan.output(mean.shape, mean.dtype), mean, std, generator)
+    return _fill(plan, x, pointwise.uniform(normal, 3, precision(x.dtype)), [mean, std], philox.normal)
 
 
 @triton.jit
-def exponential(rate: Scalar, u: Tile) -> Tile:
-    return tl.log(u) * (-1 / rate)
+def normal_around(mean: Tile, std: Scalar, z: Tile, DTYPE: tl.constexpr) -> Tile:
+    """PyTorch draws around zero, rounds, and then adds."""
+    return widen(convert(normal(constant(0, z), std, z), DTYPE)) + mean
+
+
+@op("normal.Tensor_float")  # A tensor of deviations is left alone: PyTorch checks it on the host.
+def normal_like(plan: Builder, mean: Tensor, std: Number, generator: None) -> Tensor:
+    require(mean.dtype in FLOATS and std.within(0, math.inf))
+    maths = pointwise.uniform(normal_around, 3, precision(mean.dtype), TYPES[mean.dtype])
+    return _fill(plan, plan.output(mean.shape, mean.dtype), maths, [mean, std], philox.normal)
+
+
+@triton.jit
+def exponential(rate: Scalar, u: Tile, CUDA: tl.constexpr) -> Tile:
+    """The logarithm is kept below zero, so that no wait is zero."""
+    if u.dtype == tl.float64:
+        logarithm, gap = libdevice.log(u), constant(2.0**-53, u)
+    elif CUDA:
+        logarithm, gap = libdevice.fast_logf(u), constant(2.0**-24, u)
+    else:
+        logarithm, gap = tl.log(u), constant(2.0**-24, u)
+    return divide(constant(-1, u), rate) * tl.where(u >= 1 - gap, -gap, logarithm)
 
 
 @op("exponential_")
 def exponential_(plan: Builder, x: Tensor, rate: Number, generator: None) -> Tensor:
     require(x.dtype in FLOATS and rate.within(0, math.inf) and not rate.equals(0))
-    return _fill(plan, x, exponential, rate)
+    return _fill(plan, x, pointwise.uniform(exponential, 2, precision(x.dtype), noise.matches_pytorch(plan)), [rate])
 
 
 @triton.jit
@@ -89,16 +111,20 @@ def bernoulli(p: Scalar, u: Tile) -> Tile:
 @triton.jit
 def bernoulli_each(p: Tile, u: Tile, exists: Mask) -> Tile:
     check_probabilities((p >= 0) & (p <= 1), exists)
-    return bernoulli(p, u)
+    return (u <= p).to(tl.float32)
 
 
 @op("bernoulli_.float", "bernoulli_.Tensor")
 def bernoulli_(plan: Builder, x: Tensor, p: Tensor | Number, generator: None) -> Tensor:
     if isinstance(p, Number):
         require(p.within(0, 1))
-        return _fill(plan, x, bernoulli, p)
+        return _fill(plan, x, pointwise.uniform(bernoulli, 2, precision(x.dtype)), [p])
     require(p.dtype in FLOATS and broadcast([x, p]) == x.shape)
-    return _fill(plan, x, bernoulli_each, p, asserts=True)
+    pointwise.check_overlap(x, [])
+    noise.require_match(plan, x.numel and x.is_contiguous())
+    dtypes = precision(x.dtype), precision(x.dtype), torch.bool
+    noise.apply(plan, Maths(bernoulli_each, dtypes, dtypes), [x], [p], torch.float32, EACH_PROBABILITY)
+    return x
 
 
 @op("bernoulli")

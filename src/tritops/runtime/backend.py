@@ -13,10 +13,15 @@ import torch
 
 from tritops.runtime import triton_private
 from tritops.runtime.device import Device
+from tritops.runtime.signals import raise_if_from_handler
 
 # Takes the op's generic planner, then that planner's arguments. By handing back, it declines the call to the next.
 Specialist = Callable[..., Any]
 Specialists = Mapping[str, Sequence[Specialist]]  # By ATen name, in the order in which they are asked.
+
+# The random ops. A device with `philox_threads` gives the first group the numbers that PyTorch draws.
+RANDOM_VALUES = frozenset("native_dropout uniform_ normal normal_ exponential_ bernoulli bernoulli_".split())
+RANDOM_INDICES = frozenset(("multinomial", "randperm"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +55,7 @@ class Backend:
         try:
             importlib.import_module(self.plugin)
         except Exception as error:  # A plugin without its driver or toolkit raises whatever its loader does.
+            raise_if_from_handler(error)
             return f"the {self.name} backend needs the package {self.plugin}, which fails to import: {error}"
         return None
 
@@ -58,7 +64,9 @@ class Backend:
         if self.plugin_trouble:
             return self.plugin_trouble
         module = getattr(torch, self.device_type, None)
-        return None if module and module.is_available() and self.recognise() else f"there is no {self.name} device here"
+        # `torch.cuda.is_available` starts the driver, which no forked child could then use. Counting asks NVML.
+        present = module and (module.device_count() if self.device_type == "cuda" else module.is_available())
+        return None if present and self.recognise() else f"there is no {self.name} device here"
 
     def specialists(self, device: Device, name: str) -> list[tuple[str, Specialist]]:
         """An op's specialists, each with its origin: the architecture's come before the vendor's."""

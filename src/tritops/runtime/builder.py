@@ -128,7 +128,7 @@ class Builder:
         self._name, self._everything, self._tuning = name, everything, tuning
         self._preferred: dict[Tunable, Config] = {}
         self._registers = registers
-        self._random = False
+        self._random = 0
         self._allocations: list[Allocation] = []
         self._tables: list[Table] = []
         self._launches: list[Launch] = []
@@ -184,11 +184,14 @@ class Builder:
         self._tables.append(Table(data + bytes(-len(data) % 8), slots))
         return Argument(word("*i64", VECTOR_BYTES), (TABLE, len(self._tables) - 1, 0))
 
-    def random_state(self) -> tuple[Argument, ...]:
-        """Seed, offset and seed address, drawn afresh on every call from its `generator=`, or else PyTorch's own."""
+    def random_state(self, increment: int = 4) -> tuple[Argument, ...]:
+        """The state of each call's `generator=`, or else of PyTorch's own, whose offset then advances by `increment`.
+
+        It is a seed, an offset, and for each the address of a number to add to it, or 0.
+        """
         require(self.device.pointer_tables, "the device cannot follow addresses")
-        self._random = True
-        return tuple(Argument(_INT64, (RANDOM, index, 0)) for index in range(3))
+        self._random = max(self._random, increment)
+        return tuple(Argument(_INT64, (RANDOM, index, 0)) for index in range(4))
 
     def bump(self, tensors: Iterable[Tensor]) -> None:
         """Advance version counters that autograd leaves to the kernel, as it does for tensor lists."""

@@ -3,9 +3,9 @@
 import collections
 import ctypes
 import functools
-import os
-import threading
 from dataclasses import dataclass, field
+
+from tritops.runtime.locks import fork_safe_lock
 
 _CAPACITY = 1 << 16  # Reasons are fixed phrases, so ops times reasons stays far below this.
 
@@ -13,8 +13,7 @@ native_counts = (ctypes.c_int64 * _CAPACITY)()  # native.cpp adds to these under
 _python_counts: collections.Counter[int] = collections.Counter()
 _at_reset: dict[int, int] = {}
 _ids: dict[tuple[str, str | None], int] = {}
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = fork_safe_lock()
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""NVIDIA's driver API, for what Triton's launcher does not offer: raw kernel handles and memory for graphs."""
+"""NVIDIA's driver API, for what Triton's launcher does not offer: raw kernel handles and memory for tables."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ import torch
 from tritops.runtime.backend import Backend
 from tritops.runtime.errors import warn_once
 from tritops.runtime.platform import Accelerator, Handle
+from tritops.runtime.signals import uninterrupted
 from tritops.runtime.variants import Variant
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+_OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
 
 
 class AbiMismatch(Exception):
@@ -92,7 +94,7 @@ class Cuda(Accelerator):
 
     def handle(self, variant: Variant, index: int) -> Handle:
         if (handle := self._handles.get((variant.id, index))) is None:
-            handle = self._handles[variant.id, index] = self._load(variant, index)
+            handle = self._handles[variant.id, index] = uninterrupted(lambda: self._load(variant, index))
         return handle
 
     def _load(self, variant: Variant, index: int) -> Handle:
@@ -112,13 +114,19 @@ class Cuda(Accelerator):
         with _outside_capture(index):  # A new thread has no context, and Triton loads a kernel on its first launch.
             super().launch(variant, index, programs, words, stream)
 
+    def reserve(self, size: int, index: int) -> int:
+        """From the driver, since PyTorch's allocator would put it in whichever pool is open."""
+        with _outside_capture(index):
+            address = c_void_p()
+            if driver().cuMemAlloc_v2(byref(address), c_size_t(size)) == _OUT_OF_MEMORY and not self.capturing():
+                torch.cuda.empty_cache()
+            return address.value or _create("cuMemAlloc_v2", c_size_t(size)).value or 0
+
     def keep(self, data: bytes, index: int) -> int:
         if (data, index) not in self._kept:
+            address = c_void_p(self.reserve(len(data), index))
             with _outside_capture(index):
-                address, stream = (
-                    _create("cuMemAlloc_v2", c_size_t(len(data))),
-                    _create("cuStreamCreate", _NON_BLOCKING),
-                )
+                stream = _create("cuStreamCreate", _NON_BLOCKING)
                 _call("cuMemcpyHtoDAsync_v2", address, data, c_size_t(len(data)), stream)
                 _call("cuStreamSynchronize", stream)
                 _call("cuStreamDestroy_v2", stream)

@@ -23,6 +23,9 @@ class Device:
     name: str = ""  # Tuning results are kept under it.
     is_cpu: bool = False  # ATen's CPU kernels give a few saved statistics other shapes and dtypes than its GPU ones.
 
+    # The most threads that PyTorch's random kernels launch, which decides each element's number. With 0 we draw others.
+    philox_threads: int = 0
+
     def __post_init__(self) -> None:
         for field, least in (("lanes", 32), ("max_warps", 1), ("max_block", 1024)):
             if (value := getattr(self, field)) < least or value & value - 1:

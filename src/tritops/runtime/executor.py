@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +11,7 @@ import torch
 
 from tritops.runtime.builder import number_bits
 from tritops.runtime.dtypes import COPIED_BY_CODE
+from tritops.runtime.locks import fork_safe_lock
 from tritops.runtime.plan import ADDRESS, CONSTANT, RANDOM, TABLE, Plan, Slots
 from tritops.runtime.planning import CACHE_WORDS, Target
 from tritops.runtime.registry import Op
@@ -21,8 +20,7 @@ from tritops.runtime.signature import Call
 # Gradients that are freed at every step come back at a few recurring sets of addresses.
 COPIES_PER_TABLE = 4
 
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = fork_safe_lock()
 
 
 @dataclass
@@ -58,6 +56,11 @@ class Executor:
                 self._weight += entry.weight
         return entry
 
+    def can_capture(self, plan: Plan) -> bool:
+        """Python cannot reach the state from which a captured graph draws PyTorch's random numbers."""
+        platform = self._platform
+        return not (plan.tables and not platform.keeps_tables) and not (plan.random and platform.matched_streams)
+
     def run(self, entry: Entry, call: Call) -> Any:
         plan, platform = entry.plan, self._platform
         tensors, device = call.tensors, torch.device(platform.device_type, call.device)
@@ -72,7 +75,7 @@ class Executor:
                     tensors.append(view.set_(tensors[base].untyped_storage(), offset, shape, strides))
                 call.addresses.append(tensors[-1].data_ptr())
             stream = platform.stream(call.device)
-            random = self._draw(call, device) if plan.random else ()
+            random = self._draw(call, device, plan.random) if plan.random else ()
             tables = [self._place(entry, index, call, stream) for index in range(len(plan.tables))]
             for variant, programs, slots in plan.launches:
                 platform.launch(variant, call.device, programs, _evaluate(slots, call, tables, random), stream)
@@ -104,17 +107,21 @@ class Executor:
         call.tensors.append(copy)  # Another thread may evict it before our launch is queued.
         return copy.data_ptr()
 
-    def _draw(self, call: Call, device: torch.device) -> tuple[int, int, int]:
-        """Take one Philox offset from the generator, or have it draw a seed where the host cannot know its state."""
+    def _draw(self, call: Call, device: torch.device, increment: int) -> tuple[int, int, int, int]:
+        """Take a range of Philox offsets from the generator, or have it draw a seed if its state is not known."""
         default = self._platform.generator(call.device)
         if default is None or self._platform.capturing():
             call.tensors.append(torch.empty((), dtype=torch.int64, device=device).random_(generator=call.generator))
-            return 0, 0, call.tensors[-1].data_ptr()
+            return 0, 0, call.tensors[-1].data_ptr(), 0
         generator = call.generator or default
         with _lock:
             offset = generator.get_offset()
-            generator.set_offset(offset + 4)  # Offsets move in whole Philox counters, of four words.
-        return (generator.initial_seed() + 2**63) % 2**64 - 2**63, offset, 0
+            generator.set_offset(offset + increment)
+        return _signed(generator.initial_seed()), _signed(offset), 0, 0
+
+
+def _signed(word: int) -> int:
+    return (word + 2**63) % 2**64 - 2**63
 
 
 def _evaluate(slots: Slots, call: Call, tables: Sequence[int], random: Sequence[int]) -> bytes:

@@ -1,14 +1,16 @@
 // The native executor: a boxed kernel that finds a call's plan and replays it, entering Python only on a miss.
 //
 // It knows no op. signature.py defines the words built here, plan.py the plans read here, and executor.py is the same
-// logic in Python. native.py talks to this file through ctypes, so it needs neither Python's headers nor CUDA's.
+// logic in Python. native.py calls this file through ctypes and is called back through the dispatcher, so it needs
+// neither Python's headers nor CUDA's.
 //
-// One mutex guards all shared state. It is never held across a call into Python, an allocator or another kernel, so it
-// cannot deadlock with the GIL. Nothing is destroyed at exit, when other threads may still be calling.
+// No mutex is held across a call into Python, an allocator or another kernel, so none can deadlock with the GIL. Nothing
+// is destroyed at exit, when other threads may still be calling.
 
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/cuda/PhiloxCudaState.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/DynamicCast.h>
@@ -18,7 +20,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <string_view>
 #include <unordered_map>
@@ -33,18 +37,14 @@ enum Refusal : Word { ACCEPTED = -1, BAD_ARGUMENT, BAD_DTYPE, NOT_PLAIN, DEVICES
 enum Role : Word { ROLE_NUMBER = 1, ROLE_WRITTEN = 2, ROLE_EXACT = 4 };
 enum Kind : Word { KIND_BOOL, KIND_INT, KIND_FLOAT };
 enum Slot : Word { CONSTANT, ADDRESS, TABLE, INT64, FLOAT32, FLOAT64, RANDOM };
-enum Status : int { OK, FAILED, INTERRUPTED };
 
 // What native.py provides. The driver's functions are null until a CUDA op is registered.
 struct Host {
-  Status (*plan)(Word op, const Word* signature, Word length, void* reply);
-  Status (*launch)(Word op, Word variant, Word device, Word programs, const Word* words, Word length, void* stream);
-  Status (*keep)(Word op, Word device, const Word* words, Word length, Word* address);
-  void (*interrupt)();
   Word* counts;
   const double* landmarks;
   Word landmark_count, dtype_mask, copied_mask, cache_words, copies_per_table;
   int (*current_stream)(int device, void** stream);
+  at::PhiloxCudaState (*philox_state)(c10::GeneratorImpl*, uint64_t increment);
   int (*cuLaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
   int (*cuMemcpyHtoDAsync)(Word, const void*, size_t, void*);
   int (*cuStreamIsCapturing)(void*, int*);
@@ -53,12 +53,35 @@ struct Host {
   int (*cuCtxPopCurrent)(void**);
 };
 const Host* host;
-thread_local std::string python_error;
 
-void check_python(Status status) {
-  if (status == INTERRUPTED) host->interrupt();  // ctypes cannot raise through us, so Ctrl-C is delivered again.
-  TORCH_CHECK(status == OK, "tritops: ", python_error);
-}
+// A method of native.py's. Python's exceptions pass through it unchanged.
+struct Callback {
+  c10::OperatorHandle handle;
+
+  explicit Callback(const char* schema) : handle(define(schema)) {}
+
+  static c10::OperatorHandle define(const char* schema) {
+    static auto& library = *new torch::Library(torch::Library::DEF, "tritops_native", std::nullopt, "tritops", 0);
+    library.def(schema);
+    std::string name(schema, std::strchr(schema, '('));
+    return c10::Dispatcher::singleton().findSchemaOrThrow(("tritops_native::" + name).c_str(), "");
+  }
+
+  template <class... Arguments>
+  Word operator()(Arguments... arguments) const {
+    torch::jit::Stack stack{c10::IValue(Word(arguments))...};
+    handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    return stack.empty() ? 0 : stack[0].toInt();
+  }
+};
+
+struct Python {
+  Callback plan{"plan(int op, int signature, int length, int reply) -> ()"};
+  Callback launch{"launch(int op, int variant, int device, int programs, int words, int length, int stream) -> ()"};
+  Callback keep{"keep(int op, int device, int words, int length) -> int"};
+  Callback reserve{"reserve(int op, int device, int size) -> int"};
+};
+const Python* python;
 
 void check_driver(int status) { TORCH_CHECK(status == 0, "tritops: CUDA driver error ", status); }
 
@@ -74,6 +97,49 @@ size_t scatter(uint64_t address) { return address * 0x9E3779B97F4A7C15 >> 32; }
 std::string_view bytes_of(const Words& words) {
   return {reinterpret_cast<const char*>(words.data()), words.size() * sizeof(Word)};
 }
+
+// ---- Memory for tables
+
+// PyTorch's allocator would put a cached table in whichever graph pool or MemPool is open, so tables have their own. A
+// block is reused only on its stream, where a new upload follows the launches that read the last one.
+struct TablePool {
+  static constexpr size_t CHUNK = 2 << 20, LEAST = 256;
+  struct Device { bool cuda; Word index; auto operator<=>(const Device&) const = default; };
+  struct Bin { Device device; Word stream; size_t size; auto operator<=>(const Bin&) const = default; };
+  struct Unused { Word address = 0; size_t size = 0; };
+
+  std::mutex mutex;
+  std::map<Bin, Words> freed;
+  std::map<Device, Unused> unused;
+
+  static Bin bin(Device device, void* stream, size_t size) { return {device, Word(stream), std::bit_ceil(std::max(size, LEAST))}; }
+
+  Word take(Word op, const Bin& bin) {
+    std::unique_lock lock(mutex);
+    if (Words& blocks = freed[bin]; !blocks.empty()) {
+      Word address = blocks.back();
+      blocks.pop_back();
+      return address;
+    }
+    Unused& rest = unused[bin.device];
+    if (rest.size < bin.size) {
+      size_t size = std::max(bin.size, CHUNK);
+      lock.unlock();
+      Word address = python->reserve(op, bin.device.index, size);
+      if (size == bin.size) return address;
+      lock.lock();
+      rest = {address, size};
+    }
+    rest.size -= bin.size;
+    return rest.address + rest.size;
+  }
+
+  void give_back(const Bin& bin, Word address) {
+    std::lock_guard lock(mutex);
+    freed[bin].push_back(address);
+  }
+};
+TablePool& table_pool = *new TablePool;
 
 // ---- Plans
 
@@ -91,8 +157,13 @@ struct Allocation { Word dtype, base, offset; Words shape, strides; };
 struct Launch { Word variant, programs, function, context, threads, shared_bytes, scratch_pointers; Words slots; };
 struct Result { Word is_list; Words registers; };
 
-// Never written after its upload, and used on one stream only, so the allocator's stream order makes it safe to drop.
-struct TableCopy { void* stream; Words words; c10::DataPtr memory; };
+// Never written after its upload, and used on one stream only.
+struct TableCopy {
+  Words words;
+  TablePool::Bin bin;
+  Word address;
+  ~TableCopy() { table_pool.give_back(bin, address); }
+};
 struct Table { Words data, slots; std::vector<std::shared_ptr<TableCopy>> recent; };
 
 struct Plan {
@@ -116,13 +187,16 @@ struct Plan {
 
 using Original = std::shared_ptr<const c10::SafeKernelFunction>;
 
+constexpr Word OFF = -1;
+
 // Made once for an overload on a device type, and never freed.
 struct Op {
   c10::OperatorHandle handle;
   Words roles;
-  bool convolves, copies;
-  std::atomic<Word> id;
+  bool convolves, copies, cuda;
+  std::atomic<Word> id;  // Which of native.py's targets serves it, or OFF.
   Original original;  // Guarded by the mutex. Null for the few kernels that PyTorch lacks on the CPU.
+  std::unique_ptr<torch::Library> registration;  // Guarded by `registering`.
 };
 
 using Plans = std::unordered_map<std::string_view, std::shared_ptr<Plan>>;
@@ -130,8 +204,8 @@ using Plans = std::unordered_map<std::string_view, std::shared_ptr<Plan>>;
 struct State {
   static constexpr size_t OPS = 1 << 14;
   std::atomic<Op*> ops[2][OPS] = {};  // On the CPU and on CUDA: open-addressed tables that are read without the mutex.
-  std::unordered_map<Word, std::unique_ptr<torch::Library>> registrations;
-  std::mutex mutex;
+  std::unordered_map<Word, Op*> installed;
+  std::mutex registering, mutex;  // Taken in this order.
   Plans young, old;  // Plans that go unused for a whole generation are dropped, which bounds memory.
   Word weight = 0;
 
@@ -150,8 +224,7 @@ std::shared_ptr<Plan> make_plan(const Words& signature) {
     plan = hit->second;
   } else {
     lock.unlock();
-    check_python(host->plan(signature[0], signature.data() + 1, signature.size() - 1, &plan));
-    TORCH_CHECK(plan, "tritops: planning was interrupted");
+    python->plan(signature[0], signature.data() + 1, signature.size() - 1, &plan);
     plan->signature = signature;
     lock.lock();
   }
@@ -163,10 +236,11 @@ std::shared_ptr<Plan> make_plan(const Words& signature) {
   return state.young.emplace(bytes_of(plan->signature), plan).first->second;
 }
 
-// A plan to replay, or else the kernel to hand the call back to. Either way the call is counted.
+// A plan to replay, or else the kernel to hand the call back to. Either way the call is counted, unless the op is off.
 std::pair<std::shared_ptr<Plan>, Original> look_up(const Op& op, const Words& signature) {
   std::shared_ptr<Plan> made;
   std::unique_lock lock(state.mutex);
+  if (signature[0] == OFF) return {nullptr, op.original};
   auto hit = state.young.find(bytes_of(signature));
   const auto& plan = hit != state.young.end() ? hit->second : made;
   if (!plan) {
@@ -244,7 +318,8 @@ struct Call {
     if (refusal != ACCEPTED) return words.resize(3), words.push_back(REFUSED | refusal << 8);
     auto& context = at::globalContext();
     words[1] = context.deterministicAlgorithms() | allows_tf32(context, false) << 1 |
-               (op.convolves && allows_tf32(context, true)) << 2 | Word(c10::get_default_dtype_as_scalartype()) << 8;
+               Word(c10::get_default_dtype_as_scalartype()) << 8;
+    if (op.convolves) words[1] |= allows_tf32(context, true) << 2 | context.userEnabledCuDNN() << 3;
     words[2] = device;
   }
 
@@ -404,7 +479,7 @@ struct Replay {
   c10::SmallVector<at::Tensor, 6> owned;
   c10::SmallVector<std::shared_ptr<TableCopy>, 4> copies;  // Another thread may evict one before our launch is queued.
   c10::SmallVector<Word, 4> tables;
-  Word random[3] = {};
+  Word random[4] = {};  // As Builder.random_state describes it.
 
   void run() {
     for (Word index : plan.bumps) call.tensors[index].impl->bump_version();
@@ -417,7 +492,7 @@ struct Replay {
     for (const auto& allocation : plan.allocations) allocate(allocation);
     if (plan.launches.empty()) return;
     ContextGuard context_guard(reinterpret_cast<void*>(plan.launches[0].context));
-    if (cuda && stream && (plan.random || !plan.tables.empty()))  // The default stream is never captured.
+    if (cuda && stream && !plan.tables.empty())  // The default stream is never captured.
       check_driver(host->cuStreamIsCapturing(stream, &captured));
     if (plan.random) draw();
     for (auto& table : plan.tables) tables.push_back(place(table));
@@ -436,19 +511,22 @@ struct Replay {
     call.tensors.emplace_back(owned.back().unsafeGetTensorImpl(), Word(owned.back().const_data_ptr()));
   }
 
-  // Take one Philox offset from the generator, or have it draw a seed where the host cannot know its state.
+  // Take a range of Philox offsets as PyTorch's kernels do. The CPU's generator has none, and draws a seed instead.
   void draw() {
     auto given = call.generator ? std::optional(call.generator->toGenerator()) : std::nullopt;
-    if (!cuda || captured) {
+    if (!cuda) {
       allocate({Word(c10::kLong), -1, 0, {}, {}});
       random[2] = Word(owned.back().random_(given).const_data_ptr());
       return;
     }
     auto generator = given ? *given : at::globalContext().defaultGenerator(c10::Device(c10::kCUDA, call.device));
     std::lock_guard lock(generator.mutex());
-    random[0] = generator.current_seed();
-    random[1] = generator.get_offset();
-    generator.set_offset(random[1] + 4);
+    at::PhiloxCudaState philox = host->philox_state(generator.unsafeGetGeneratorImpl(), plan.random);
+    if (philox.captured_) {  // Each replay of the graph finds its seed and first offset in device memory.
+      random[1] = philox.offset_intragraph_, random[2] = Word(philox.seed_.ptr), random[3] = Word(philox.offset_.ptr);
+    } else {
+      random[0] = philox.seed_.val, random[1] = philox.offset_.val;
+    }
   }
 
   Words& evaluate(const Words& slots) const {
@@ -477,19 +555,17 @@ struct Replay {
     if (!captured) {
       std::lock_guard lock(state.mutex);
       for (auto copy = table.recent.begin(); copy != table.recent.end(); copy++) {
-        if ((*copy)->stream != stream || (*copy)->words != words) continue;
+        if ((*copy)->bin.stream != Word(stream) || (*copy)->words != words) continue;
         std::rotate(table.recent.begin(), copy, copy + 1);
-        return Word(copies.emplace_back(table.recent[0])->memory.get());
+        return copies.emplace_back(table.recent[0])->address;
       }
     }
     Words content = table.data;
     content.insert(content.end(), words.begin(), words.end());
-    Word address = 0;
-    if (captured) {
-      check_python(host->keep(call.words[0], call.device, content.data(), content.size(), &address));
-      return address;
-    }
-    auto copy = copies.emplace_back(new TableCopy{stream, words, upload(bytes_of(content))});
+    if (captured) return python->keep(call.words[0], call.device, content.data(), content.size());
+    auto bin = TablePool::bin({cuda, call.device}, stream, bytes_of(content).size());
+    auto copy = copies.emplace_back(new TableCopy{words, bin, table_pool.take(call.words[0], bin)});
+    upload(copy->address, bytes_of(content));
     std::shared_ptr<TableCopy> evicted;
     std::lock_guard lock(state.mutex);
     table.recent.insert(table.recent.begin(), copy);
@@ -497,22 +573,22 @@ struct Replay {
       evicted = std::move(table.recent.back());
       table.recent.pop_back();
     }
-    return Word(copy->memory.get());
+    return copy->address;
   }
 
-  c10::DataPtr upload(std::string_view bytes) {
+  void upload(Word address, std::string_view bytes) {
     constexpr size_t PIECE = 64 << 10;  // The driver queues this much pageable memory without waiting for the stream.
-    c10::DataPtr memory = allocator_for(cuda)->allocate(bytes.size());
-    if (!cuda) std::memcpy(memory.get(), bytes.data(), bytes.size());
+    if (!cuda) std::memcpy(reinterpret_cast<void*>(address), bytes.data(), bytes.size());
     for (size_t at = 0; cuda && at < bytes.size(); at += PIECE)
-      check_driver(host->cuMemcpyHtoDAsync(Word(memory.get()) + at, &bytes[at], std::min(PIECE, bytes.size() - at), stream));
-    return memory;
+      check_driver(host->cuMemcpyHtoDAsync(address + at, &bytes[at], std::min(PIECE, bytes.size() - at), stream));
   }
 
   void start(const Launch& launch) {
     Words& words = evaluate(launch.slots);
-    if (!launch.function)
-      return check_python(host->launch(call.words[0], launch.variant, call.device, launch.programs, words.data(), words.size(), stream));
+    if (!launch.function) {
+      python->launch(call.words[0], launch.variant, call.device, launch.programs, words.data(), words.size(), stream);
+      return;
+    }
     words.resize(words.size() + launch.scratch_pointers);
     c10::SmallVector<void*, 96> pointers;
     for (Word& word : words) pointers.push_back(&word);  // A 32-bit parameter reads the low half.
@@ -534,18 +610,19 @@ struct Replay {
   }
 };
 
+void hand_back(Op& op, Original original, c10::DispatchKeySet keys, torch::jit::Stack* stack);
+
 // It has no state of its own: the dispatcher swaps kernels while other threads run them.
 template <c10::DeviceType TYPE>
 void kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  const Op& op = *state.entry(handle, TYPE == c10::kCUDA);
+  Op& op = *state.entry(handle, TYPE == c10::kCUDA);
   std::optional<Lease> lease(std::in_place);
   Call& call = *lease->call;
   call.encode(op, torch::jit::last(*stack, op.roles.size()), TYPE);
   auto [plan, original] = look_up(op, call.words);
   if (!plan) {
     lease.reset();
-    TORCH_CHECK_NOT_IMPLEMENTED(original, handle.operator_name(), " has no kernel for this call on ", TYPE);
-    return original->callBoxed(handle, keys, stack);
+    return hand_back(op, std::move(original), keys, stack);
   }
   Replay replay{*plan, call};
   replay.run();
@@ -555,9 +632,63 @@ void kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::
   for (auto& result : results) stack->push_back(std::move(result));
 }
 
+// ---- Our place in the dispatcher, by the rules that overrides.py explains
+
+constexpr char NATIVE_KERNEL[] = "tritops in C++";
+
 struct Silence : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
+
+c10::DispatchKey key_of(const Op& op) { return op.cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU; }
+
+// Returns the kernel that was saved before. Dropping that may take the GIL, so the caller does so with no mutex held.
+[[nodiscard]] Original register_kernel(Op& op) {
+  Original original;
+  if (op.handle.hasComputedKernelForDispatchKey(key_of(op)))
+    original = std::make_shared<c10::SafeKernelFunction>(op.handle.getComputedKernelForDispatchKey(key_of(op)));
+  {
+    std::lock_guard lock(state.mutex);
+    op.original.swap(original);
+  }
+  Silence silence;  // Overriding a kernel is the point, and PyTorch warns about it.
+  c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  const auto& name = op.handle.operator_name();
+  auto library = std::make_unique<torch::Library>(torch::Library::IMPL, std::string(*name.getNamespace()), key_of(op), NATIVE_KERNEL, 0);
+  library->impl(c10::toString(name).c_str(), op.cuda ? torch::CppFunction::makeFromBoxedFunction<&kernel<c10::kCUDA>>()
+                                                     : torch::CppFunction::makeFromBoxedFunction<&kernel<c10::kCPU>>());
+  op.registration = std::move(library);
+  return original;
+}
+
+bool unregister_if_on_top(Op& op) {
+  if (!op.registration) return false;
+  if (op.handle.getComputedKernelForDispatchKey(key_of(op)).debug().find(NATIVE_KERNEL) == std::string::npos) return false;
+  op.registration.reset();
+  return true;
+}
+
+// The kernel below ours, now that `invalid` has been removed.
+Original renew(Op& op, const Original& invalid) {
+  Original dropped;
+  std::lock_guard lock(state.registering);
+  if (op.original == invalid && unregister_if_on_top(op)) dropped = register_kernel(op);
+  return op.original;
+}
+
+void hand_back(Op& op, Original original, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  TORCH_CHECK_NOT_IMPLEMENTED(original, op.handle.operator_name(), " has no kernel for this call on ", key_of(op));
+  size_t arguments = stack->size();
+  try {
+    return original->callBoxed(op.handle, keys, stack);
+  } catch (const c10::Error& error) {  // An invalidated kernel refuses before it touches the stack.
+    if (error.msg() != "SafeKernelFunction has been invalidated " + original->debug() || stack->size() != arguments) throw;
+    Original next = renew(op, original);
+    if (next == original) throw;
+    original = std::move(next);
+  }
+  hand_back(op, std::move(original), keys, stack);
+}
 
 }  // namespace
 
@@ -565,42 +696,38 @@ extern "C" {
 
 void tritops_connect(const Host* provided) {
   host = provided;
-  pthread_atfork([] { state.mutex.lock(); }, [] { state.mutex.unlock(); }, [] { state.mutex.unlock(); });
+  if (python) return;
+  python = new Python;
+  auto unlock = [] { table_pool.mutex.unlock(), state.mutex.unlock(), state.registering.unlock(); };
+  pthread_atfork([] { state.registering.lock(), state.mutex.lock(), table_pool.mutex.lock(); }, unlock, unlock);
 }
 
 void tritops_reply(void* reply, const Word* words, Word length) {
   *static_cast<std::shared_ptr<Plan>*>(reply) = std::make_shared<Plan>(Reader{words}, length);
 }
 
-void tritops_fail(const char* message) { python_error = message; }
-
-// Returns null, or what went wrong. The caller serialises this with tritops_remove.
+// Returns null, or what went wrong.
 const char* tritops_install(Word id, const char* name, const char* overload, const Word* roles, Word count, bool convolves,
                             bool copies, bool cuda) try {
-  auto key = cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
   auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-  Original original;
-  if (handle.hasComputedKernelForDispatchKey(key))
-    original = std::make_shared<c10::SafeKernelFunction>(handle.getComputedKernelForDispatchKey(key));
+  Original dropped;
+  std::lock_guard lock(state.registering);
   auto& entry = state.entry(handle, cuda);
-  if (!entry) entry = new Op{handle, Words(roles, roles + count), convolves, copies};
-  {
-    std::lock_guard lock(state.mutex);
-    entry.load()->id = id;
-    entry.load()->original.swap(original);
-  }
-  Silence silence;  // Overriding a kernel is the point, and PyTorch warns about it.
-  c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  auto library = std::make_unique<torch::Library>(torch::Library::IMPL, std::string(*handle.operator_name().getNamespace()), key, "tritops", 0);
-  library->impl(c10::toString(handle.operator_name()).c_str(),
-                cuda ? torch::CppFunction::makeFromBoxedFunction<&kernel<c10::kCUDA>>()
-                     : torch::CppFunction::makeFromBoxedFunction<&kernel<c10::kCPU>>());
-  state.registrations[id] = std::move(library);
+  if (!entry) entry = new Op{handle, Words(roles, roles + count), convolves, copies, cuda};
+  Op& op = *(state.installed[id] = entry);
+  op.id = id;
+  if (!op.registration) dropped = register_kernel(op);
   return nullptr;
 } catch (const std::exception& error) {
-  return (python_error = error.what()).c_str();
+  static thread_local std::string message;
+  return (message = error.what()).c_str();
 }
 
-void tritops_remove(Word id) { state.registrations.erase(id); }
+void tritops_remove(Word id) {
+  std::lock_guard lock(state.registering);
+  Op& op = *state.installed.at(id);
+  op.id = OFF;
+  unregister_if_on_top(op);
+}
 
 }

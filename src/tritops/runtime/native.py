@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +14,14 @@ from tritops.runtime import counters, cuda, native_build, torch_private
 from tritops.runtime.dtypes import BY_CODE, COPIED_BY_CODE
 from tritops.runtime.executor import COPIES_PER_TABLE
 from tritops.runtime.planning import CACHE_WORDS, Target
+from tritops.runtime.platform import Platform
 from tritops.runtime.registry import Op
 from tritops.runtime.signature import COPIES, convolves
 from tritops.runtime.specs import LANDMARKS
 from tritops.runtime.variants import VARIANTS
 
-_OK, _FAILED, _INTERRUPTED = range(3)
 _Words = POINTER(c_int64)
-_Plan = CFUNCTYPE(c_int, c_int64, _Words, c_int64, c_void_p)
-_Launch = CFUNCTYPE(c_int, c_int64, c_int64, c_int64, c_int64, c_void_p, c_int64, c_void_p)
-_Keep = CFUNCTYPE(c_int, c_int64, c_int64, c_void_p, c_int64, _Words)
+_PHILOX_STATE = "_ZN2at17CUDAGeneratorImpl17philox_cuda_stateEm"  # at::CUDAGeneratorImpl::philox_cuda_state
 _DRIVER_FUNCTIONS = (
     "cuLaunchKernel",
     "cuMemcpyHtoDAsync_v2",
@@ -39,15 +36,11 @@ class _Host(ctypes.Structure):
     """`struct Host` in native.cpp."""
 
     _fields_ = (
-        ("plan", _Plan),
-        ("launch", _Launch),
-        ("keep", _Keep),
-        ("interrupt", c_void_p),
         ("counts", _Words),
         ("landmarks", POINTER(c_double)),
         *((name, c_int64) for name in ("landmark_count", "dtype_mask", "copied_mask", "cache_words")),
         ("copies_per_table", c_int64),
-        *((name, c_void_p) for name in ("current_stream", *_DRIVER_FUNCTIONS)),
+        *((name, c_void_p) for name in ("current_stream", "philox_state", *_DRIVER_FUNCTIONS)),
     )
 
 
@@ -62,10 +55,6 @@ class Native:
         self._ids: dict[tuple[Target, Op], int] = {}
         self._entries: list[tuple[Target, Op]] = []
         self._host = _Host(
-            _Plan(self._guarded(self._plan)),
-            _Launch(self._guarded(self._launch)),
-            _Keep(self._guarded(self._keep)),
-            ctypes.cast(ctypes.pythonapi.PyErr_SetInterrupt, c_void_p),
             counters.native_counts,
             (c_double * len(LANDMARKS))(*LANDMARKS),
             len(LANDMARKS),
@@ -74,12 +63,18 @@ class Native:
             CACHE_WORDS,
             COPIES_PER_TABLE,
         )
-        library.tritops_connect(ctypes.byref(self._host))
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Threads may call back for as long as the process lives.
+        library.tritops_connect(ctypes.byref(self._host))
+        self._callbacks = []
+        for callback in (self._plan, self._launch, self._keep, self._reserve):
+            torch_private.hide_from_compiler(callback)
+            name = f"tritops_native::{callback.__name__.lstrip('_')}"
+            self._callbacks.append(torch_private.register_kernel(name, "CPU", callback))
 
     def connect_cuda(self) -> None:
         runtime = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"))
         self._host.current_stream = ctypes.cast(runtime.aoti_torch_get_current_cuda_stream, c_void_p)
+        self._host.philox_state = ctypes.cast(runtime[_PHILOX_STATE], c_void_p)
         for name in _DRIVER_FUNCTIONS:
             setattr(self._host, name, ctypes.cast(getattr(cuda.driver(), name), c_void_p))
 
@@ -93,32 +88,33 @@ class Native:
         traits = convolves(op), op.name in COPIES, target.platform.device_type == "cuda"
         if error := self._library.tritops_install(identity, *names, roles, len(roles), *traits):
             raise RuntimeError(error.decode())
-        return functools.partial(self._library.tritops_remove, identity)
+        torch_private.forget_dispatch(op.qualified_name)
 
-    def _guarded(self, callback: Callable[..., None]) -> Callable[..., int]:
-        def guarded(*arguments: Any) -> int:
-            try:
-                callback(*arguments)
-            except BaseException as error:
-                self._library.tritops_fail(f"{type(error).__name__}: {error}".encode(errors="replace"))
-                return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else _FAILED
-            return _OK
+        def remove() -> None:
+            self._library.tritops_remove(identity)
+            torch_private.forget_dispatch(op.qualified_name)
 
-        torch_private.hide_from_compiler(guarded)
-        return guarded
+        return remove
 
-    def _plan(self, identity: int, words: Any, length: int, reply: int) -> None:
+    # The callbacks are kernels, so that the dispatcher carries their exceptions to the caller. ctypes would drop them.
+
+    def _plan(self, keys: Any, identity: int, words: int, length: int, reply: int) -> None:
         target, op = self._entries[identity]
-        signature = words[:length]
+        signature = _Words.from_buffer(c_void_p(words))[:length]
         plan = target.plan(op, signature)
         flat = plan.flatten([target.platform.handle(launch.variant, signature[1]) for launch in plan.launches])
         self._library.tritops_reply(reply, *flat.buffer_info())
 
     def _launch(
-        self, identity: int, variant: int, index: int, programs: int, words: int, length: int, stream: int | None
+        self, keys: Any, identity: int, variant: int, index: int, programs: int, words: int, length: int, stream: int
     ) -> None:
-        platform = self._entries[identity][0].platform
-        platform.launch(VARIANTS[variant], index, programs, ctypes.string_at(words, 8 * length), stream or 0)
+        self._platform(identity).launch(VARIANTS[variant], index, programs, ctypes.string_at(words, 8 * length), stream)
 
-    def _keep(self, identity: int, index: int, words: int, length: int, address: Any) -> None:
-        address[0] = self._entries[identity][0].platform.keep(ctypes.string_at(words, 8 * length), index)
+    def _keep(self, keys: Any, identity: int, index: int, words: int, length: int) -> int:
+        return self._platform(identity).keep(ctypes.string_at(words, 8 * length), index)
+
+    def _reserve(self, keys: Any, identity: int, index: int, size: int) -> int:
+        return self._platform(identity).reserve(size, index)
+
+    def _platform(self, identity: int) -> Platform:
+        return self._entries[identity][0].platform

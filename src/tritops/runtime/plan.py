@@ -16,7 +16,7 @@ TABLE = 2  # The address of table `index`, plus `value` bytes.
 INT64 = 3  # Number `index`, truncated towards zero.
 FLOAT32 = 4  # Number `index`. With `value` set, one minus it, subtracted before rounding.
 FLOAT64 = 5
-RANDOM = 6  # Word `index` of the call's random state: seed, offset, address of a seed drawn on the device.
+RANDOM = 6  # Word `index` of the call's random state. See `Builder.random_state`.
 
 Slots = Sequence[int]
 
@@ -45,7 +45,7 @@ class Launch(NamedTuple):
 class Plan(NamedTuple):
     counter: int
     served: bool = False
-    random: bool = False
+    random: int = 0  # How far the generator's offset advances, if the plan draws random numbers.
     allocations: Sequence[Allocation] = ()
     tables: Sequence[Table] = ()
     launches: Sequence[Launch] = ()

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from tritops.runtime import limits
 from tritops.runtime.builder import Builder
 from tritops.runtime.counters import counter_for
-from tritops.runtime.errors import CompileError, HandBack, warn_once
+from tritops.runtime.errors import CompileError, HandBack, require, warn_once
 from tritops.runtime.plan import Plan
 from tritops.runtime.platform import Platform
 from tritops.runtime.registry import Op, Planner
+from tritops.runtime.signals import raise_if_from_handler
 from tritops.runtime.signature import Decoder, Flags
 from tritops.runtime.tuning import UNTUNED, Tuning
 
@@ -27,6 +28,7 @@ class Target:
     platform: Platform
     everything: bool = False
     tuning: Tuning = UNTUNED
+    own_streams: bool = True  # Whether a call may draw other random numbers than PyTorch's.
 
     def plan(self, op: Op, signature: Sequence[int]) -> Plan:
         """Whatever goes wrong here has written nothing, so PyTorch can still answer. Only a rehearsal raises."""
@@ -36,6 +38,7 @@ class Target:
             log.debug("%s: handed back, %s", op.qualified_name, refusal.args[0])
             return Plan(counter_for(op.counted_as, refusal.args[0]))
         except Exception as error:
+            raise_if_from_handler(error)
             if self.platform.rehearsing and isinstance(error, limits.LimitError):
                 raise
             warn_once(f"tritops leaves some calls of {op.name} to PyTorch: {type(error).__name__}: {error}")
@@ -67,6 +70,8 @@ class Target:
         builder = Builder(op.name, device, flags, len(decoded.tensors), outs, self.everything, self.tuning)
         results = planner(builder, *inputs)
         plan = builder.finish(counter_for(op.counted_as), [results] if returns == 1 else results if returns else [])
+        may_draw = self.own_streams or op.name in self.platform.matched_streams
+        require(may_draw or not plan.random, "the random numbers would not be PyTorch's")
         for launch in plan.launches:
             if self.platform.rehearsing or launch.programs > device.grid:
                 limits.check(launch, device)

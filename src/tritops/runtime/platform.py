@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from tritops.runtime import interpreter, triton_private
-from tritops.runtime.backend import Backend
+from tritops.runtime.backend import RANDOM_INDICES, RANDOM_VALUES, Backend
 from tritops.runtime.device import Device
 from tritops.runtime.errors import CompileError
+from tritops.runtime.signals import in_new_thread, uninterrupted
 from tritops.runtime.variants import Variant
 
 
@@ -37,6 +39,19 @@ class Platform(ABC):
         self.host, self.backend, self.rehearsing = host, rehearsed or host, rehearsed is not None
         self.device_type, self.dispatch_key = host.device_type, host.dispatch_key
         self.describe: Callable[[int], Device] = functools.cache(self._describe)
+        # The random ops that draw PyTorch's numbers here, and those that draw others.
+        self.matched_streams = RANDOM_VALUES if host.typical.philox_threads and not self.rehearsing else frozenset()
+        self.own_streams = (RANDOM_VALUES | RANDOM_INDICES) - self.matched_streams
+
+    def left_off(self, everything: bool = False, named: bool = False) -> set[str]:
+        """The ATen names that are not served, given `everything` and whether the user has named the ops.
+
+        Other random numbers change a seeded program, so they must be asked for. Where PyTorch's can be matched, even
+        `everything` leaves the few ops that cannot match to PyTorch.
+        """
+        asked = named or (everything and not self.matched_streams)
+        left_to_vendor = () if everything or self.backend.everything else self.backend.left_to_vendor
+        return {*left_to_vendor, *(() if asked else self.own_streams)}
 
     def _describe(self, index: int) -> Device:
         if not self.rehearsing:
@@ -69,8 +84,12 @@ class Platform(ABC):
         """The address of a copy of `data` that lasts as long as any captured graph may read it."""
         raise NotImplementedError(f"graph capture on {self.device_type}")
 
+    def reserve(self, size: int, index: int) -> int:
+        """The address of memory that lasts as long as the process, and belongs to no pool of the user's."""
+        raise NotImplementedError(f"reserving memory on {self.device_type}")
+
     def upload(self, data: bytes, index: int) -> torch.Tensor:
-        """A copy of `data` on the device, ordered on the current stream, made without waiting for it."""
+        """A copy of `data` on the device, in no pool of the user's, ordered on the current stream without waiting."""
         return torch.frombuffer(bytearray(data), dtype=torch.int64)
 
     def generator(self, index: int) -> torch.Generator | None:
@@ -81,8 +100,14 @@ class Platform(ABC):
 class Interpreter(Platform):
     """Runs the real kernels on CPU tensors, one program after another."""
 
+    _reserved: ClassVar[list[Any]] = []
+
     def launch(self, variant: Variant, index: int, programs: int, words: bytes, stream: int) -> None:
         interpreter.run(variant, programs, variant.arguments(words))
+
+    def reserve(self, size: int, index: int) -> int:
+        self._reserved.append(memory := ctypes.create_string_buffer(size))
+        return ctypes.addressof(memory)
 
 
 class Accelerator(Platform):
@@ -100,7 +125,7 @@ class Accelerator(Platform):
             warps = min(max(variant.warps * self.describe(index).lanes // real.lanes, 1), real.max_warps)
             with self.guard(index):
                 target = triton_private.current_target()
-                compiled = triton_private.compile_variant(variant, target, self.host.math, warps)
+                compiled = uninterrupted(lambda: triton_private.compile_variant(variant, target, self.host.math, warps))
             if (shared := getattr(compiled.metadata, "shared", 0)) > real.shared_bytes:
                 raise CompileError(f"{variant.name} needs {shared} bytes of shared memory")
             self._compiled[variant.id, index] = compiled
@@ -119,5 +144,11 @@ class Accelerator(Platform):
         return getattr(self._module, "is_current_stream_capturing", bool)()
 
     def upload(self, data: bytes, index: int) -> torch.Tensor:
-        staged = super().upload(data, index).pin_memory()
-        return staged.to(torch.device(self.device_type, index), non_blocking=True)
+        """A `MemPool` or a graph's pool takes what the thread that opened it allocates, so another thread allocates."""
+        staged, stream = super().upload(data, index).pin_memory(), self._module.current_stream(index)
+
+        def allocate() -> torch.Tensor:
+            with self.guard(index), self._module.stream(stream):
+                return torch.empty(staged.shape, dtype=staged.dtype, device=torch.device(self.device_type, index))
+
+        return in_new_thread(allocate).copy_(staged, non_blocking=True)

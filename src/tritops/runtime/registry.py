@@ -35,6 +35,7 @@ class Op:
     twins: bool = False  # The planner checks for itself arguments that cover the same memory.
     comparable: bool = True  # The kernel that it replaces gives the same answers, so `--verify` can ask that one.
     exact: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()  # Arguments that the op writes although its schema does not say so.
     then: Callable[..., Any] | None = None  # Makes results whose shape depends on the data. See runtime/steps.py.
     composite: Callable[..., None] | None = None  # Hands back what `then` cannot differentiate, from real arguments.
 
@@ -69,7 +70,7 @@ class Op:
         return tuple(
             int(
                 Role.NUMBER * any(word in kind for word in ("Tensor", "number", "float"))
-                | Role.WRITTEN * argument.is_write
+                | Role.WRITTEN * (argument.is_write or argument.name in self.writes)
                 | Role.EXACT * (argument.name in self.exact)
             )
             for argument, kind in zip(self.schema.arguments, self.types)

@@ -8,6 +8,7 @@ then the twins. An argument begins with a word whose low byte is a Tag; the byte
 from __future__ import annotations
 
 import functools
+import os
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -46,7 +47,9 @@ class Flags(NamedTuple):
 
     deterministic: bool
     tf32: bool
-    conv_tf32: bool  # Whether cuDNN's convolutions may use TF32. It is false unless the op `convolves`.
+    # Whether cuDNN may use TF32, and whether it is enabled. Both are false unless the op `convolves`.
+    conv_tf32: bool
+    cudnn: bool
     default_dtype: torch.dtype
 
     @staticmethod
@@ -54,7 +57,10 @@ class Flags(NamedTuple):
     def decode(word: int) -> Flags:
         if word >> 8 not in BY_CODE:
             raise HandBack("unsupported dtype")
-        return Flags(bool(word & 1), bool(word & 2), bool(word & 4), BY_CODE[word >> 8])
+        deterministic, tf32, conv_tf32, cudnn = (bool(word >> bit & 1) for bit in range(4))
+        if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # cuBLAS and cuDNN obey it over PyTorch's flags.
+            tf32 = conv_tf32 = False
+        return Flags(deterministic, tf32, conv_tf32, cudnn, BY_CODE[word >> 8])
 
 
 def convolves(op: Op) -> bool:
@@ -173,7 +179,8 @@ def _span_bytes(tensor: torch.Tensor) -> int:
 
 def encode(op: Op, arguments: Sequence[Any], device_type: str) -> Call:
     flags = torch.are_deterministic_algorithms_enabled() | torch_private.allows_tf32("matmul") << 1
-    flags |= (convolves(op) and torch_private.allows_tf32("conv")) << 2
+    if convolves(op):
+        flags |= torch_private.allows_tf32("conv") << 2 | torch_private.cudnn_is_enabled() << 3
     call = Call(device_type, [flags | CODES[torch.get_default_dtype()] << 8, 0], copies=op.name in COPIES)
     try:
         for value, role in zip(arguments, op.roles):

@@ -33,6 +33,11 @@ def schemas(name: str) -> list[torch.FunctionSchema]:
     return [schema for schema in found if _C._dispatch_has_kernel(qualified_name(schema))]
 
 
+def schema_of(name: str) -> torch.FunctionSchema:
+    operator, _, overload = name.partition(".")
+    return _C._get_schema(operator, overload)
+
+
 def is_leaf(schema: torch.FunctionSchema) -> bool:
     """Whether autograd treats the overload as one step, rather than differentiating the ops that it calls."""
     has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, qualified_name(schema))
@@ -86,6 +91,10 @@ def opinfo_entries() -> list[Any]:
 
 def allows_tf32(kind: str) -> bool:
     return _C._get_fp32_precision_getter("cuda", kind) == "tf32"
+
+
+def cudnn_is_enabled() -> bool:
+    return _C._get_cudnn_enabled()
 
 
 def boxed_list(tensors: list[torch.Tensor]) -> Any:
@@ -146,15 +155,57 @@ def is_observed(module: torch.nn.Module) -> bool:
     return bool(hooks) or "forward" in module.__dict__
 
 
-def override(name: str, key: str, function: Callable[..., Any]) -> Callable[[], None]:
-    """Have the dispatcher call `function` with its keys and the arguments, and return the function that undoes that."""
-    hide_from_compiler(function)
+_PYTHON_KERNEL = "tritops in Python"
+
+
+def register_kernel(name: str, key: str, function: Callable[..., Any]) -> Callable[[], None]:
+    """Have the dispatcher call `function` with its keys and the arguments, and return the function that undoes that.
+
+    `torch.library.Library` would also claim the overload, so that another library's `impl` for it raised.
+    """
     namespace, _, overload = name.partition("::")
-    library = torch.library.Library(namespace, "IMPL")
+    library = _C._dispatch_library("IMPL", namespace, "", _PYTHON_KERNEL, 0)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl(overload, function, key, with_keyset=True, allow_override=True)
-    return library._destroy
+        library.impl(overload, key, function, True)
+    forget_dispatch(name)
+
+    def unregister() -> None:
+        library.reset()
+        forget_dispatch(name)
+
+    return unregister
+
+
+def forget_dispatch(name: str) -> None:
+    """torch.compile's dispatcher remembers which key has an overload's kernel, and crashes on one that has gone."""
+    namespace, _, overload = name.partition("::")
+    packet, _, form = overload.partition(".")
+    found: Any = torch.ops
+    for part in (namespace, packet, form or "default"):
+        if (found := vars(found).get(part)) is None:  # Nothing has used it from Python.
+            return
+    found._dispatch_cache.clear()
+
+
+def is_our_python_kernel(kernel: Any) -> bool:
+    return _PYTHON_KERNEL in repr(kernel)
+
+
+def is_invalidated(kernel: Any, error: RuntimeError) -> bool:
+    """Whether a saved kernel refused a call because it has been removed from the dispatcher since."""
+    _, refused, origin = str(error).partition("\n")[0].partition("SafeKernelFunction has been invalidated ")
+    return bool(refused) and origin in repr(kernel)
+
+
+def saves_through_hooks() -> bool:
+    """Whether hooks see the tensors that autograd saves, as in a checkpointed block and in its recomputation."""
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def is_inside_autograd() -> bool:
+    """Whether this is a backward pass, or the forward of an `autograd.Function`, which turns forward gradients off."""
+    return _C._current_graph_task_id() >= 0 or not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def keys(name: str) -> Any:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import os
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,15 +20,13 @@ from triton.runtime import interpreter as stock_interpreter
 from triton.runtime.jit import JITFunction
 
 from tritops.runtime.errors import CompileError
+from tritops.runtime.locks import fork_safe_lock
 from tritops.runtime.variants import Const, Variant, Word
 
 __all__ = ["GPUTarget", "JITFunction", "dtype", "stock_interpreter"]
 
 # The interpreter swaps out `triton.language` while it runs, so it excludes itself and the compiler.
-language_lock = threading.RLock()
-os.register_at_fork(
-    before=language_lock.acquire, after_in_parent=language_lock.release, after_in_child=language_lock.release
-)
+language_lock = fork_safe_lock()
 
 
 def backend_names() -> set[str]:

@@ -1,0 +1,67 @@
+"""A signal's handler may raise at any line. Its exception must reach the program, and leave nothing half done."""
+
+from __future__ import annotations
+
+import _thread
+import contextvars
+import inspect
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+def in_new_thread(work: Callable[[], Result]) -> Result:
+    """Wait for `work`. If a handler raises meanwhile, its exception follows once the work is done.
+
+    `threading.Thread` and futures wait on conditions, which such an exception can leave locked.
+    """
+    running = threading.Lock()
+    results: list[Result] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            running.release()
+
+    running.acquire()
+    _thread.start_new_thread(contextvars.copy_context().run, (run,))
+    try:
+        with running:
+            pass
+    finally:
+        with running:
+            pass
+    if errors:
+        raise errors.pop()
+    return results.pop()
+
+
+def uninterrupted(work: Callable[[], Result]) -> Result:
+    """Python runs handlers on the main thread alone, so the work moves off it. At exit no thread can be started."""
+    main = threading.main_thread()
+    return in_new_thread(work) if threading.get_ident() == main.ident and main.is_alive() else work()
+
+
+def _is_handler(frame: FrameType, interrupted: FrameType) -> bool:
+    """A handler is given the frame that it interrupts. One that has dropped that argument is known by its code."""
+    found = inspect.getargvalues(frame)
+    arguments = [found.locals.get(name) for name in found.args] + list(found.locals.get(found.varargs or "", ()))
+    installed: list[Any] = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = [getattr(getattr(handler, "func", handler), "__code__", None) for handler in installed]
+    return any(argument is interrupted for argument in arguments) or frame.f_code in codes
+
+
+def raise_if_from_handler(error: BaseException) -> None:
+    """For an `except` that is meant for faults, and so also catches a `TimeoutError` from an alarm."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(map(_is_handler, frames[1:], frames)):
+        raise error
