@@ -89,18 +89,18 @@ def random_vectors(
     DTYPE: tl.constexpr,
     CURAND: tl.constexpr,
     VECTOR: tl.constexpr,
-    USED: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """A program takes one block of elements. Each VECTOR of them has one thread, which takes USED numbers a counter."""
-    BLOCK: tl.constexpr = walk[4]
-    COUNTERS: tl.constexpr = VECTOR // USED
+    """A program takes one block of elements. Each VECTOR of them has one thread, which takes the counters it needs."""
+    THREADS: tl.constexpr = walk[4] // VECTOR
+    COUNTERS: tl.constexpr = (VECTOR + 3) // 4
     block = program(turn, WIDE)
     place, iteration = unravel_by(block, grid_blocks)
-    index = tl.arange(0, BLOCK // USED)
-    thread = place * (BLOCK // VECTOR) + index // COUNTERS
-    bits = philox.words(state, thread, iteration * COUNTERS + index % COUNTERS)
-    _run_with(philox.side_by_side(DISTRIBUTION(bits, DTYPE, CURAND), USED), block, walk, types, FORMULA)
+    thread = place * THREADS + tl.arange(0, THREADS)
+    numbers: Tuple = ()
+    for k in tl.static_range(COUNTERS):
+        numbers = numbers + DISTRIBUTION(philox.words(state, thread, iteration * COUNTERS + k), DTYPE, CURAND)
+    _run_with(philox.side_by_side(numbers[:VECTOR]), block, walk, types, FORMULA)
 
 
 @kernel
@@ -120,11 +120,15 @@ def random_strided(
     BLOCK: tl.constexpr = walk[4]
     numel, grid = walk[2], grid_blocks[0][0]
     place, iteration = unravel_by(program(turn, WIDE), grid_blocks)
-    numbers = DISTRIBUTION(philox.words(state, place * BLOCK + tl.arange(0, BLOCK), iteration), DTYPE, CURAND)
-    for k in tl.static_range(len(numbers)):
-        block = (iteration * len(numbers) + k) * grid + place
+    thread = place * BLOCK + 4 * tl.arange(0, BLOCK // 4)
+    drawn: Tuple = ()  # For four neighbouring threads, whose elements make one vector.
+    for neighbour in tl.static_range(4):
+        drawn = drawn + (DISTRIBUTION(philox.words(state, thread + neighbour, iteration), DTYPE, CURAND),)
+    for k in tl.static_range(len(drawn[0])):
+        block = (iteration * len(drawn[0]) + k) * grid + place
         if block * BLOCK < numel:
-            _run_with(numbers[k], block, walk, types, FORMULA)
+            numbers = philox.side_by_side((drawn[0][k], drawn[1][k], drawn[2][k], drawn[3][k]))
+            _run_with(numbers, block, walk, types, FORMULA)
 
 
 def apply(
@@ -154,8 +158,7 @@ def apply(
     arguments = walk, plan.random_state(increment), grid_blocks, maths.constants
     named = {"FORMULA": maths.formula, "DISTRIBUTION": distribution, "DTYPE": TYPES[dtype], "CURAND": curand}
     if vector > 1:
-        used = min(vector, per_counter)
-        plan.launch(random_vectors, blocks, *arguments, warps=WARPS, **named, VECTOR=vector, USED=used, WIDE=space.wide)
+        plan.launch(random_vectors, blocks, *arguments, warps=WARPS, **named, VECTOR=vector, WIDE=space.wide)
     else:
         iterations, rest = divmod(blocks, grid * per_counter)
         programs = iterations * grid + min(rest, grid)

@@ -22,7 +22,7 @@ def _stored(address: Scalar) -> Scalar:
 
 
 @triton.jit
-def words(state: Tuple, subsequence: Tile, counter: Tile) -> Tuple:
+def words(state: Tuple, subsequence: Tile, counter: Scalar) -> Tuple:
     """The four uint32 words that cuRAND's Philox gives for a subsequence, `counter` calls past the state's offset."""
     seed, offset, seed_address, offset_address = state
     counter = tl.broadcast_to(((offset + _stored(offset_address)) >> 2) + counter, subsequence.shape)
@@ -36,12 +36,21 @@ def words(state: Tuple, subsequence: Tile, counter: Tile) -> Tuple:
 
 
 @triton.jit
-def side_by_side(numbers: Tuple, COUNT: tl.constexpr) -> Tile:
-    """One tile in which the first two or four numbers of each counter are neighbours."""
-    if COUNT == 2:
-        tile = tl.interleave(numbers[0], numbers[1])
+def _four(a: Tile, b: Tile, c: Tile, d: Tile) -> Tile:
+    return tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
+
+
+@triton.jit
+def side_by_side(tiles: Tuple) -> Tile:
+    """Interleave two, four or eight tiles. A thread keeps what it held of each, so nothing moves between threads."""
+    if len(tiles) == 2:
+        tile = tl.interleave(tiles[0], tiles[1])
+    elif len(tiles) == 4:
+        tile = _four(tiles[0], tiles[1], tiles[2], tiles[3])
     else:
-        tile = tl.interleave(tl.interleave(numbers[0], numbers[2]), tl.interleave(numbers[1], numbers[3]))
+        tile = tl.interleave(
+            _four(tiles[0], tiles[2], tiles[4], tiles[6]), _four(tiles[1], tiles[3], tiles[5], tiles[7])
+        )
     return tile
 
 
@@ -53,7 +62,7 @@ def block_words(state: Tuple, block: Scalar, COUNTERS: tl.constexpr) -> Tuple:
 
 @triton.jit
 def random_bits(state: Tuple, block: Scalar, BLOCK: tl.constexpr) -> Tile:
-    return side_by_side(block_words(state, block, BLOCK // 4), 4)
+    return side_by_side(block_words(state, block, BLOCK // 4))
 
 
 @triton.jit

@@ -62,7 +62,7 @@ def cumulate(
 def _shares(state: Tuple, block: Scalar, BLOCK: tl.constexpr, DTYPE: tl.constexpr) -> Tile:
     PER_COUNTER: tl.constexpr = 128 // DTYPE.primitive_bitwidth
     bits = philox.block_words(state, block, BLOCK // PER_COUNTER)
-    return philox.side_by_side(philox.uniform(bits, DTYPE, False), PER_COUNTER)
+    return philox.side_by_side(philox.uniform(bits, DTYPE, False))
 
 
 @kernel
