@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tritops.harness.accuracy import Rounding, faults, fetch
 from tritops.runtime import torch_private
 from tritops.runtime.dtypes import dtype_name
 from tritops.runtime.torch_private import pytree
 
-MARGIN = 2  # Where results are not close, ours may be this many times as far from the fp64 result as PyTorch's.
+MARGIN = 2  # A whole model's error against fp64, as a norm, may be this many times PyTorch's.
 MAX_SIGMAS = 6  # A fair random sample strays further from its expectation once in 500 million calls.
-LARGE = 1 << 16  # Below this many elements, the host compares sooner than a device can be asked to.
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -77,26 +78,9 @@ def describe(tree: Any) -> str:
     return ", ".join([*map(str, args), *(f"{name}={value}" for name, value in kwargs.items())])
 
 
-def _is_close(actual: Tensor, expected: Tensor) -> bool:
-    try:
-        torch.testing.assert_close(actual, expected, equal_nan=True)
-    except AssertionError:
-        return False
-    return True
-
-
 def assert_as_accurate(ours: Tensor, stock: Tensor, exact: Callable[[], Tensor | None]) -> None:
-    """`exact` is called only if the results are not close by `torch.testing`'s defaults."""
-    narrow = ours.is_floating_point() and ours.dtype is stock.dtype is not torch.float64
-    if narrow and not _is_close(ours, stock) and (reference := exact()) is not None:
-        rounded = reference.to(ours.dtype)
-        if _is_close(ours, rounded):
-            return
-        finite = rounded.isfinite() & stock.isfinite()
-        errors = [(x.double() - reference)[finite].abs().max() for x in (ours, stock)] if finite.any() else [0, 0]
-        if errors[0] <= MARGIN * errors[1] and _is_close(ours[~finite], stock[~finite]):
-            return
-    torch.testing.assert_close(ours, stock, equal_nan=True)
+    """For one result whose arguments are not at hand. `exact` is called only if the two are not nearly equal."""
+    _assert_values({0: (ours, stock)}, lambda _: exact(), Rounding())
 
 
 def _layout(x: Tensor) -> tuple[Any, ...]:
@@ -104,36 +88,53 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
     return x.shape, x.dtype, x.device, [stride for size, stride in zip(x.shape, x.stride()) if size > 1 and x.numel()]
 
 
-def _are_equal(pairs: list[tuple[Tensor, Tensor]]) -> list[bool]:
-    """With one wait for the device, however many pairs there are."""
-    answers = [torch.equal(a, b) if a.is_cpu else (a == b).all() for a, b in pairs]
-    pending = [answer for answer in answers if isinstance(answer, Tensor)]
-    fetched = iter(torch.stack(pending).tolist() if pending else ())
-    return [next(fetched) if isinstance(answer, Tensor) else answer for answer in answers]
+def _assert_values(
+    pairs: dict[int, tuple[Tensor, Tensor]], exact: Callable[[int], Tensor | None], rounding: Rounding
+) -> None:
+    for index, (a, b) in pairs.items():
+        expect((a.shape, a.dtype) == (b.shape, b.dtype), f"tensor {index} is {_layout(a)}, not {_layout(b)}")
+    pairs = {index: (a.detach(), b.detach()) for index, (a, b) in pairs.items()}
+    rounded = {}
+    for (index, (a, b)), equal in zip(pairs.items(), fetch([(a == b).all() for a, b in pairs.values()])):
+        if not equal and a.is_floating_point():
+            rounded[index] = a, b
+        elif not equal:  # Complex numbers are only ever copied.
+            torch.testing.assert_close(a.cpu(), b.cpu(), rtol=0, atol=0, equal_nan=True)
+    for index, fault in faults(rounded, exact, rounding):
+        raise AssertionError(f"tensor {index}: {fault}")
 
 
 def assert_agree(
-    ours: Run, stock: Run, exact: Callable[[], Run], reconcile: Reconcile | None = None, same_device: bool = True
+    ours: Run,
+    stock: Run,
+    exact: Callable[[], Run] | None,
+    reconcile: Reconcile | None = None,
+    same_device: bool = True,
+    rounding: Rounding | None = None,
 ) -> None:
-    """Compare results and arguments. Another device lays tensors out differently, so then only values count."""
+    """Compare results and arguments. Another device lays tensors out differently, so then only values count.
+
+    `exact` is None for a call that cannot be repeated, such as a random one.
+    """
     given, stock = stock, reconcile(ours, stock) if reconcile else stock
     expect(pytree.tree_structure(ours.result) == pytree.tree_structure(stock.result), "the results differ in number")
     expect(len(tensors_in(ours)) == len(tensors_in(stock)), "one side has a tensor where the other has none")
-    pairs = zip(tensors_in(ours), tensors_in(stock))
+    rounding = rounding or Rounding()
+    if exact is None or stock is not given:  # Another run would make other choices.
+        exact, rounding = None, Rounding(slack=rounding.slack)
 
-    def reference(index: int) -> Tensor | None:
+    @functools.cache
+    def in_full() -> list[Tensor]:
         try:
-            return tensors_in(exact())[index].cpu() if stock is given else None
+            return tensors_in(exact()) if exact else []
         except RuntimeError:  # Some ops take certain arguments in fp32 alone.
-            return None
+            return []
 
     kept = {}
-    for index, (a, b) in enumerate(pairs):
+    for index, (a, b) in enumerate(zip(tensors_in(ours), tensors_in(stock))):
         if same_device:
             expect(_layout(a) == _layout(b), f"tensor {index} is {_layout(a)}, not {_layout(b)}")
             kept[index] = a, b
         elif not (index and a.numel() and not b.numel()):  # The CPU saves no statistics in evaluation.
-            kept[index] = a.cpu(), b.to(a.dtype)
-    for (index, (a, b)), equal in zip(kept.items(), _are_equal(list(kept.values()))):
-        if not equal and not (a.numel() > LARGE and _is_close(a, b)):
-            assert_as_accurate(a.cpu(), b.cpu(), lambda index=index: reference(index))  # type: ignore[misc]
+            kept[index] = a.to(b.device), b.to(a.dtype)
+    _assert_values(kept, lambda index: in_full()[index].detach() if in_full() else None, rounding)

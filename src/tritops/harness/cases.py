@@ -12,13 +12,14 @@ from torch import Tensor
 
 from tritops.dispatch.selection import aten_ops
 from tritops.harness.agreement import Arguments, tensors_in
-from tritops.harness.recipe import Inputs, recipe_for
+from tritops.harness.recipe import Inputs, is_pointwise, recipe_for
 from tritops.runtime.registry import Op
 from tritops.runtime.specs import Shape
 
 # Arguments that have no default, or one that leaves the op nothing to do.
 _NUMBERS = {"min": 0.25, "min_val": 0.25, "max": 0.75, "max_val": 0.75, "eps": 1e-5, "epsilon": 1e-5, "lr": 1e-3}
 _NUMBERS |= {"beta1": 0.9, "beta2": 0.999, "momentum": 0.9, "weight_decay": 0.01, "p": 0.1}
+_OF_PROBABILITIES = ("bernoulli", "bernoulli_", "multinomial", "binary_cross_entropy", "binary_cross_entropy_backward")
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,9 @@ class Case:
         return getattr(getattr(torch.ops.aten, self.name), self.op.schema.overload_name or "default")
 
     def arguments(self, device: str) -> Arguments:
-        make = Inputs(self.name, self.dtype, self.shape, device)
+        """The shapes that are checked get varied values, and those that are timed get plain ones."""
+        varied = self.shape in recipe_for(self.name).shapes.checked
+        make = Inputs(self.name, self.dtype, self.shape, device, varied, is_pointwise(self.op))
         given, args, kwargs = recipe_for(self.name).fit(make), [], {}
         for argument, kind in zip(self.op.schema.arguments, self.op.types):
             value = given[argument.name] if argument.name in given else _ordinary(make, argument, kind)
@@ -77,7 +80,9 @@ class Case:
 def _ordinary(make: Inputs, argument: Any, kind: str) -> Any:
     name = argument.name
     if kind == "List[Tensor]":
-        return [make.values(*make.shape[1:]) for _ in range(make.shape[0])]
+        return [member.clone() for member in make.values(*make.shape)]
+    if kind == "Tensor" and make.name in _OF_PROBABILITIES:
+        return make.probabilities(*make.shape)
     if kind == "Tensor" or (kind == "Optional[Tensor]" and name in ("min", "max")):
         return make.values(*make.shape, dtype=torch.bool if name in ("mask", "condition") else None)
     if name == "dim":

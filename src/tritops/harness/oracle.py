@@ -12,8 +12,9 @@ from torch import Tensor
 
 import tritops
 from tritops.dispatch import switch
-from tritops.harness.agreement import Arguments, Run, assert_agree, describe, expect, in_fp64, replicate, tensors_in
+from tritops.harness.agreement import Arguments, Run, assert_agree, describe, expect, replicate, tensors_in
 from tritops.harness.recipe import recipe_for
+from tritops.harness.reference import ERRORS, Reference
 from tritops.runtime import torch_private
 from tritops.runtime.dtypes import ALL
 from tritops.runtime.registry import OPS
@@ -21,7 +22,6 @@ from tritops.runtime.registry import OPS
 SERVED, RAISED, NO_REFERENCE = "served", "raised", "no reference"
 BAD_DATA = "index out of bounds", "invalid probabilities"  # Only a kernel can find these, in its own words.
 FORGETS_VERSION = ("_foreach_zero_", "_foreach_lerp_")  # On CUDA, PyTorch writes without advancing the counter.
-ERRORS = (RuntimeError, IndexError, ValueError, TypeError)
 
 
 def attempt(function: Callable[..., Any], arguments: Arguments) -> tuple[Any, Exception | None]:
@@ -113,14 +113,12 @@ def check(setting: switch.Setting, overload: Any, arguments: Arguments, on_cpu: 
         return next(iter(record.reasons)) if record else "not dispatched"
     if not recipe_for(name).comparable(arguments):
         return NO_REFERENCE
-
-    def exact() -> Run:
-        has_fp64 = torch.float64 in setting.target.platform.host.typical.dtypes
-        wide = in_fp64(arguments, home if has_fp64 else "cpu")
-        return Run(overload(*wide[0], **wide[1]), wide)
-
-    assert_agree(Run(ours, mine), Run(stock, theirs), exact, recipe_for(name).reconcile, same_device=not on_cpu)
-    if OPS[overload.name()].schema.is_mutable:
+    op, has_fp64 = OPS[overload.name()], torch.float64 in setting.target.platform.host.typical.dtypes
+    reference = Reference(overload, arguments, op, home, None if has_fp64 else "cpu")
+    is_random = not op.composite and torch.Tag.nondeterministic_seeded in overload.tags
+    runs = Run(ours, mine), Run(stock, theirs), None if is_random else reference.exact
+    assert_agree(*runs, recipe_for(name).reconcile, not on_cpu, reference.rounding())
+    if op.schema.is_mutable:
         _assert_same_side_effects(name, mine, theirs)
     return SERVED
 

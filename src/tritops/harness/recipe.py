@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tritops.harness.agreement import Arguments, Reconcile
+from tritops.runtime.registry import Op
 from tritops.runtime.specs import Shape
 
 
@@ -25,6 +26,8 @@ class Shapes(NamedTuple):
 
 
 ROWS = Shapes(((3, 5), (72, 512), (5, 9001)), ((32, 128), (4096, 1024), (16384, 4096), (1024, 50257)))
+# The powers of two that scale a tensor's slices in turn. The last slice is the largest, so no sum can do without it.
+SLICE_EXPONENTS = (16, 0, -16, 3)
 
 
 @dataclass(frozen=True)
@@ -35,19 +38,60 @@ class Inputs:
     dtype: torch.dtype
     shape: Shape
     device: str
+    varied: bool = True  # Else values lie between 0.1 and 0.9, which keeps a timed call off every slow path.
+    pointwise: bool = False  # No result depends on two elements of a tensor, so one may dwarf its neighbours.
+
+    def uniform(self, low: float, high: float, *shape: int) -> Tensor:
+        return torch.rand(shape, device=self.device) * (high - low) + low
+
+    def _signs(self, *shape: int) -> Tensor:
+        return 1 - 2 * (self.uniform(0, 1, *shape) < 0.5).float()
+
+    def positive(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        drawn = self.uniform(-6, 2, *shape).exp2() if self.varied else self.uniform(0.1, 0.9, *shape)
+        return drawn.to(dtype or self.dtype)
+
+    def probabilities(self, *shape: int) -> Tensor:
+        return self.uniform(-9, 6, *shape).sigmoid().to(self.dtype) if self.varied else self.positive(*shape)
+
+    def terms(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Of both signs, and near enough in size that a sum along any dimension would miss one."""
+        drawn = self.positive(*shape, dtype=dtype)
+        return drawn * self._signs(*shape).to(drawn.dtype) if self.varied else drawn
 
     def values(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Within every op's domain, and on both sides of a threshold of one half."""
-        dtype, uniform = dtype or self.dtype, torch.rand(shape, device=self.device)
-        if dtype.is_floating_point:
-            return (uniform * 0.8 + 0.1).to(dtype)
-        return uniform < 0.5 if dtype is torch.bool else (uniform * 6 + 1).to(dtype)
+        """Of both signs and many magnitudes: element by element for a pointwise op, and else slice by slice."""
+        dtype, chance = dtype or self.dtype, self.uniform(0, 1, *shape)
+        if dtype is torch.bool:
+            return chance < 0.5
+        if not self.varied:
+            return (chance * 0.8 + 0.1 if dtype.is_floating_point else chance * 6 + 1).to(dtype)
+        if not dtype.is_floating_point:
+            sizes = (chance * (torch.iinfo(dtype).bits - 2)).exp2()
+            return (sizes * self._signs(*shape) if dtype.is_signed else sizes).to(dtype)
+        reach = 0.125 if dtype is torch.float16 else 1  # Of the exponents below.
+        if self.pointwise:  # Halves bring ties, zeros and the ends of domains. Activations bend within 16 of zero.
+            far = (self.uniform(-30, 30, *shape) * reach).exp2() * self._signs(*shape)
+            near = self.terms(*shape, dtype=torch.float32) * 4
+            return torch.where(chance < 0.4, far, near.where(chance < 0.9, self.uniform(-4, 4, *shape).round() / 2)).to(
+                dtype
+            )
+        drawn = self.terms(*shape, dtype=torch.float32)
+        if len(shape) > 1:
+            exponents = [SLICE_EXPONENTS[slices % len(SLICE_EXPONENTS)] * reach for slices in reversed(range(shape[0]))]
+            drawn *= drawn.new_tensor(exponents).exp2().view(-1, *[1] * (len(shape) - 1))
+        return drawn.to(dtype)
 
     def single(self, value: float, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.full((), value, dtype=dtype, device=self.device)
 
     def indices(self, size: int, *shape: int) -> Tensor:
         return torch.randint(size, shape, device=self.device)
+
+
+def is_pointwise(op: Op) -> bool:
+    """Only those take a number in place of a tensor."""
+    return op.host_scalars
 
 
 Fit = Callable[[Inputs], dict[str, Any]]
@@ -64,6 +108,9 @@ class Recipe:
     unwritten: tuple[str, ...] = ()  # Arguments that the schema lets it write, although this call does not.
     reconcile: Reconcile | None = None  # For an op with many right answers.
     comparable: Callable[[Arguments], bool] = lambda arguments: True
+    tf32: Callable[[Arguments], bool] = lambda arguments: False  # Whether this call may round its operands to TF32.
+    # A further error that a result may have, where terms cancel inside the op whatever its arguments are.
+    slack: Callable[[Arguments, Tensor], Tensor | float] | None = None
 
 
 _RECIPES: dict[str, Recipe] = {}

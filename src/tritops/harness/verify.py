@@ -8,14 +8,15 @@ import sysconfig
 import threading
 import traceback
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import tritops
 from tritops.dispatch.python_route import Served
-from tritops.harness.agreement import Run, assert_agree, describe, in_fp64, replicate, tensors_in
-from tritops.harness.oracle import ERRORS
+from tritops.harness.agreement import Run, assert_agree, describe, replicate, tensors_in
 from tritops.harness.recipe import recipe_for
+from tritops.harness.reference import ERRORS, Reference
 
 _MACHINERY = (str(Path(torch.__file__).parent), str(Path(tritops.__file__).parent), "<frozen")
 _LIBRARIES = (*_MACHINERY, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")))
@@ -37,9 +38,9 @@ def _source_line() -> str:
     return f"{frame.filename}:{frame.lineno}: {frame.line}"
 
 
-def _meaningful(name: str, run: Run) -> Run:
+def _meaningful(name: str, result: Any) -> Any:
     """Without cuDNN's scratch space, whose size and contents are cuDNN's own."""
-    return run._replace(result=run.result[:3]) if name == "cudnn_batch_norm" else run
+    return result[:3] if name == "cudnn_batch_norm" else result
 
 
 class Verifier:
@@ -56,23 +57,23 @@ class Verifier:
         if not comparable or call.target.platform.capturing():
             self.unchecked[name] += 1
             return call.serve()
+
+        def original(*args: Any, **kwargs: Any) -> Any:
+            return _meaningful(name, call.original(*args, **kwargs))
+
         before, theirs = replicate(arguments), replicate(arguments)
-        ours = Run(call.serve(), arguments)
+        result = call.serve()
         drawn_on = [x.device.index for x in tensors_in(arguments)[:1] if not x.is_cpu]
         try:
             with torch.random.fork_rng(drawn_on, call.plan.random, device_type=call.target.platform.device_type):
-                stock = Run(call.original(*theirs[0], **theirs[1]), theirs)
+                stock = Run(original(*theirs[0], **theirs[1]), theirs)
         except ERRORS:  # The few calls that we serve although PyTorch cannot.
             self.unchecked[name] += 1
-            return ours.result
-
-        def exact() -> Run:
-            wide = in_fp64(before)
-            return Run(call.original(*wide[0], **wide[1]), wide)
-
+            return result
+        reference = Reference(original, before, call.op)
+        runs = Run(_meaningful(name, result), arguments), stock, None if call.plan.random else reference.exact
         try:
-            both = _meaningful(name, ours), _meaningful(name, stock)
-            assert_agree(*both, lambda: _meaningful(name, exact()), recipe_for(name).reconcile, not call.op.composite)
+            assert_agree(*runs, recipe_for(name).reconcile, not call.op.composite, reference.rounding())
         except AssertionError as error:
             lines = (
                 f"{call.op.qualified_name} disagrees with PyTorch",
@@ -83,4 +84,4 @@ class Verifier:
             self.first = self.first or disagreement
             raise disagreement from None
         self.checked += 1
-        return ours.result
+        return result

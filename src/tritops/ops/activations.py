@@ -62,8 +62,10 @@ def _check_elu(dtype: torch.dtype, grad: Any, alpha: Number, *rest: Any) -> None
 
 @formula(**ON_FLOATS, rule=_check_elu)
 def elu_backward(grad: Tile, alpha: Scalar, scale: Scalar, input_scale: Scalar, from_result: Mask, x: Tile) -> Tile:
-    slope = tl.where(from_result, x + alpha * scale, alpha * scale * libdevice.exp(x * input_scale))
-    return tl.where(x <= 0, grad * input_scale * slope, grad * scale)
+    # The exponential comes last, since a factor would round it again where it is subnormal.
+    slope = tl.where(from_result, x + alpha * scale, libdevice.exp(x * input_scale))
+    factor = tl.where(from_result, input_scale, input_scale * alpha * scale)
+    return tl.where(x <= 0, grad * factor * slope, grad * scale)
 
 
 @formula(to_float=True)

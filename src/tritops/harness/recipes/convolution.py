@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 
+from tritops.engines.contraction import MIN_TF32_WORK
 from tritops.engines.layout import channels_last
+from tritops.harness.agreement import Arguments
 from tritops.harness.recipe import Inputs, Shapes, recipe
+from tritops.runtime import torch_private
 
 CONTIGUOUS, CHANNELS_LAST = 1, 2
 LAYERS = Shapes(
@@ -33,14 +36,23 @@ LAYERS = Shapes(
 ENTRIES = tuple(f"nn.functional.conv{kind}" for kind in ("1d", "2d", "3d", "_transpose1d", "_transpose2d"))
 
 
-@recipe("convolution", "convolution_backward", shapes=LAYERS, entries=ENTRIES)
+def _may_use_tf32(arguments: Arguments) -> bool:
+    """Padded channels and taps can make the kernel's work several times that of the sums."""
+    args = arguments[0]
+    *images, weight = args[:3] if isinstance(args[-1], list | tuple) else args[:2]  # The backward ends with a mask.
+    positions = max(image.numel() // max(image.shape[1], 1) for image in images)
+    is_large = 16 * positions * weight.numel() >= MIN_TF32_WORK
+    return is_large and weight.dtype is torch.float32 and torch_private.allows_tf32("conv")
+
+
+@recipe("convolution", "convolution_backward", shapes=LAYERS, entries=ENTRIES, tf32=_may_use_tf32)
 def layer(make: Inputs) -> dict[str, Any]:
     batch, inputs, outputs, groups, taps, stride, layout, *sizes = make.shape
     rank, padding = len(sizes), taps // 2
     order = channels_last(rank + 2) if layout == CHANNELS_LAST else range(rank + 2)
 
     def laid_out(*shape: int) -> torch.Tensor:
-        return make.values(*(shape[dim] for dim in order)).permute(*map(order.index, range(rank + 2)))
+        return make.terms(*(shape[dim] for dim in order)).permute(*map(order.index, range(rank + 2)))
 
     return {
         "input": laid_out(batch, inputs, *sizes),

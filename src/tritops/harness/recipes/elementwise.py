@@ -4,9 +4,12 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tritops.harness.agreement import MAX_SIGMAS, Run, expect
+from tritops.harness.accuracy import epsilon
+from tritops.harness.agreement import MAX_SIGMAS, Arguments, Run, expect, tensors_in
 from tritops.harness.recipe import Inputs, add, recipe
+from tritops.runtime.dtypes import opmath
 
 add("bitwise_*", dtypes=(torch.int32,))
 add("copy_", "zero_", unread=("self",))
@@ -15,12 +18,25 @@ add("masked_fill", "masked_fill_", fit=lambda make: {"value": make.single(1, mak
 add("cat", fit=lambda make: {"tensors": [make.values(*make.shape), make.values(*make.shape)]})
 
 
+def _cancelled_tail(arguments: Arguments, result: Tensor) -> Tensor:
+    """PyTorch's gate is `1 + erf` or `1 + tanh`, which in the left tail keeps only the rounding error of the 1."""
+    x, *others = (x.to(result.device, opmath(result.dtype)).abs() for x in tensors_in(arguments[0])[::-1])
+    return 2 * epsilon(result.dtype) * (others[0] * (1 + x.clamp(max=6) ** 3 / 8) if others else x.clamp(max=9))
+
+
+add("gelu", "gelu_", "gelu_backward", slack=_cancelled_tail)
+
+
 @recipe("_to_copy", entries=("double",))
 def cast(make: Inputs) -> dict[str, Any]:
     return {"dtype": torch.float16 if make.dtype is torch.float32 else torch.float32}
 
 
-@recipe("arange")
+def _cancelled_start(arguments: Arguments, result: Tensor) -> Tensor:
+    return 4 * epsilon(result.dtype) * result[:1].abs().to(opmath(result.dtype))
+
+
+@recipe("arange", slack=_cancelled_start)
 def arange(make: Inputs) -> dict[str, Any]:
     return {"end": math.prod(make.shape), "dtype": make.dtype, "device": torch.device(make.device)}
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritops.harness.agreement import Run
+from tritops.harness.accuracy import epsilon
+from tritops.harness.agreement import Arguments, Run
 from tritops.harness.recipe import Inputs, Shapes, recipe
 from tritops.runtime.dtypes import opmath
 
@@ -42,9 +43,17 @@ def upsample(make: Inputs) -> dict[str, Any]:
     return tensors | {"output_size": list(make.shape[2:]), "input_size": [*make.shape[:2], *sizes]}
 
 
+def _rounded_places(arguments: Arguments, result: Tensor) -> Tensor:
+    """A weight is the fraction of a place along an axis, whose rounding depends on whether a multiply-add is fused."""
+    source = arguments[0][0].to(result.device, opmath(result.dtype)).nan_to_num(0, 0, 0).abs()
+    largest = source.amax(tuple(range(2, source.ndim)), keepdim=True)
+    return 2 * epsilon(result.dtype) * max(source.shape[2:]) * largest
+
+
 for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
-    _names = f"upsample_nearest{_rank}d*", f"_upsample_nearest_exact{_rank}d*", f"upsample_{_linear}{_rank}d*"
-    recipe(*_names, shapes=BY_RANK[_rank], entries=INTERPOLATE)(upsample)
+    _nearest = f"upsample_nearest{_rank}d*", f"_upsample_nearest_exact{_rank}d*"
+    recipe(*_nearest, shapes=BY_RANK[_rank], entries=INTERPOLATE)(upsample)
+    recipe(f"upsample_{_linear}{_rank}d*", shapes=BY_RANK[_rank], entries=INTERPOLATE, slack=_rounded_places)(upsample)
 for _rank in (2, 3):
     _pools = f"avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d"
     recipe(*_pools, shapes=BY_RANK[_rank])(average_pool)
@@ -63,7 +72,17 @@ def _as_if_contiguous(ours: Run, stock: Run) -> Run:
     return stock._replace()
 
 
-recipe("avg_pool2d_backward", shapes=IMAGES, unread=("self",), reconcile=_as_if_contiguous)(average_pool)
+def _rounded_shares(arguments: Arguments, result: Tensor) -> Tensor:
+    """The error of a sum of a few shares, for a call whose stand-in cannot show it."""
+    grad, x, *window = arguments[0]
+    options = {name: value for name, value in arguments[1].items() if name != "grad_input"}
+    grad, x = (tensor.to(result.device, opmath(x.dtype)).contiguous() for tensor in (grad, x))
+    return 4 * epsilon(result.dtype) * torch.ops.aten.avg_pool2d_backward(grad.abs(), x, *window, **options).abs()
+
+
+recipe("avg_pool2d_backward", shapes=IMAGES, unread=("self",), reconcile=_as_if_contiguous, slack=_rounded_shares)(
+    average_pool
+)
 
 
 @recipe("adaptive_max_pool2d", shapes=IMAGES)
@@ -82,7 +101,7 @@ def pad(make: Inputs) -> dict[str, Any]:
 def group_norm(make: Inputs) -> dict[str, Any]:
     batch, channels, *sizes = make.shape
     groups = math.gcd(channels // 2, 32)
-    statistics = {name: make.values(batch, groups) for name in ("mean", "rstd")}
+    statistics = {"mean": make.values(batch, groups), "rstd": make.positive(batch, groups)}
     parameters = {name: make.values(channels) for name in ("weight", "bias")}
     return {"N": batch, "C": channels, "HxW": math.prod(sizes), "group": groups, **statistics, **parameters}
 
@@ -90,8 +109,8 @@ def group_norm(make: Inputs) -> dict[str, Any]:
 @recipe("_weight_norm_interface*", shapes=WEIGHTS)
 def weight_norm(make: Inputs) -> dict[str, Any]:
     slices = make.shape[0], *[1] * (len(make.shape) - 1)
-    lengths = {name: make.values(*slices) for name in ("g", "saved_g")}
-    return {**lengths, "saved_norms": make.values(*slices, dtype=opmath(make.dtype)) + 8, "dim": 0}
+    lengths = {name: make.terms(*slices) for name in ("g", "saved_g")}
+    return {**lengths, "saved_norms": make.positive(*slices, dtype=opmath(make.dtype)) + 8, "dim": 0}
 
 
 @recipe("mse_loss*", "binary_cross_entropy*")

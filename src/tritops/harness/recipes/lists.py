@@ -14,7 +14,8 @@ add("_foreach_copy_", "_foreach_zero_", shapes=LISTS, unread=("self",))
 
 @recipe("_fused_adam*", "_fused_sgd_", shapes=LISTS, overload="", unwritten=("grads",))
 def optimizer(make: Inputs) -> dict[str, Any]:
-    return {"max_exp_avg_sqs": [], "state_steps": [make.single(3) for _ in range(make.shape[0])]}
+    steps, squares = [make.single(3) for _ in range(make.shape[0])], [x.abs() for x in make.values(*make.shape)]
+    return {"exp_avg_sqs": squares, "max_exp_avg_sqs": [], "state_steps": steps}
 
 
 @recipe("_amp_foreach_*", shapes=LISTS, dtypes=(torch.float16, torch.float32))

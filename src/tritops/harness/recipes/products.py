@@ -2,21 +2,29 @@
 
 from typing import Any
 
+import torch
+
+from tritops.harness.agreement import Arguments
 from tritops.harness.recipe import Inputs, Shapes, add, recipe
+from tritops.runtime import torch_private
 
 MATRICES = Shapes(((5, 7, 3), (130, 257, 265)), ((512, 513, 512), (4096, 4096, 4096), (8192, 50257, 768)))
 BATCHES = Shapes(((2, 5, 7, 3), (3, 72, 136, 120)), ((8, 32, 32, 32), (96, 1024, 1024, 64), (16, 1024, 1024, 1024)))
 VECTORS = Shapes(((5, 3), (72, 1024)), ((32, 128), (5632, 2048), (32000, 4096)))
 
 
-@recipe("mm", "addmm", "addmm_", shapes=MATRICES, overload="")
-@recipe("bmm", "baddbmm", "baddbmm_", shapes=BATCHES, overload="")
+def allows_tf32(arguments: Arguments) -> bool:
+    return arguments[0][0].dtype is torch.float32 and torch_private.allows_tf32("matmul")
+
+
+@recipe("mm", "addmm", "addmm_", shapes=MATRICES, overload="", tf32=allows_tf32)
+@recipe("bmm", "baddbmm", "baddbmm_", shapes=BATCHES, overload="", tf32=allows_tf32)
 def matrices(make: Inputs) -> dict[str, Any]:
     *batch, m, n, k = make.shape
-    a, b = make.values(*batch, m, k), make.values(*batch, k, n)
+    a, b = make.values(*batch, m, k), make.terms(*batch, k, n)
     if "add" not in make.name:
         return {"self": a, "mat2": b}
-    addend = make.values(*batch, m, n) if make.name.endswith("_") else make.values(n)
+    addend = make.values(*batch, m, n) if make.name.endswith("_") else make.terms(n)
     return {"self": addend, "mat1": a, "mat2": b, "batch1": a, "batch2": b}
 
 

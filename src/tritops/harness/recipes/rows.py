@@ -4,12 +4,15 @@ from typing import Any
 
 import torch
 
+from tritops.harness.accuracy import epsilon
 from tritops.harness.recipe import Inputs, Shapes, add, recipe
 from tritops.runtime.dtypes import opmath
 
 IMAGES = Shapes(((2, 3, 5, 5), (3, 16, 27, 27)), ((2, 8, 16, 16), (128, 256, 14, 14), (128, 64, 112, 112)))
 
 add("linalg_vector_norm", entries=("linalg.vector_norm",))
+# The logarithm of a sum near 1 has that sum's relative error as its absolute one.
+add("_log_softmax", slack=lambda arguments, result: 4 * epsilon(result.dtype))
 
 
 @recipe("_softmax_backward_data", "_log_softmax_backward_data")
@@ -23,7 +26,7 @@ def softmax_backward(make: Inputs) -> dict[str, Any]:
 def row_norm(make: Inputs) -> dict[str, Any]:
     *rows, width = make.shape
     saved = make.dtype if make.device == "cpu" and "layer" in make.name else opmath(make.dtype)
-    statistics = {name: make.values(*rows, 1, dtype=saved) for name in ("mean", "rstd")}
+    statistics = {"mean": make.values(*rows, 1, dtype=saved), "rstd": make.positive(*rows, 1, dtype=saved)}
     return {"normalized_shape": [width], "weight": make.values(width), "bias": make.values(width), **statistics}
 
 
@@ -32,8 +35,9 @@ def row_norm(make: Inputs) -> dict[str, Any]:
     "cudnn_batch_norm*", shapes=IMAGES, dtypes=(torch.float16, torch.float32), entries=("nn.functional.batch_norm",)
 )
 def batch_norm(make: Inputs) -> dict[str, Any]:
-    names = "weight", "bias", "running_mean", "running_var", "save_mean", "save_var", "save_invstd"
-    by_channel = {name: make.values(make.shape[1], dtype=opmath(make.dtype)) for name in names}
+    channels, dtype = make.shape[1], opmath(make.dtype)
+    by_channel = {name: make.terms(channels, dtype=dtype) for name in ("weight", "bias", "running_mean", "save_mean")}
+    by_channel |= {name: make.positive(channels, dtype=dtype) for name in ("running_var", "save_var", "save_invstd")}
     return {**by_channel, "reserveSpace": make.values(0, dtype=torch.uint8)}
 
 

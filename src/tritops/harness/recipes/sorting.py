@@ -55,7 +55,7 @@ def _any_choice_of_ties(ours: Run, stock: Run) -> Run:
 
 
 def _scores(make: Inputs) -> Tensor:
-    return (8 * make.values(*make.shape, dtype=torch.float32) - 4).to(make.dtype)
+    return make.values(*make.shape) if make.varied else make.uniform(-3.2, 3.2, *make.shape).to(make.dtype)
 
 
 def _tokens(make: Inputs, *shape: int) -> Tensor:
@@ -87,9 +87,10 @@ def nonzero(make: Inputs) -> dict[str, Any]:
 @recipe("cumprod", "cumprod_", shapes=RUNNING)
 def cumprod(make: Inputs) -> dict[str, Any]:
     """Signs, and a few other factors. With more the product would vanish, or fp32 would drift from the CPU's fp64."""
-    signs, others = 1 - 2 * make.indices(2, *make.shape), make.values(*make.shape) + 0.5
+    signs, others = 1 - 2 * make.indices(2, *make.shape), make.uniform(0.6, 1.4, *make.shape)
     return {"self": (signs * torch.where(make.indices(make.shape[-1], *make.shape) < 16, others, 1)).to(make.dtype)}
 
 
+add("prod", fit=lambda make: cumprod(make) if make.varied else {})
 add("masked_select", shapes=MASKS)
 add("cummax", "cummin", shapes=RUNNING)
