@@ -1,19 +1,23 @@
 """Every op against PyTorch's own tables of samples: forward, backward, in place, out= and error inputs."""
 
 import collections
+import csv
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
 from oracle import watching
-from support import DEVICE, ON_GPU, gathered, on
+from support import DEVICE, ON_GPU, gathered, setting
 
 import tritops
+from tritops.dispatch import switch
 from tritops.harness import conformance
 from tritops.harness.agreement import replicate
-from tritops.harness.opinfo import QUICK_DTYPES, entries_for, examine, samples_of
-from tritops.harness.oracle import assert_same_error, attempt
+from tritops.harness.opinfo import QUICK_DTYPES, entries_for, errors_of, examine, samples_of
+from tritops.harness.oracle import Oracle, assert_same_error, attempt
 from tritops.runtime.dtypes import ALL
+from tritops.runtime.executor import Executor
 
 # No table has these, so the named file tests them.
 ELSEWHERE = {
@@ -43,56 +47,111 @@ for _name in NAMES:
         COVERS[_entry.name].append(_name)
 
 
+def families():
+    """Ops that share an entry, directly or not, are tested together, so that no sample is run twice."""
+    found = []
+    for names in map(set, COVERS.values()):
+        found = [other for other in found if not other & names] + [names.union(*(x for x in found if x & names))]
+    return {min(names): sorted(names) for names in found}
+
+
+FAMILIES = families()
+with Path(__file__).with_name("served.csv").open(encoding="utf-8", newline="") as _file:
+    STATED = {row["op"]: row for row in csv.DictReader(_file)}
+
+
+def assert_enough_served(oracle, names, column, outcome="served"):
+    """served.csv has the counts on the CPU. An op that it does not list may hand nothing back.
+
+    A GPU has other samples, and sends some to other ops. There half will do, of those that reach the op if they are few.
+    """
+    short = []
+    for name in names:
+        outcomes = oracle.by_op[name]
+        stated = int(STATED.get(name, {}).get(column) or outcomes.total())
+        least = min(stated, outcomes.total()) / 2 if ON_GPU else stated * 0.9  # Samples change with torch's release.
+        if outcomes[outcome] < max(least, 1):
+            short.append(f"{name} must serve {stated} {column} by served.csv, and has {dict(outcomes)}")
+    assert not short, "\n".join(short)
+
+
 def pytest_generate_tests(metafunc):
     if "dtype" in metafunc.fixturenames:
-        dtypes = sorted(ALL, key=str) if metafunc.config.getoption("--full") else QUICK_DTYPES
+        dtypes = sorted(ALL, key=str) if metafunc.config.getoption("--full") else []
         cases = [
             (name, dtype) for name, e in ENTRIES.items() for dtype in dtypes if dtype in e.supported_dtypes(DEVICE)
         ]
-        metafunc.parametrize("name, dtype", cases, ids=str)
+        metafunc.parametrize(
+            "name, dtype", cases or [pytest.param("", "", marks=pytest.mark.skip("needs --full"))], ids=str
+        )
 
 
-def test_samples(name, dtype, request, record_property):
-    entry = ENTRIES[name]
-    oracle = watching(COVERS[entry.name])
-    for sample in samples_of(entry, DEVICE, dtype, request.config.getoption("--full")):
-        examine(oracle, entry, sample)
-    oracle.verify()
-    record_property("outcomes", dict(oracle.outcomes))
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_op_has_samples_that_our_kernel_serves(name):
-    for entry, dtype in itertools.product(entries_for(name), (torch.float32, torch.int64, torch.bfloat16)):
-        oracle = watching([name])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_samples(family, record_property):
+    oracle = watching(FAMILIES[family])
+    entries = [entry for entry in ENTRIES.values() if COVERS[entry.name][0] in oracle.names]
+    for entry, dtype in itertools.product(entries, QUICK_DTYPES):
         for sample in samples_of(entry, DEVICE, dtype, full=False):
             examine(oracle, entry, sample)
-            oracle.verify()
-            if oracle.outcomes["served"]:
-                return
-    pytest.fail(f"no sample of {name} is served")
+    oracle.verify()
+    record_property("outcomes", dict(oracle.outcomes))
+    assert_enough_served(oracle, FAMILIES[family], "samples")
+
+
+def test_every_sample(name, dtype):
+    entry = ENTRIES[name]
+    oracle = watching(COVERS[entry.name])
+    for sample in samples_of(entry, DEVICE, dtype, full=True):
+        examine(oracle, entry, sample)
+    oracle.verify()
+
+
+def test_every_op_has_samples_and_no_other_has_a_count():
+    assert {name for names in FAMILIES.values() for name in names} == set(NAMES)
+    assert set(STATED) <= set(tritops.list_ops())
 
 
 @pytest.mark.parametrize("name", tritops.list_ops())
-def test_op_has_cases_that_our_kernel_serves(name):
+def test_cases(name, request):
     oracle = watching([name])
-    conformance.check_cases(name, DEVICE, oracle)
+    conformance.check_cases(name, DEVICE, oracle, request.config.getoption("--full"))
     oracle.verify()
-    assert oracle.outcomes["served" if ON_GPU or name not in GPU_ONLY - {"_fused_rms_norm"} else "no reference"]
+    has_reference = ON_GPU or name not in GPU_ONLY - {"_fused_rms_norm"}
+    assert_enough_served(oracle, [name], "cases", "served" if has_reference else "no reference")
+
+
+@pytest.mark.parametrize("share", [0, 0.25])
+def test_an_op_that_hands_most_calls_back_fails(share):
+    stated = int(STATED["add"]["samples"])
+    outcomes = ("served" if call < share * stated else "unsupported dtype" for call in range(stated))
+    with Oracle(["add"], lambda *call: next(outcomes)) as oracle:
+        for _ in range(stated):
+            torch.ones(2) + torch.ones(2)
+    with pytest.raises(AssertionError, match=f"add must serve {stated} samples"):
+        assert_enough_served(oracle, ["add"], "samples")
+
+
+def test_the_executors_take_turns(monkeypatch):
+    in_python, run = [], Executor.run
+    monkeypatch.setattr(Executor, "run", lambda *arguments: in_python.append(1) or run(*arguments))
+    monkeypatch.delenv("TRITOPS_NATIVE", raising=False)
+    with watching(["neg"]) as oracle:
+        for _ in range(6):
+            torch.ones(2, device=DEVICE).neg()
+    assert oracle.outcomes == {"served": 6} and len(in_python) == 3
 
 
 @pytest.mark.parametrize("name", [name for name, entry in ENTRIES.items() if entry.error_inputs_func])
 def test_error_inputs(name):
     entry, oracle = ENTRIES[name], watching(tritops.list_ops())
-    for case in entry.error_inputs(DEVICE):
-        sample = case.sample_input
-        arguments = (sample.input, *sample.args), sample.kwargs
+    ours = setting(COVERS[entry.name])
+    for arguments in errors_of(entry, DEVICE):
         copies = replicate(arguments)  # Unwatched: the interpreter would take a minute to copy the largest.
         with oracle:
             attempt(entry.op, copies)
-        expected = attempt(entry.op, replicate(arguments))[1]
-        with on(COVERS[entry.name]):
-            assert_same_error(attempt(entry.op, replicate(arguments))[1], expected)
+        expected, copies = attempt(entry.op, replicate(arguments))[1], replicate(arguments)
+        with switch.applied(ours):
+            assert_same_error(attempt(entry.op, copies)[1], expected)
     oracle.verify()
 
 

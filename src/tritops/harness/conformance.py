@@ -16,22 +16,23 @@ from tritops.runtime.dtypes import ALL
 from tritops.runtime.errors import TritopsWarning
 
 
-def check_cases(name: str, device: str, judge: oracle.Oracle) -> None:
-    shapes = recipe_for(name).shapes.checked
+def check_cases(name: str, device: str, judge: oracle.Oracle, full: bool = True) -> None:
+    """Unless `full`, the dtypes take turns at the large shapes."""
+    shapes, dtypes = recipe_for(name).shapes.checked, recipe_for(name).dtypes
     layouts = [*itertools.product(shapes, [False]), (shapes[-1], True)]
-    for dtype, (shape, transposed) in itertools.product(recipe_for(name).dtypes, layouts):
-        case = cases.Case(name, dtype, shape, transposed)
-        judge.judge(oracle.WithGradients(name) if case.op.composite else case.overload, case.arguments(device))
+    for (turn, dtype), (number, (shape, transposed)) in itertools.product(enumerate(dtypes), enumerate(layouts)):
+        if full or not number or number % len(dtypes) == turn:
+            case = cases.Case(name, dtype, shape, transposed)
+            judge.judge(oracle.WithGradients(name) if case.op.composite else case.overload, case.arguments(device))
 
 
 def check_tables(name: str, device: str, dtypes: list[torch.dtype], full: bool, judge: oracle.Oracle) -> None:
     for entry in opinfo.entries_for(name):
         for sample in [sample for dtype in dtypes for sample in opinfo.samples_of(entry, device, dtype, full)]:
             opinfo.examine(judge, entry, sample)
-        for error in entry.error_inputs(device) if entry.error_inputs_func else ():
-            sample = error.sample_input
+        for arguments in opinfo.errors_of(entry, device):
             with judge:
-                oracle.attempt(entry.op, replicate(((sample.input, *sample.args), sample.kwargs)))
+                oracle.attempt(entry.op, replicate(arguments))
 
 
 def run(name: str, setting: switch.Setting, quick: bool = False, on_cpu: bool = False) -> Verdict:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import functools
 import re
 from typing import Any
 
 import torch
 
-from tritops.harness.agreement import replicate, tensors_in
+from tritops.harness.agreement import Arguments, replicate, tensors_in
 from tritops.harness.oracle import ERRORS, Oracle, WithGradients
 from tritops.harness.recipe import recipe_for
 from tritops.runtime import torch_private
@@ -20,11 +20,16 @@ QUICK_DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 QUICK_SAMPLES = 12
 
 
+@functools.cache
+def _entries() -> list[tuple[str, Any]]:
+    return [(entry.name, entry) for entry in torch_private.opinfo_entries()]
+
+
 def entries_for(name: str) -> list[Any]:
     forward = re.sub("_backward(_data)?$", "", name)
     stems = {*recipe_for(name).entries, forward, forward.rstrip("_"), forward.strip("_")}
     stems |= {f"nn.functional.{stem}" for stem in stems}
-    return [entry for entry in torch_private.opinfo_entries() if entry.name in stems]
+    return [entry for stem, entry in _entries() if stem in stems]
 
 
 def _is_foreach(entry: Any) -> bool:
@@ -32,16 +37,26 @@ def _is_foreach(entry: Any) -> bool:
 
 
 def samples_of(entry: Any, device: str, dtype: torch.dtype, full: bool) -> list[Any]:
+    """From the entry's own functions, since its methods inspect the whole stack on every call."""
     if dtype not in entry.supported_dtypes(device):
         return []
+    draw = functools.partial(entry.sample_inputs_func, entry, device, dtype)
     if _is_foreach(entry):
-        both = (entry.sample_inputs(device, dtype, num_input_tensors=[3], noncontiguous=gaps) for gaps in (False, True))
-        samples = list(itertools.chain(*both))
+        samples = [x for gaps in (False, True) for x in draw(False, num_input_tensors=[3], noncontiguous=gaps)]
     else:
-        differentiable = dtype.is_floating_point and entry.supports_autograd
-        samples = list(entry.sample_inputs(device, dtype, requires_grad=differentiable))
-        samples += entry.reference_inputs(device, dtype) if full and entry.reference_inputs_func else ()
+        samples = list(draw(dtype.is_floating_point and entry.supports_autograd))
+        samples += (
+            entry.reference_inputs_func(entry, device, dtype, False) if full and entry.reference_inputs_func else ()
+        )
     return samples if full else samples[:: -(-len(samples) // QUICK_SAMPLES) or 1]
+
+
+def errors_of(entry: Any, device: str) -> list[Arguments]:
+    """The arguments with which PyTorch's own tests expect an error."""
+    samples = (
+        [error.sample_input for error in entry.error_inputs_func(entry, device)] if entry.error_inputs_func else []
+    )
+    return [((sample.input, *sample.args), sample.kwargs) for sample in samples]
 
 
 def exercise(entry: Any, sample: Any) -> None:

@@ -130,6 +130,7 @@ class Oracle(torch_private.TorchDispatchMode):
         super().__init__()
         self.names, self._check = set(names), check
         self.outcomes: collections.Counter[str] = collections.Counter()
+        self.by_op: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         self.failures: list[str] = []
 
     def judge(self, overload: Any, arguments: Arguments) -> None:
@@ -142,6 +143,7 @@ class Oracle(torch_private.TorchDispatchMode):
         supported = all(x.dtype in ALL and x.layout is torch.strided and x.numel() for x in tensors)
         if outcome == SERVED or (supported and outcome not in (RAISED, "not dispatched")):
             self.outcomes[outcome] += 1
+            self.by_op[OPS[overload.name()].name][outcome] += 1
 
     def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if overload.name() in OPS and OPS[overload.name()].name in self.names:

@@ -25,6 +25,15 @@ from tritops.runtime.variants import Const, Variant, Word
 
 _ABSENT = object()
 
+_ATTRIBUTES: dict[Any, dict[str, Any]] = {}  # Those of tiles and of block types, by what they derive from.
+_NUMPY_DTYPES: dict[str, np.dtype] = {}
+_PLAIN = ("int1", "int32", "int64", "fp32", "fp64")  # NumPy's operators mean for these what Triton's do.
+_OPERATORS: dict[str, Callable[..., np.ndarray]] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "and": np.bitwise_and, "or": np.bitwise_or},
+    **{"xor": np.bitwise_xor, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+    **{"eq": np.equal, "ne": np.not_equal},
+}
+
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in "sin cos tan sinh cosh tanh exp exp2 expm1 log log2 log10 log1p".split()},
     **{name: getattr(np, name) for name in "sqrt trunc fmod hypot copysign".split()},
@@ -151,6 +160,53 @@ def _constant_operator(name: str) -> Callable[..., Any]:
     return apply
 
 
+def _initialise(tile: Any, handle: Any, type: Any, stock_init: Any = tl.tensor.__init__) -> None:
+    """A tile's attributes take longer to derive than most tiles do to compute."""
+    if (known := _ATTRIBUTES.get(type.name)) is None:
+        stock_init(tile, None, type)
+        known = _ATTRIBUTES[type.name] = dict(vars(tile))
+    vars(tile).update(known, handle=handle)
+
+
+def _initialise_block(block: Any, element_ty: Any, shape: Any, stock_init: Any = tl.block_type.__init__) -> None:
+    key = element_ty.name, *[getattr(side, "value", side) for side in shape]
+    if (known := _ATTRIBUTES.get(key)) is None:
+        stock_init(block, element_ty, shape)
+        known = _ATTRIBUTES[key] = dict(vars(block))
+    vars(block).update(known)
+
+
+def _operator(stock_operator: Callable[..., Any], function: Callable[..., np.ndarray]) -> Callable[..., Any]:
+    """Triton checks each pair of types once. After that, operands that need no conversion go straight to NumPy."""
+    results: dict[tuple[str, str], Any] = {}
+
+    def apply(left: Any, right: Any, **named: Any) -> Any:
+        value, kind = right.value if type(right) is tl.constexpr else right, left.dtype.name
+        if type(value) is tl.tensor:
+            key, other, operand = (left.type.name, value.type.name), value.dtype.name, value.handle.data
+        elif type(value) is int and abs(value) < 1 << 24 and kind != "int1":
+            key, other, operand = (left.type.name, ""), kind, value
+        else:
+            return stock_operator(left, right, **named)
+        if (result := results.get(key)) is not None:
+            if kind == other and kind in _PLAIN:
+                return tl.tensor(stock.TensorHandle(function(left.handle.data, operand), result.scalar), result)
+            if function is np.add and left.dtype.is_ptr() and other in ("int32", "int64"):
+                offset = operand.astype(np.uint64) * np.uint64(max(left.dtype.element_ty.primitive_bitwidth // 8, 1))
+                return tl.tensor(stock.TensorHandle(left.handle.data + offset, left.handle.dtype), result)
+        tile = stock_operator(left, right, **named)
+        results[key] = tile.type
+        return tile
+
+    return apply
+
+
+def _numpy_dtype(dtype: Any, stock_function: Any = stock._get_np_dtype) -> np.dtype:
+    if dtype.name not in _NUMPY_DTYPES:
+        _NUMPY_DTYPES[dtype.name] = stock_function(dtype)
+    return _NUMPY_DTYPES[dtype.name]
+
+
 @functools.cache
 def _patches() -> list[tuple[Any, str, Any]]:
     scope = stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
@@ -167,6 +223,10 @@ def _patches() -> list[tuple[Any, str, Any]]:
     patches[JITFunction, "__call__"] = lambda function, *arguments, **named: function.fn(*arguments, **named)
     patches[tl.tensor, "__index__"] = lambda tile: int(tile.handle.data.item())
     patches[tl, "multiple_of"] = _multiple_of
+    for name, function in _OPERATORS.items():
+        patches[tl.tensor, f"__{name}__"] = _operator(patches[tl.tensor, f"__{name}__"], function)
+    patches |= {(tl.tensor, "__init__"): _initialise, (tl.block_type, "__init__"): _initialise_block}
+    patches[stock, "_get_np_dtype"] = _numpy_dtype
     return [(owner, name, value) for (owner, name), value in patches.items()]
 
 
