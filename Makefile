@@ -1,13 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test compile-all
+.PHONY: demo test test-all compile-all
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python examples/train.py
 
 test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -n auto --maxprocesses 12
+
+# Every sample, dtype and compile target. Without a GPU it takes hours.
+test-all: $(VENV)/installed
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 12 --full
 
 # Every kernel for six GPU targets, with the oldest Triton that tritops supports and with the newest.
 compile-all: $(VENV)/installed

@@ -12,6 +12,7 @@ from tritops.runtime.builder import Builder
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("full", settings.get_profile("seeded"), max_examples=90)
 settings.load_profile("seeded")
 
 os.environ["TRITOPS_TUNING"] = os.path.join(os.devnull, "absent")  # The user's own tuning must not change the plans.
@@ -21,8 +22,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="all dtypes, samples and reference inputs of OpInfo")
+    parser.addoption("--full", action="store_true", help="the long sweeps: all samples, dtypes and compile targets")
     parser.addoption("--pretrained", action="store_true", help="also the tests that download models")
+
+
+def pytest_configure(config):
+    if config.getoption("--full"):
+        settings.load_profile("full")
 
 
 def pytest_runtest_setup(item):

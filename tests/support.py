@@ -11,9 +11,12 @@ import textwrap
 from pathlib import Path
 
 import torch
+from hypothesis import settings
 
 import tritops
 from tritops.dispatch import switch
+from tritops.harness.agreement import Run, assert_agree, replicate, tensors_in
+from tritops.harness.reference import Reference
 from tritops.runtime import signature
 from tritops.runtime.planning import Target
 from tritops.runtime.platform import Interpreter
@@ -65,6 +68,11 @@ def plan_for(backend, device, overload, /, *args, **kwargs):
     return Target(platform, True).plan(op, signature.encode(op, [*args, *given], DEVICE).words)
 
 
+def examples(count):
+    """Hypothesis's settings for a test of this many examples, or three times as many with --full."""
+    return settings(max_examples=count * (3 if settings.default is settings.get_profile("full") else 1))
+
+
 def gathered(name):
     """What the families in tests/ops add, under this name, to the tests that cover every op or kernel."""
     families = [importlib.import_module(path.stem) for path in sorted(Path(__file__).parent.glob("ops/test_*.py"))]
@@ -80,7 +88,23 @@ def randn(*shape, dtype=torch.float32):
 
 
 def assert_values(actual, expected, **tolerances):
-    torch.testing.assert_close(actual, tensor(expected, actual.dtype), equal_nan=True, **tolerances)
+    """Unless tolerances are given, even the smallest value that is not zero must have its first digits right."""
+    expected = tensor(expected, actual.dtype)
+    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
+    if actual.is_floating_point() and not tolerances:
+        digits = max(1e-3, 2 * torch.finfo(actual.dtype).eps)
+        torch.testing.assert_close(actual.where(expected != 0, 0), expected, equal_nan=True, rtol=digits, atol=0)
+
+
+def assert_accurate(ours, function, *args, **kwargs):
+    """Hold results of any layout to the oracle's check against `function`, which must also work in fp64.
+
+    Call it with the library off. The function gets copies of the arguments, which require no gradient.
+    """
+    reference, (args, kwargs) = Reference(function, (args, kwargs)), replicate((args, kwargs))
+    runs = Run(ours, ((), {})), Run(function(*args, **kwargs), ((), {}))
+    assert [x.dtype for x in tensors_in(runs[0])] == [x.dtype for x in tensors_in(runs[1])]
+    assert_agree(*runs, reference.exact, same_device=False, rounding=reference.rounding())
 
 
 def start(*arguments, cwd=None, **environment):

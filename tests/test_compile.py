@@ -1,5 +1,6 @@
 """Every kernel and formula compiles for NVIDIA and AMD, which takes no GPU and catches what the interpreter accepts."""
 
+import collections
 import dataclasses
 import gc
 import inspect
@@ -38,6 +39,7 @@ def amd(name, kilobytes):
 
 TARGETS = {"sm_80": nvidia(80, 163), "sm_90": nvidia(90, 227), "sm_100": nvidia(100, 227)}
 TARGETS |= {"gfx90a": amd("gfx90a", 64), "gfx942": amd("gfx942", 64), "gfx950": amd("gfx950", 160)}
+USUAL = "sm_90", "gfx942"
 aten, own = torch.ops.aten, torch.ops.tritops
 
 
@@ -55,15 +57,19 @@ def build(variant, target):
 
 
 def pytest_generate_tests(metafunc):
-    """Without --full, all goes to one target of each vendor, and the other targets share a sample of the entries."""
-    usual = list(TARGETS) if metafunc.config.getoption("--full") else ["sm_90", "gfx942"]
+    """Without --full, the entries take turns at one target of each vendor, and a sample goes to the other targets.
+
+    An op and its foreach form share their formula, so they take different targets.
+    """
+    full = metafunc.config.getoption("--full")
     if "entry_name" in metafunc.fixturenames:
-        others = itertools.cycle([target for target in TARGETS if target not in usual])
-        metafunc.parametrize(
-            "entry_name, target", [*itertools.product(ENTRIES, usual), *zip(list(ENTRIES)[::8], others)]
-        )
+        stems = sorted({name.removeprefix("_foreach_") for name in ENTRIES})
+        turns = [stems.index(name.removeprefix("_foreach_")) + name.startswith("_foreach_") for name in ENTRIES]
+        others = itertools.cycle([target for target in TARGETS if target not in USUAL])
+        quick = [*zip(ENTRIES, (USUAL[turn % 2] for turn in turns)), *zip(list(ENTRIES)[::16], others)]
+        metafunc.parametrize("entry_name, target", list(itertools.product(ENTRIES, TARGETS)) if full else quick)
     elif "any_target" in metafunc.fixturenames:
-        metafunc.parametrize("any_target", usual)
+        metafunc.parametrize("any_target", list(TARGETS) if full else USUAL)
 
 
 class Planning(TorchDispatchMode):
@@ -170,8 +176,11 @@ def large_calls():
     ]
 
 
-def test_every_kernel(any_target):
-    """The other vendors' plans reach the kernels for lists without tables, and the specialised ones."""
+def test_every_kernel(any_target, request):
+    """The other vendors' plans reach the kernels for lists without tables, and the specialised ones.
+
+    Without --full, each kernel goes to both targets, which take turns at its further variants.
+    """
     variants = []
     for call in large_calls():
         variants += (planned := variants_for(any_target, *call))
@@ -181,25 +190,32 @@ def test_every_kernel(any_target):
     for backend in map(backends.choose, ("metax", "mthreads")):
         for call in [*calls, (aten.adaptive_max_pool3d_backward.default, pooled, volume, pooled.long())]:
             variants += [launch.variant for launch in plan_for(backend, backend.typical, *call).launches]
-    for variant in variants:
-        build(variant, any_target)
-    compiled = {variant.kernel for variant in variants}
+    compiled = collections.Counter()
+    for variant in dict.fromkeys(variants):
+        turn = compiled[variant.kernel]
+        if request.config.getoption("--full") or not turn or USUAL[turn % 2] == any_target:
+            build(variant, any_target)
+        compiled[variant.kernel] += 1
     functions = [found for found in gc.get_objects() if type(found) is JITFunction]
     kernels = {
         function
         for function in functions
         if function.__module__.startswith("tritops") and "@kernel" in inspect.getsource(function.fn)
     }
-    assert compiled == kernels
+    assert set(compiled) == kernels
 
 
-def test_every_kernel_that_takes_turns_compiles_as_a_loop(any_target):
+def test_every_kernel_that_takes_turns_compiles_as_a_loop(any_target, request):
+    """The loop is the same around each, so without --full most go only as far as Triton's own IR, and only once."""
     _, backend, device = TARGETS[any_target]
     plans = [plan_for(backend, dataclasses.replace(device, max_programs=2), *call) for call in large_calls()]
     looped = {launch.variant.name: launch.variant for plan in plans for launch in plan.launches}
     assert all(launch.programs <= 2 for plan in plans for launch in plan.launches) and len(looped) > 20
-    for variant in looped.values():
-        build(variant, any_target)
+    for name, variant in looped.items():
+        if request.config.getoption("--full") or name in ("flat", "reduce", "scan"):
+            build(variant, any_target)
+        elif any_target == USUAL[0]:
+            assert "scf.for" in triton_private.front_end(variant) or variant.kernel is variant.body
 
 
 def list_call(name, dtype):

@@ -5,7 +5,7 @@ from math import inf, nan
 import pytest
 import torch
 from oracle import check
-from support import DEVICE, assert_values, on, randn, served, tensor
+from support import DEVICE, assert_accurate, assert_values, on, randn, served, tensor
 from torch.nn import functional as F
 
 import tritops
@@ -207,7 +207,7 @@ def test_rows_past_two_to_the_31():
     for call, name in zip(calls, ("_softmax", "cumsum", "native_layer_norm")):
         with served(name):
             result = call(x)[-1:].clone()
-        torch.testing.assert_close(result, call(x[-1:].float()).bfloat16())
+        assert_accurate(result, lambda x, call=call: call(x.double()).to(x.dtype), x[-1:].clone())
 
 
 @pytest.mark.gpu

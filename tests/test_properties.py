@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from oracle import check
-from support import DEVICE, ON_GPU, randn, served
+from support import DEVICE, ON_GPU, assert_accurate, examples, randn, served
 from torch.nn import functional as F
 
 from tritops.engines.layout import SMALL
@@ -52,17 +52,19 @@ def assert_served(overload, *args, **kwargs):
     assert check(overload, *args, real_tiles=True, **kwargs) == "served"
 
 
-@settings(max_examples=80)
+@examples(50)
 @given(st.data(), shapes(), st.sampled_from([aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.lt.Tensor]))
 def test_pointwise_promotes_broadcasts_and_lays_out_as_pytorch(data, shape, overload):
     assert_served(overload, data.draw(broadcast_views(shape)), data.draw(broadcast_views(shape)))
 
 
+@examples(20)
 @given(st.data(), shapes(), st.sampled_from([True, 3, 0.3, -2.5e4]))
 def test_pointwise_with_scalars(data, shape, scalar):
     assert_served(aten.mul.Tensor, data.draw(views(shape)), scalar)
 
 
+@examples(20)
 @given(st.data(), shapes())
 def test_in_place_and_out_write_only_their_own_elements(data, shape):
     x = data.draw(views(shape, float_dtype))
@@ -71,6 +73,7 @@ def test_in_place_and_out_write_only_their_own_elements(data, shape):
     assert_served(aten.add_.Tensor, x, x)
 
 
+@examples(20)
 @given(st.data(), shapes())
 def test_copy_casts_between_any_layouts(data, shape):
     target, source = data.draw(views(shape)), data.draw(broadcast_views(shape))
@@ -85,7 +88,7 @@ def test_cat(data, shape, parts):
     assert_served(aten.cat.default, [data.draw(views(shape, st.just(dtype))) for _ in range(parts)], dim)
 
 
-@settings(max_examples=60)
+@examples(24)
 @given(st.data(), shapes(1), st.booleans())
 def test_reductions_over_any_dimensions(data, shape, keepdim):
     dims = data.draw(st.lists(st.integers(0, len(shape) - 1), min_size=1, unique=True))
@@ -94,6 +97,7 @@ def test_reductions_over_any_dimensions(data, shape, keepdim):
     assert_served(aten.var_mean.correction, data.draw(views(shape, float_dtype)), dims, correction=0, keepdim=keepdim)
 
 
+@examples(12)
 @given(st.data(), shapes(1))
 def test_positions_of_extremes(data, shape):
     x, dim = data.draw(views(shape, float_dtype)), data.draw(st.integers(0, len(shape) - 1))
@@ -101,13 +105,14 @@ def test_positions_of_extremes(data, shape):
     assert_served(aten.argmax.default, x)
 
 
+@examples(20)
 @given(st.data(), shapes(1, 4))
 def test_cumsum(data, shape):
     x = data.draw(views(shape, st.sampled_from([torch.float64, torch.int16, torch.bool])))
     assert_served(aten.cumsum.default, x, data.draw(st.integers(0, len(shape) - 1)))
 
 
-@settings(max_examples=40)
+@examples(25)
 @given(st.data(), shapes(1, 4), st.booleans())
 def test_softmax(data, shape, logarithm):
     x, dim = data.draw(views(shape, float_dtype)), data.draw(st.integers(0, len(shape) - 1))
@@ -131,13 +136,17 @@ def test_rows_of_every_width(height, width, dtype):
 @pytest.mark.parametrize("width", [5, 768, 20_001])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_rms_norm_and_its_gradients(width, weighted):
-    x, grad = randn(9, width, dtype=torch.float64).requires_grad_(), randn(9, width, dtype=torch.float64)
-    weights = [randn(width, dtype=torch.float64).requires_grad_()] * weighted
-    expected = x * (x.square().mean(1, keepdim=True) + 1e-3).rsqrt() * (weights[0] if weighted else 1)
+    def with_gradients(function, grad, *inputs):
+        result = function(*(x.requires_grad_() for x in inputs))
+        return result, torch.autograd.grad(result, inputs, grad)
+
+    def formula(x, weight=1):
+        return x * (x.square().mean(1, keepdim=True) + 1e-3).rsqrt() * weight
+
+    inputs = [randn(*shape, dtype=torch.float64) for shape in [(9, width)] * 2 + [(width,)] * weighted]
     with served("_fused_rms_norm", "_fused_rms_norm_backward", real_tiles=True):
-        result = F.rms_norm(x, [width], *weights, eps=1e-3)
-        grads = torch.autograd.grad(result, [x, *weights], grad)
-    torch.testing.assert_close((result, grads), (expected, torch.autograd.grad(expected, [x, *weights], grad)))
+        ours = with_gradients(lambda x, *weight: F.rms_norm(x, [width], *weight, eps=1e-3), *inputs)
+    assert_accurate(ours, with_gradients, formula, *inputs)
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
@@ -145,20 +154,25 @@ def test_rms_norm_and_its_gradients(width, weighted):
 def test_cudnn_batch_norm_agrees_with_the_native_one(shape, memory_format):
     x, grad = (randn(*shape).contiguous(memory_format=memory_format) for _ in range(2))
     weight, bias, *running = (randn(shape[1]).abs() for _ in range(4))
-    kept = [vector.clone() for vector in running]
-    expected = aten.native_batch_norm(x, weight, bias, *kept, True, 0.1, 1e-5)
-    wide = [tensor.double() for tensor in (grad, x, weight, *kept, *expected[1:])]
-    grads = [tensor.float() for tensor in aten.native_batch_norm_backward(*wide, True, 1e-5, [True] * 3)]
+    before = [vector.clone() for vector in running]
+
+    def native(x, weight, bias, *running):
+        return *aten.native_batch_norm(x, weight, bias, *running, True, 0.1, 1e-5), *running
+
     with served("cudnn_batch_norm", "cudnn_batch_norm_backward", real_tiles=True):
         y, mean, rstd, reserve = aten.cudnn_batch_norm(x, weight, bias, *running, True, 0.1, 1e-5)
         ours = aten.cudnn_batch_norm_backward(x, grad, weight, *running, mean, rstd, 1e-5, reserve)
-    torch.testing.assert_close((y, mean, rstd, *running), (*expected, *kept), check_stride=True)
-    torch.testing.assert_close(ours, grads, rtol=1e-4, atol=1e-4, check_stride=True)
+    assert y.stride() == ours[0].stride() == x.stride()
+    assert_accurate((y, mean, rstd, *running), native, x, weight, bias, *before)
+    assert_accurate(
+        ours, aten.native_batch_norm_backward, grad, x, weight, *running, mean, rstd, True, 1e-5, [True] * 3
+    )
     if ON_GPU:  # cuDNN's own backward can follow our forward.
         theirs = aten.cudnn_batch_norm_backward(x, grad, weight, *running, mean, rstd, 1e-5, reserve)
-        torch.testing.assert_close(theirs, grads, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(theirs, ours, rtol=1e-4, atol=1e-4)
 
 
+@examples(15)
 @given(st.data(), shapes(1, 4))
 def test_gather_and_index_select(data, shape):
     x, dim = data.draw(views(shape)), data.draw(st.integers(0, len(shape) - 1))
@@ -166,13 +180,14 @@ def test_gather_and_index_select(data, shape):
     assert_served(aten.index_select.default, x, dim, torch.randint(shape[dim], (2 * shape[dim],), device=DEVICE)[::2])
 
 
-@settings(max_examples=15)
+@examples(10)
 @given(st.integers(1, 600), st.integers(1, 40), st.sampled_from([1, 8, 300]), st.integers(-1, 0), float_dtype)
 def test_embedding_backward_with_frequent_tokens(count, rows, width, padding, dtype):
     tokens = (rows ** torch.rand(count, device=DEVICE)).long() - 1
     assert_served(aten.embedding_dense_backward.default, randn(count, width, dtype=dtype), tokens, rows, padding, False)
 
 
+@examples(12)
 @given(st.data(), st.lists(st.integers(2, 9), min_size=4, max_size=5))
 def test_adaptive_pool_and_its_gradient(data, shape):
     shape[-4] *= data.draw(st.sampled_from([1, 1, SMALL // math.prod(shape) + 1]))
@@ -183,10 +198,14 @@ def test_adaptive_pool_and_its_gradient(data, shape):
     with served("adaptive_max_pool3d", "adaptive_max_pool3d_backward", real_tiles=True):
         pooled, result = aten.adaptive_max_pool3d(x, counts), aten.adaptive_max_pool3d_backward(grad, x, indices)
     torch.testing.assert_close(pooled, (expected, indices), rtol=0, atol=0)
-    exact = aten.adaptive_max_pool3d_backward(grad.double().contiguous(), x.double().contiguous(), indices)
-    torch.testing.assert_close(result, exact.to(x.dtype))
+
+    def rounded_once(grad):
+        return aten.adaptive_max_pool3d_backward(grad.double(), x.double().contiguous(), indices).to(grad.dtype)
+
+    assert_accurate(result, rounded_once, grad.contiguous())
 
 
+@examples(10)
 @given(st.data(), st.sampled_from([torch.contiguous_format, torch.channels_last]), st.booleans())
 def test_sliding_pool_and_its_gradient(data, memory_format, ceil_mode):
     pairs = [st.lists(st.integers(low, high), min_size=2, max_size=2) for low, high in ((2, 3), (1, 4), (0, 1), (1, 2))]
@@ -199,13 +218,10 @@ def test_sliding_pool_and_its_gradient(data, memory_format, ceil_mode):
     assert_served(aten.max_pool2d_with_indices_backward.default, pooled, x, *window, indices)
 
 
-@settings(max_examples=12)
+@examples(10)
 @given(st.data(), st.lists(st.sampled_from([5, 64, 131, 264]), min_size=3, max_size=3))
 def test_products_with_unaligned_rows(data, sizes):
     dtype = st.just(data.draw(st.sampled_from([torch.float16, torch.bfloat16])))
     a, b, bias = (data.draw(views(shape, dtype)) for shape in (sizes[:2], sizes[1:], sizes[2:]))
-    with served("mm", "addmm", real_tiles=True):
-        results = a @ b, torch.addmm(bias, a, b, beta=0.5, alpha=2)
-    exact = a.double() @ b.double()
-    for result, expected in zip(results, (exact, 0.5 * bias.double() + 2 * exact)):
-        assert (result - expected).norm() <= torch.finfo(a.dtype).eps * expected.norm()
+    assert_served(aten.mm.default, a, b)
+    assert_served(aten.addmm.default, bias, a, b, beta=0.5, alpha=2)

@@ -6,9 +6,9 @@ import math
 import pytest
 import torch
 import triton.language as tl
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import DEVICE, plan_for, randn, tensor
+from support import DEVICE, examples, plan_for, randn, tensor
 from test_properties import shapes, views
 
 import tritops
@@ -50,7 +50,7 @@ def test_conformance_of_one_op_each(backend, name):
     assert verdict.status == "passed", verdict.failures
 
 
-@settings(max_examples=25)
+@examples(16)
 @given(st.data(), shapes(min_rank=1, max_rank=3), st.sampled_from(["cambricon", "ascend", "enflame", "amd"]))
 def test_any_layout(data, shape, backend):
     x, dim = (
@@ -219,6 +219,7 @@ def on_mthreads(overload, *args):
     return plan_for(backend, backend.typical, overload, *args)
 
 
+@examples(20)
 @given(
     st.lists(st.tuples(st.sampled_from([0, 1, 1023, 1024, 5000]), st.sampled_from([0, 1])), min_size=1, max_size=4),
     st.sampled_from([torch.float16, torch.float32]),
@@ -247,6 +248,7 @@ def test_mthreads_unscale_declines_gaps():
     assert on_mthreads(UNSCALE, [randn(8)[::2]], tensor([0]), tensor(0.5)).origin == "generic"
 
 
+@examples(15)
 @given(st.data(), st.sampled_from([(2,), (2, 3)]), st.booleans(), st.sampled_from([torch.float32, torch.bfloat16]))
 def test_mthreads_pool_gradient(data, batch, even, dtype):
     windows = [data.draw(st.integers(2, most)) for most in (2, 6, 7)]

@@ -11,7 +11,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from oracle import check
-from support import DEVICE, ON_GPU, assert_values, on, plan_for, randn, served, tensor
+from support import DEVICE, ON_GPU, assert_accurate, assert_values, on, plan_for, randn, served, tensor
 from test_properties import any_dtype, assert_served, broadcast_views, float_dtype, shapes, views
 from torch.nn import functional as F
 
@@ -277,4 +277,4 @@ def test_an_average_pools_gradient_with_channels_last_and_padding_is_the_cpus():
     window = [3, 3], [2, 2], [1, 1], False, True, None
     with served("avg_pool2d_backward"):
         ours = torch.ops.aten.avg_pool2d_backward(grad.to(DEVICE), x.to(DEVICE), *window)
-    torch.testing.assert_close(ours.cpu(), torch.ops.aten.avg_pool2d_backward(grad, x, *window))
+    assert_accurate(ours, torch.ops.aten.avg_pool2d_backward, grad, x, *window)

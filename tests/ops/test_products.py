@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import check
-from support import DEVICE, randn, served, tensor
+from support import DEVICE, assert_accurate, randn, served, tensor
 from test_properties import float_dtype, views
 
 from tritops.runtime.dtypes import opmath
@@ -60,15 +60,16 @@ def test_a_long_sum_is_shared_among_programs(dtype, launches):
 
 
 def test_linear_and_outer_and_their_gradients():
-    x, weight, bias = (randn(*shape).requires_grad_() for shape in ((2, 3, 5), (4, 5), (4,)))
+    inputs = randn(2, 3, 5), randn(4, 5), randn(4)
 
-    def run():
+    def run(*inputs):
+        x, weight, bias = (x.requires_grad_() for x in inputs)
         loss = torch.nn.functional.linear(x, weight, bias).square().sum() + torch.outer(bias, x[0, 0]).sum()
         return loss, *torch.autograd.grad(loss, (x, weight, bias))
 
     with served("addmm", "mm", "mul"):
-        ours = run()
-    torch.testing.assert_close(ours, run())
+        ours = run(*inputs)
+    assert_accurate(ours, run, *inputs)
 
 
 def test_a_beta_of_zero_hides_nan():

@@ -83,19 +83,21 @@ class _Outliers:
         self._least = _finite(_last_places(self._exact, ours.dtype))
         if rounding.slack:
             self._least += _finite(self._pick(torch.as_tensor(rounding.slack(stock)).expand(ours.shape)))
-        self._own, self._change = _finite(self._stock - self._exact).abs(), torch.zeros_like(self._error)
+        self._own, self._change = self._own_error(self._stock, self._exact), torch.zeros_like(self._error)
         self._previous: Tensor | None = None
 
     def _pick(self, x: Tensor) -> Tensor:
         return x.to(self._places.device).flatten()[self._places].double()
 
+    def _own_error(self, stock: Tensor, exact: Tensor) -> Tensor:
+        """Less the last rounding, which is allowed for already, and which is larger where a neighbour's result is."""
+        return _finite((stock - exact).abs() - exact.abs() * torch.finfo(self._dtype).eps / 2).clamp(min=0)
+
     def learn(self, stock: Tensor, exact: Tensor, step: float) -> None:
         """Neighbours are compared with each other, since the call itself may lie on a jump, as `floor(3.0)` does."""
         if stock.shape == exact.shape == self._shape:
             stock, exact = self._pick(stock), self._pick(exact)
-            # A neighbour's result may be much larger, so its last rounding says nothing about ours.
-            own = (stock - exact).abs() - exact.abs() * torch.finfo(self._dtype).eps / 2
-            self._own = self._own.maximum(_finite(own))
+            self._own = self._own.maximum(self._own_error(stock, exact))
             if self._previous is not None:
                 self._change = self._change.maximum(_finite(exact - self._previous).abs() / step)
             self._previous = exact

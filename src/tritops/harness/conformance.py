@@ -10,19 +10,19 @@ import torch
 from tritops.dispatch import switch
 from tritops.harness import cases, opinfo, oracle
 from tritops.harness.agreement import replicate
-from tritops.harness.recipe import recipe_for
+from tritops.harness.recipe import is_pointwise, recipe_for
 from tritops.reports.results import FAILED, PASSED, UNCHECKED, Verdict
 from tritops.runtime.dtypes import ALL
 from tritops.runtime.errors import TritopsWarning
 
 
 def check_cases(name: str, device: str, judge: oracle.Oracle, full: bool = True) -> None:
-    """Unless `full`, the dtypes take turns at the large shapes."""
+    """Unless `full`, the dtypes of the pointwise ops, which all share their kernels, take turns at the large shapes."""
     shapes, dtypes = recipe_for(name).shapes.checked, recipe_for(name).dtypes
     layouts = [*itertools.product(shapes, [False]), (shapes[-1], True)]
     for (turn, dtype), (number, (shape, transposed)) in itertools.product(enumerate(dtypes), enumerate(layouts)):
-        if full or not number or number % len(dtypes) == turn:
-            case = cases.Case(name, dtype, shape, transposed)
+        case = cases.Case(name, dtype, shape, transposed)
+        if full or not number or not is_pointwise(case.op) or number % len(dtypes) == turn:
             judge.judge(oracle.WithGradients(name) if case.op.composite else case.overload, case.arguments(device))
 
 

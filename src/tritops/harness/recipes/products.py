@@ -8,7 +8,7 @@ from tritops.harness.agreement import Arguments
 from tritops.harness.recipe import Inputs, Shapes, add, recipe
 from tritops.runtime import torch_private
 
-MATRICES = Shapes(((5, 7, 3), (130, 257, 265)), ((512, 513, 512), (4096, 4096, 4096), (8192, 50257, 768)))
+MATRICES = Shapes(((5, 7, 3), (6, 6, 6), (130, 257, 265)), ((512, 513, 512), (4096, 4096, 4096), (8192, 50257, 768)))
 BATCHES = Shapes(((2, 5, 7, 3), (3, 72, 136, 120)), ((8, 32, 32, 32), (96, 1024, 1024, 64), (16, 1024, 1024, 1024)))
 VECTORS = Shapes(((5, 3), (72, 1024)), ((32, 128), (5632, 2048), (32000, 4096)))
 
