@@ -19,7 +19,7 @@ NAMES = {
         _C._dispatch_has_computed_kernel_for_dispatch_key _C._get_fp32_precision_getter _C._GLIBCXX_USE_CXX11_ABI
         _C.ScriptList _C._SetExcludeDispatchKeyGuard UntypedStorage._cdata Tensor._neg_view Tensor._version
         _C._DisableTorchDispatch Tensor._make_wrapper_subclass _C._are_functorch_transforms_active
-        _C._any_requires_grad _C._AutoDispatchBelowAutograd
+        _C._any_requires_grad _C._AutoDispatchBelowAutograd _library.utils.RegistrationHandle
         _C._dynamo.eval_frame.set_code_exec_strategy _C._dynamo.eval_frame._FrameExecStrategy
         Tensor._python_dispatch Tensor._is_zerotensor library.Library._destroy amp.GradScaler._check_inf_per_device
         amp.GradScaler._check_scale_growth_tracker amp.GradScaler._found_inf_per_device amp.grad_scaler.OptState

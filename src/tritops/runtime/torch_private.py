@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._library.utils import RegistrationHandle
 from torch.amp.grad_scaler import OptState
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -155,6 +156,11 @@ def override(name: str, key: str, function: Callable[..., Any]) -> Callable[[], 
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         library.impl(overload, function, key, with_keyset=True, allow_override=True)
     return library._destroy
+
+
+def on_destroy(library: torch.library.Library, undo: Callable[[], None]) -> None:
+    """Have `undo` called when the library's own registrations end."""
+    library._registration_handles.append(RegistrationHandle(undo))
 
 
 def keys(name: str) -> Any:
