@@ -2,10 +2,10 @@
 
 import difflib
 import functools
-import os
 from importlib import metadata
 
 from tritops.backends import amd, ascend, cambricon, enflame, hygon, intel, interpreter, metax, mthreads, nvidia, thead
+from tritops.runtime import settings
 from tritops.runtime.backend import Backend
 from tritops.runtime.cuda import Cuda
 from tritops.runtime.device import Device
@@ -39,10 +39,10 @@ def detect() -> Backend | None:
 
 def choose(name: str | None = None) -> Backend | None:
     """The backend that is asked for, by argument or by TRITOPS_BACKEND, else the one whose device is here."""
-    name = name or os.environ.get("TRITOPS_BACKEND")
+    name = (name or "").strip() or settings.variable("TRITOPS_BACKEND")
     if not name:
         return detect()
-    if (backend := available().get(name.strip().lower())) is None:
+    if (backend := available().get(name.lower())) is None:
         nearest = difflib.get_close_matches(name.lower(), available(), 1)
         hint = f"did you mean {nearest[0]}?" if nearest else f"the backends are {', '.join(available())}"
         raise ValueError(f"unknown backend {name!r}; {hint}")

@@ -5,14 +5,13 @@ from __future__ import annotations
 import datetime
 import platform
 import warnings
-from importlib import metadata
 
 import torch
 import triton
 
 from tritops import backends
 from tritops.dispatch import python_route, switch
-from tritops.runtime import storage, triton_private, tuning
+from tritops.runtime import settings, storage, triton_private, tuning
 from tritops.runtime.counters import OpStats, reset_stats, stats
 from tritops.runtime.device import Device
 from tritops.runtime.errors import TritopsWarning
@@ -21,12 +20,8 @@ NO_ACCELERATOR = "there is no accelerator here; --backend interpreter runs the k
 
 
 def versions() -> dict[str, str]:
-    try:
-        ours = metadata.version("tritops")
-    except metadata.PackageNotFoundError:
-        ours = "not installed"
     return {
-        "tritops": ours,
+        "tritops": settings.version(),
         "torch": torch.__version__,
         "triton": triton.__version__,
         "python": platform.python_version(),

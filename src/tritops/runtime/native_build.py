@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from tritops.runtime import storage, torch_private
+from tritops.runtime import settings, storage, torch_private
 
 SOURCE = Path(__file__).with_name("native.cpp")
 
@@ -37,10 +37,18 @@ def _intact(folder: Path) -> Path | None:
     return next((path for path in folder.glob("*.so") if path.stem == _digest(path.read_bytes())), None)
 
 
+def _compiler() -> list[str]:
+    try:
+        words = [os.path.expanduser(word) for word in shlex.split(settings.variable("CXX") or "c++")]
+    except ValueError as error:
+        raise BuildError(f"CXX is not a command: {error}") from None
+    if not shutil.which(words[0]):
+        raise BuildError(f"there is no C++ compiler named {words[0]}")
+    return words
+
+
 def _compile(folder: Path) -> Path:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    if not shutil.which(compiler[0]):
-        raise BuildError(f"there is no C++ compiler named {compiler[0]}")
+    compiler = _compiler()
     print("tritops: building the native executor, once for this PyTorch (about 15 s)", file=sys.stderr)
     root = Path(torch.__file__).parent
     with tempfile.TemporaryDirectory() as scratch:

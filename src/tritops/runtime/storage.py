@@ -9,6 +9,8 @@ from typing import Any
 
 import platformdirs
 
+from tritops.runtime import settings
+
 
 class FileError(ValueError):
     """A file cannot be used. The message is one line that names it."""
@@ -19,7 +21,7 @@ class NewerFileError(FileError):
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("TRITOPS_CACHE") or platformdirs.user_cache_dir("tritops"))
+    return settings.path_variable("TRITOPS_CACHE") or Path(platformdirs.user_cache_dir("tritops"))
 
 
 def _bytes_of(path: Path) -> bytes:
@@ -30,12 +32,16 @@ def _bytes_of(path: Path) -> bytes:
 
 
 def read_yaml(path: Path) -> Any:
-    import yaml
+    """As YAML 1.2, in which a repeated key is an error and 010 is ten."""
+    from ruamel.yaml import YAML, YAMLError
 
+    data = _bytes_of(path)
     try:
-        return yaml.safe_load(_bytes_of(path))
-    except (yaml.YAMLError, RecursionError) as error:
-        raise FileError(f"{path} is not YAML: {' '.join(str(error).split())[:200]}") from None
+        return YAML(typ="safe", pure=True).load(data)
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:  # Such as an impossible date.
+        mark, cause = getattr(error, "problem_mark", None), str(getattr(error, "problem", None) or error)
+        where = f" at line {mark.line + 1}" if mark else ""
+        raise FileError(f"{path} is not YAML{where}: {' '.join(cause.split())[:200]}") from None
 
 
 def read(path: Path, kind: str, version: int) -> dict[str, Any]:

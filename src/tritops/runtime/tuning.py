@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 from filelock import FileLock
 
-from tritops.runtime import storage, triton_private
+from tritops.runtime import settings, storage, triton_private
 from tritops.runtime.device import Device
 from tritops.runtime.errors import warn_once
 
@@ -91,7 +90,7 @@ UNTUNED = Tuning()
 
 
 def path() -> Path:
-    return Path(os.environ.get("TRITOPS_TUNING") or storage.cache_folder() / "tuning.json")
+    return settings.path_variable("TRITOPS_TUNING") or storage.cache_folder() / "tuning.json"
 
 
 def read(file: Path) -> list[Winner]:
