@@ -5,6 +5,7 @@ import fnmatch
 from collections.abc import Iterable
 
 import tritops.ops  # noqa: F401  (importing the ops registers them)
+from tritops.dispatch.leaves import COMPOSITES
 from tritops.runtime.registry import OPS, Op
 
 Patterns = str | Iterable[str] | None
@@ -20,6 +21,7 @@ def own_ops() -> list[Op]:
 
 def hint(misspelt: str) -> str:
     nearest = difflib.get_close_matches(misspelt, {op.name for op in aten_ops()})
+    nearest += difflib.get_close_matches(misspelt, COMPOSITES, 1)
     return f"did you mean {', '.join(nearest)}?" if nearest else "see tritops.list_ops()"
 
 
@@ -28,8 +30,9 @@ def _matching(patterns: str | Iterable[str], names: set[str]) -> set[str]:
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"ops are named by strings such as 'add', not by {pattern!r}")
-        bare = pattern.lower().removeprefix("aten::")
-        matches = {*fnmatch.filter(names, bare), *fnmatch.filter(names, bare + "_")}
+        bare = pattern.strip().lower().removeprefix("aten::")
+        leaves = [*COMPOSITES[bare].forward, *COMPOSITES[bare].backward] if bare in COMPOSITES else [bare]
+        matches = {name for leaf in leaves for form in (leaf, f"{leaf}_") for name in fnmatch.filter(names, form)}
         if not matches:
             raise ValueError(f"tritops has no op named {pattern!r}; {hint(bare)}")
         found |= matches
@@ -37,7 +40,7 @@ def _matching(patterns: str | Iterable[str], names: set[str]) -> set[str]:
 
 
 def select(include: Patterns, exclude: Patterns) -> list[Op]:
-    """A name or glob covers its in-place and out forms."""
+    """A name or glob covers its in-place and out forms. A composite op's name stands for the leaves that it calls."""
     ops = aten_ops()
     names = {op.name for op in ops}
     chosen = (names if include is None else _matching(include, names)) - _matching(exclude or (), names)
