@@ -3,91 +3,93 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
+import inspect
+import itertools
 import os
 import re
+import threading
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 import torch
 
 from tritops import backends, fused
 from tritops.dispatch import own, python_route, selection, switch
+from tritops.dispatch.leaves import COMPOSITES
 from tritops.fused import gelu_and_mul as gelu_and_mul
 from tritops.fused import silu_and_mul as silu_and_mul
-from tritops.runtime import storage
+from tritops.runtime import settings, storage, torch_private
 from tritops.runtime.errors import TritopsWarning
 
 Names = str | os.PathLike[str] | Iterable[str] | None
 
-# FlagGems names its functions, where we name the ATen ops that those replace.
+# FlagGems names its functions. Most stand for the forward leaves of the composite op of that name, and have a twin that
+# ends in `_backward`. These are the ones that differ.
 _LEAVES = {
-    "softmax": ["_softmax"],
-    "softmax_backward": ["_softmax_backward_data"],
-    "log_softmax": ["_log_softmax"],
-    "log_softmax_backward": ["_log_softmax_backward_data"],
-    "layer_norm": ["native_layer_norm"],
-    "layer_norm_backward": ["native_layer_norm_backward"],
-    "rms_norm": ["_fused_rms_norm"],
-    "rms_norm_backward": ["_fused_rms_norm_backward"],
-    "batch_norm": ["native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm"],
-    "batch_norm_backward": ["native_batch_norm_backward", "cudnn_batch_norm_backward"],
-    "dropout": ["native_dropout"],
-    "dropout_backward": ["native_dropout_backward"],
-    "embedding": ["index_select"],
-    "embedding_backward": ["embedding_dense_backward"],
-    "max_pool2d": ["max_pool2d_with_indices"],
-    "max_pool2d_backward": ["max_pool2d_with_indices_backward"],
-    "nll_loss": ["nll_loss_forward"],
-    "vector_norm": ["linalg_vector_norm"],
-    "true_divide": ["div"],
-    "to_copy": ["_to_copy"],
-    "contiguous": ["clone"],
-    "group_norm": ["native_group_norm"],
-    "group_norm_backward": ["native_group_norm_backward"],
-    "weight_norm": ["_weight_norm_interface"],
-    "weight_norm_interface": ["_weight_norm_interface"],
-    "weight_norm_interface_backward": ["_weight_norm_interface_backward"],
-    "conv1d": ["convolution", "convolution_backward"],
-    "conv2d": ["convolution", "convolution_backward"],
-    "conv3d": ["convolution", "convolution_backward"],
-    "pad": ["constant_pad_nd"],
-    "unique": ["_unique", "_unique2"],
-    "sort_stable": ["sort"],
-    "rand": ["uniform_"],
-    "randn": ["normal_"],
+    **{name: leaves.forward for name, leaves in COMPOSITES.items()},
+    **{f"{name}_backward": leaves.backward for name, leaves in COMPOSITES.items() if leaves.backward},
+    **{
+        name: leaves.forward + leaves.backward for name, leaves in COMPOSITES.items() if "convolution" in leaves.forward
+    },
+    "dropout": ("native_dropout",),
+    "sort_stable": ("sort",),
+    "to_copy": ("_to_copy",),
+    "unique": ("_unique", "_unique2"),
+    "weight_norm_interface": ("_weight_norm_interface",),
+    "weight_norm_interface_backward": ("_weight_norm_interface_backward",),
 }
-_OVERLOAD = re.compile(r"(_(dims?|scalar|tensor|self|other|out|mode|start))+(?=_?$)")
+_OVERLOAD = re.compile(r"(_(dims?|scalar|tensor|self|other|out|mode|start|dtype|float|correction|no_stats))+(?=_?$)")
+_DEFAULT_LISTS = {"include": ["softmax", "cumsum"], "exclude": []}  # FlagGems has one such file, for every vendor.
+_VENDOR_VARIABLES = "GEMS_VENDOR", "FLAGGEMS_VENDOR", "GEMS_BACKEND", "FLAGGEMS_BACKEND"
 DEFAULT_LOG = Path("~/.flaggems/oplist.log")
+aten_lib = registrar = None  # The defaults of `lib` and `registrar`, for a program that passes them.
 
 
-def _backend() -> backends.Backend | None:
-    return backends.choose(os.environ.get("GEMS_VENDOR"))
+def _vendor() -> str | None:
+    return next(filter(None, map(settings.variable, _VENDOR_VARIABLES)), None)
 
 
 def __getattr__(name: str) -> str:
     """`device` and `vendor_name` are found on first use, so that importing touches no device."""
     if name not in ("device", "vendor_name"):
         raise AttributeError(f"tritops.compat.flag_gems has no attribute {name!r}")
-    backend = _backend()
+    backend = backends.choose(_vendor())
     return "cpu" if backend is None else backend.device_type if name == "device" else backend.name
+
+
+def _warn(message: str) -> None:
+    """Blames the program's line, however deep in this module the cause was found."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    depth = len(list(itertools.takewhile({__file__, contextlib.__file__}.__contains__, files)))
+    warnings.warn(message, TritopsWarning, stacklevel=depth + 1)
 
 
 def _listed(names: Names, key: str) -> list[str]:
     if not isinstance(names, str | os.PathLike):
         return list(names or ())
-    if isinstance(names, str) and not names.lower().endswith((".yaml", ".yml")):
-        return [names]
-    content = storage.read_yaml(path := Path(names))
-    lists = {str(name).lower(): value or [] for name, value in content.items()} if isinstance(content, dict) else {}
-    if not isinstance(found := lists.get(key), list) or not all(isinstance(name, str) for name in found):
+    if names == "default":
+        return _DEFAULT_LISTS[key]
+    if isinstance(names, str) and not (names.lower().endswith((".yaml", ".yml")) or os.sep in names):
+        return [names] if names.strip() else []
+    content = storage.read_yaml(path := settings.expanded(names)) or {}
+    if not isinstance(content, dict):
         raise storage.FileError(f"{path} has no `{key}:` list of op names")
-    return found
+    if not (lists := [value or [] for name, value in content.items() if str(name).lower() == key]):
+        _warn(f"{path} has no `{key}:` list, so it names no ops")
+    if not all(isinstance(found, list) and all(isinstance(name, str) for name in found) for found in lists):
+        raise storage.FileError(f"{path} has no `{key}:` list of op names")
+    return [name for found in lists for name in found]
 
 
-def _ours(names: Names, key: str) -> list[str]:
-    known, found, lacking = set(switch.list_ops()), [], []
-    for name in _listed(names, key):
+def _ours(names: list[str]) -> list[str]:
+    known, lacking = set(switch.list_ops()), []
+    found: list[str] = []
+    for name in names:
         if not isinstance(name, str):
             raise TypeError(f"ops are named by strings such as 'add', not by {name!r}")
         exact = name.strip().lower().removeprefix("aten::").partition(".")[0]
@@ -97,9 +99,7 @@ def _ours(names: Names, key: str) -> list[str]:
         found += leaves
         lacking += [] if leaves else [f"{name} ({selection.hint(exact)})"]
     if lacking:
-        warnings.warn(
-            f"tritops has no kernel for these, which stay with PyTorch: {', '.join(lacking)}", TritopsWarning, 4
-        )
+        _warn(f"tritops has no kernel for these, which stay with PyTorch: {', '.join(lacking)}")
     return found
 
 
@@ -107,7 +107,7 @@ class _Recorder:
     """Writes a line for each served call, or for the first of each op."""
 
     def __init__(self, path: str | os.PathLike[str] | None, once: bool) -> None:
-        self._path, self._once = Path(path or DEFAULT_LOG).expanduser().absolute(), once
+        self._path, self._once = settings.expanded(path or DEFAULT_LOG).absolute(), once
         self._seen: set[str] = set()
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.write_text("")
@@ -120,28 +120,115 @@ class _Recorder:
         return call.serve()
 
 
-def _setting(include: Names, exclude: Names, record: bool, once: bool, path: str | None) -> switch.Setting | None:
-    wanted = None if include is None else _ours(include, "include")
-    setting = switch.resolve(wanted, _ours(exclude, "exclude"), os.environ.get("GEMS_VENDOR"), False, False)
-    return python_route.observed(setting, _Recorder(path, once)) if record and setting else setting
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Request:
+    """One call of a switch."""
+
+    setting: switch.Setting | None
+    adds: bool = False  # It names the ops to serve, which join those that are served already.
+    records: bool = False
+    lib: torch.library.Library | None = None  # It is kept alive, as FlagGems keeps it.
+
+    def after(self, earlier: switch.Setting | None) -> switch.Setting | None:
+        if not (self.setting and earlier and earlier.target.platform is self.setting.target.platform):
+            return self.setting
+        ops = tuple(dict.fromkeys(earlier.ops + self.setting.ops)) if self.adds else self.setting.ops
+        base = earlier if self.adds else self.setting
+        return dataclasses.replace(base, ops=ops, install=(self.setting if self.records else earlier).install)
 
 
-def enable(*, unused: Names = None, record: bool = False, once: bool = False, path: str | None = None) -> None:
+def _request(names: Names, key: str, record: bool, once: bool, path: str | None) -> _Request | None:
+    """None if it asks for nothing, which FlagGems answers with a warning."""
+    listed, adds = _listed(names, key), key == "include"
+    if adds and not listed:
+        _warn("only_enable was given no ops, so it enables none")
+        return None
+    ours = _ours(listed)
+    setting = switch.resolve(ours if adds else None, None if adds else ours, _vendor(), False, False)
+    if record and setting:
+        setting = python_route.observed(setting, _Recorder(path, once))
+    return _Request(setting, adds, record)
+
+
+class _Registrations:
+    """The calls that hold until their `lib` is destroyed, or the library is switched by other means."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._requests: list[_Request] = []
+        self._applied: switch.Setting | None = None
+
+    def _apply(self, requests: list[_Request]) -> None:
+        setting = None
+        for request in requests:
+            setting = request.after(setting)
+        switch.apply(setting)
+        self._requests, self._applied = requests, switch.current()
+
+    def add(self, request: _Request | None, lib: torch.library.Library | None) -> None:
+        if request is None:
+            return
+        request = dataclasses.replace(request, lib=lib)
+        with self._lock:
+            current = switch.current()
+            is_undoable = current == self._applied and any(earlier.lib for earlier in self._requests)
+            self._apply([*(self._requests if is_undoable else [_Request(current)]), request])
+        if lib is not None:
+            torch_private.on_destroy(lib, functools.partial(self._remove, request))
+
+    def _remove(self, request: _Request) -> None:
+        with self._lock:
+            if request in self._requests and switch.current() == self._applied:
+                self._apply([other for other in self._requests if other is not request])
+
+
+_registrations = _Registrations()
+
+
+def _check(lib: object, registrar: object) -> None:
+    if not isinstance(lib, torch.library.Library | None):
+        raise TypeError(f"lib takes a torch.library.Library, not {lib!r}; ops go in `unused=` or `include=`")
+    if registrar is not None:
+        raise ValueError("tritops takes no registrar; `tritops run --verify` checks each call's precision")
+
+
+def enable(
+    lib: torch.library.Library | None = None,
+    unused: Names = None,
+    registrar: None = None,
+    record: bool = False,
+    once: bool = False,
+    path: str | None = None,
+) -> None:
     """Serve every op but the `unused` ones. `record` logs the served calls to `path`, which slows each."""
-    switch.apply(_setting(None, unused, record, once, path))
+    _check(lib, registrar)
+    _registrations.add(_request(unused, "exclude", record, once, path), lib)
 
 
-def only_enable(include: Names = None, *, record: bool = False, once: bool = False, path: str | None = None) -> None:
-    if include is None:
-        warnings.warn("only_enable was given no ops, so it enables none", TritopsWarning, stacklevel=2)
-    switch.apply(_setting(include or [], None, record, once, path))
+def only_enable(
+    lib: torch.library.Library | Names = None,
+    include: Names = None,
+    registrar: None = None,
+    record: bool = False,
+    once: bool = False,
+    path: str | None = None,
+) -> None:
+    """Serve these ops, beside those that are served already. Without a `lib`, the ops may come first."""
+    if include is None and not isinstance(lib, torch.library.Library):
+        lib, include = None, lib
+    _check(lib, registrar)
+    request = _request("default" if include is None else include, "include", record, once, path)
+    _registrations.add(request, cast(torch.library.Library | None, lib))
 
 
 @contextlib.contextmanager
 def use_gems(
     exclude: Names = None, include: Names = None, record: bool = False, once: bool = False, path: str | None = None
 ) -> Iterator[None]:
-    with switch.applied(_setting(include or None, exclude, record, once, path)):
+    """`only_enable` for the length of a block if there is an `include`, in which case `exclude` is ignored; else
+    `enable`."""
+    request = _request(include or exclude, "include" if include else "exclude", record, once, path)
+    with switch.applied(request.after(switch.current())) if request else contextlib.nullcontext():
         yield
 
 
@@ -149,6 +236,12 @@ def all_registered_ops() -> list[str]:
     """The ATen names that are being served now."""
     setting = switch.current()
     return sorted({op.name for op in setting.ops}) if setting else []
+
+
+def all_registered_keys() -> list[str]:
+    """The overloads that are being served now, such as `add.Tensor` and `_softmax`."""
+    setting = switch.current()
+    return sorted(op.qualified_name.removeprefix("aten::") for op in setting.ops) if setting else []
 
 
 def fused_add_rms_norm(
