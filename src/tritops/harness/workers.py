@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Generator, Sequence
 from multiprocessing.connection import Connection, wait
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,8 +28,9 @@ class Job(NamedTuple):
     on_cpu: bool
 
 
-def _serve(pipe: Connection, job: Job, index: int) -> None:
+def _serve(pipe: Connection, parents_end: Connection, job: Job, index: int) -> None:
     """Answers each name with None when it starts, and then with a Verdict."""
+    parents_end.close()  # Otherwise the pipe would outlive a parent that is killed, and so would we.
     os.setsid()  # Ctrl-C is the parent's to handle, and a compiler that hangs dies with its worker.
     os.dup2(2, 1)  # What a kernel prints must not spoil the parent's JSON.
     torch.set_num_threads(1)
@@ -49,11 +50,19 @@ def _serve(pipe: Connection, job: Job, index: int) -> None:
             pipe.send(Verdict(name, FAILED, failures=[traceback.format_exception_only(error)[-1].strip()]))
 
 
+def _context() -> Any:
+    """A forked worker shares PyTorch's tables, which take seconds to import, but could not use an accelerator."""
+    if torch.accelerator.is_available():
+        return multiprocessing.get_context("spawn")
+    torch_private.opinfo_entries()
+    return multiprocessing.get_context("fork")
+
+
 class _Worker:
     def __init__(self, job: Job, index: int) -> None:
-        context = multiprocessing.get_context("spawn")  # A forked process cannot use its parent's device.
+        context = _context()
         self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(far_end, job, index), daemon=True)
+        self.process = context.Process(target=_serve, args=(far_end, self.pipe, job, index), daemon=True)
         self.process.start()
         far_end.close()
         self.index, self.name, self.deadline = index, "", 0.0
