@@ -1,45 +1,60 @@
-"""The `tritops` command from end to end: an installed wheel, run outside the checkout."""
+"""The `tritops` command from end to end. Most runs share this process, since a new one takes seconds to start."""
 
+import faulthandler
 import json
 import re
 import shutil
 import signal
-import subprocess
+import sys
 import textwrap
-import time
+import warnings
 from pathlib import Path
 
 import pytest
 from support import BACKEND, DEVICE, ON_GPU, finish, install, start
 
+from tritops import backends, cli, reset_stats
+from tritops.harness import benchmark, workers
+from tritops.reports.results import Results, Row
+
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    site = install(ROOT, tmp_path_factory.mktemp("wheel"))
-    shutil.copy(Path(__file__).with_name("planted.py"), site)
-    (site / "planted-1.dist-info").mkdir()
-    (site / "planted-1.dist-info/METADATA").write_text("Name: planted\nVersion: 1\n")
-    (site / "planted-1.dist-info/entry_points.txt").write_text("[tritops.backends]\nplanted = planted:PLANTED\n")
-    return site
-
-
 class Command:
-    def __init__(self, site, folder):
-        self.site, self.folder = site, folder
-        self.environment = {"PYTHONPATH": f"{site}:{folder}", "TRITOPS_TUNING": folder / "tuning.json"}
-        self.environment |= {"TRITOPS_BACKEND": BACKEND, "GLOO_SOCKET_IFNAME": "lo"}
+    """Runs in a folder that holds a package with the backend of planted.py."""
 
-    def start(self, line, launcher=None, **environment):
-        launcher = launcher or [self.site / "bin/tritops"]
+    def __init__(self, folder, capfd):
+        self.folder, self._capfd = folder, capfd
+        self.environment = {"PYTHONPATH": folder, "TRITOPS_TUNING": folder / "tuning.json"}
+        self.environment |= {"TRITOPS_BACKEND": BACKEND, "GLOO_SOCKET_IFNAME": "lo"}
+        shutil.copy(Path(__file__).with_name("planted.py"), folder)
+        self.write("planted-1.dist-info/METADATA", "Name: planted\nVersion: 1\n")
+        self.write("planted-1.dist-info/entry_points.txt", "[tritops.backends]\nplanted = planted:PLANTED\n")
+
+    def start(self, line, launcher=("-m", "tritops"), **environment):
         return start(*launcher, *line.split(), cwd=self.folder, **self.environment | environment)
 
-    def __call__(self, line, status=0, **options):
+    def apart(self, line, status=0, **options):
         return finish(self.start(line, **options), status)
 
-    def json(self, line, status=0, **options):
-        output = self(f"{line} --json", status, **options)
+    def here(self, line, status=0):
+        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(), pytest.raises(SystemExit) as ending:
+            for name, value in self.environment.items():
+                patch.setenv(name, str(value)) if name != "PYTHONPATH" else patch.syspath_prepend(value)
+            patch.chdir(self.folder), patch.setattr(sys, "argv", ["tritops", *line.split()])
+            patch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it.
+            warnings.resetwarnings(), backends.available.cache_clear(), reset_stats()
+            cli.main()
+        output = "".join(reversed(self._capfd.readouterr()))
+        assert (ending.value.code or 0) == status, output
+        return output
+
+    def __call__(self, line, status=0):
+        """On a GPU, a benchmark attaches the profiler and a fault spoils the device, so the run is kept apart."""
+        return self.apart(line, status) if ON_GPU else self.here(line, status)
+
+    def json(self, line, status=0):
+        output = self(f"{line} --json", status)
         return json.loads(output[re.search(r"^[\[{]$", output, re.MULTILINE).start() :])
 
     def write(self, name, text):
@@ -51,15 +66,31 @@ class Command:
 
 
 @pytest.fixture
-def tritops(site, tmp_path):
-    return Command(site, tmp_path)
+def tritops(tmp_path, capfd):
+    yield Command(tmp_path, capfd)
+    backends.available.cache_clear()
+    for name, module in list(sys.modules.items()):
+        if name in ("folder", "liger_kernel") or str(getattr(module, "__dict__", {}).get("__file__")).startswith(
+            str(tmp_path)
+        ):
+            del sys.modules[name]
+
+
+def test_an_installed_wheel_runs_outside_the_checkout(tritops):
+    site = install(ROOT, tritops.folder)
+    installed = {"launcher": [site / "bin/tritops"], "PYTHONPATH": site}
+    [version] = re.findall(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
+    assert tritops.apart("--version", **installed) == f"tritops {version}\n"
+    tritops.write("program.py", PROGRAM)
+    output = tritops.apart("run program.py", 3, **installed)
+    assert f"__main__ {site}" in output and "tritops served" in output and "Python executor" not in output
 
 
 def test_info(tritops):
     facts = tritops.json("info")
     assert (facts["backend"], facts["problems"]) == (BACKEND, []) and {"device", "triton", "kernel cache"} <= set(facts)
     tritops.write("tuning.json", "{")
-    output = tritops("info", 1, CXX="absent", TRITOPS_CACHE=tritops.folder, TRITOPS_NATIVE=1)
+    output = tritops.apart("info", 1, CXX="absent", TRITOPS_CACHE=tritops.folder, TRITOPS_NATIVE=1)
     assert "no C++ compiler named absent" in output and "tuning.json is not whole JSON" in output
 
 
@@ -69,6 +100,7 @@ def test_ops(tritops):
     assert set(found["mm"]["forms"]) == {"default", "out"}
     [product] = tritops.json("ops mm --backend nvidia")
     assert product["kernel"] == "generic" and "unaligned" in product["off_for"] and not found["abs"]["off_for"]
+    assert [entry["op"] for entry in tritops.json("ops softmax")] == ["_softmax", "_softmax_backward_data"]
 
 
 @pytest.mark.parametrize(
@@ -84,15 +116,36 @@ def test_ops(tritops):
         ("run absent.py", "absent.py does not exist"),
         ("report absent.json", "absent.json cannot be read"),
         ("check add", "inside a git checkout"),
+        ("check add --keep absent", "absent is not a folder"),
+        ("bench --shapes planted.py --out planted.py", "planted.py is an input"),
+        ("run --json planted.py planted.py", "planted.py is an input"),
     ],
 )
 def test_misuse_is_one_line(tritops, line, message):
     [said] = [
         line
-        for line in tritops(line, 2).splitlines()
+        for line in tritops.here(line, 2).splitlines()
         if "building the native" not in line and line.startswith(("error", "Trace"))
     ]
     assert message in said
+
+
+@pytest.mark.parametrize("line", ["compare a a --fail-below nan", "check add --fail-below nan", "test --timeout nan"])
+def test_nan_is_no_limit(tritops, line):
+    assert "Invalid value" in tritops.here(line, 2)
+
+
+def test_every_path_expands_the_home_folder(tritops, monkeypatch):
+    tritops.write("home/shapes.yaml", "addd: [[3]]"), tritops.write("home/program.py", "print('ran')")
+    tritops.here("info")  # The executor is loaded, so another home folder does not have it built again.
+    monkeypatch.setenv("HOME", str(home := tritops.folder / "home"))
+    Results({}, [Row("add", 2, 1)], complete=True).save(home / "a.json")
+    assert f"{home}/shapes.yaml: tritops has no op" in tritops.here("bench --shapes=~/shapes.yaml", 2)
+    assert f"{home}/absent/a cannot be written" in tritops.here("test neg --out=~/absent/a", 2)
+    assert "git checkout" in tritops.here("check add --keep=~ --out=~/report.md", 2)
+    assert "ran" in tritops.here("run --json=~/calls.json ~/program.py")
+    tritops.here("report ~/a.json --out=~/report.txt"), tritops.here("compare ~/a.json ~/a.json --out=~/change.txt")
+    assert {"calls.json", "report.txt", "change.txt"} <= {path.name for path in home.iterdir()}
 
 
 # ---- run
@@ -112,7 +165,7 @@ PROGRAM = """
 def test_run_keeps_arguments_and_status_and_counts_calls(tritops, target):
     tritops.write("folder/program.py", PROGRAM)
     output = tritops(f"run --verify --json calls.json {target} --help -m", 3)
-    assert f"['--help', '-m'] __main__ {tritops.site}" in output and re.search(r"\d+ calls agree", output)
+    assert "['--help', '-m'] __main__" in output and re.search(r"\d+ calls agree", output)
     assert re.search(r"mul +2 +1 +unsupported dtype \(1\)", output)
     assert tritops.read("calls.json")["calls"]["tanh"] == {"served": 2, "reasons": {}}
 
@@ -137,14 +190,16 @@ def test_run_under_torchrun(tritops):
     )
     rendezvous = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     torchrun = "-m", "torch.distributed.run", *rendezvous, "--nproc-per-node=2", "-m", "tritops"
-    assert tritops("run --json calls.json program.py", launcher=torchrun).count("tritops served") == 1
+    assert tritops.apart("run --json calls.json program.py", launcher=torchrun).count("tritops served") == 1
     assert [tritops.read(f"calls.{rank}.json")["calls"]["neg"]["served"] for rank in range(2)] == [1, 2]
 
 
 # ---- test
 
 
-def test_a_wrong_result_a_crash_and_a_hang_are_each_one_ops_result(tritops):
+def test_a_wrong_result_a_crash_and_a_hang_are_each_one_ops_result(tritops, monkeypatch):
+    serve = workers._serve  # A forked worker would otherwise print pytest's stack as it aborts.
+    monkeypatch.setattr(workers, "_serve", lambda *arguments: (faulthandler.disable(), serve(*arguments)))
     line = f"test cos sin tanh zero_ --backend planted --quick --jobs 2 --timeout {60 if ON_GPU else 20} --out out.json"
     output = tritops(line, 1)
     statuses = {verdict["op"]: verdict["status"] for verdict in tritops.read("out.json")["verdicts"]}
@@ -176,8 +231,22 @@ def test_bench_with_own_shapes_and_peers_then_compare(tritops):
     compared = tritops.json("compare a.json a.json --fail-below 1")
     assert compared["speed_up"] == 1 and [row["op"] for row in compared["left_out"]] == ["adaptive_max_pool3d"]
     tritops("report a.json --format html --out page.html")
-    assert "µs" in tritops("report a.json --format csv", LC_ALL="C", PYTHONUTF8=0, PYTHONCOERCECLOCALE=0)
+    assert "µs" in tritops.apart("report a.json --format csv", LC_ALL="C", PYTHONUTF8=0, PYTHONCOERCECLOCALE=0)
     assert "<svg" in (tritops.folder / "page.html").read_text()
+
+
+def test_compare_fails_a_run_that_is_incomplete(tritops):
+    for name, complete in ("whole.json", True), ("part.json", False):
+        Results({}, [Row("add", 2, 1)], complete=complete).save(tritops.folder / name)
+    assert "error: the second run is incomplete" in tritops.here("compare whole.json part.json --fail-below 0", 1)
+    assert "Fault: the second run is incomplete." in tritops.here("compare whole.json part.json")
+
+
+def test_a_run_that_dies_does_not_leave_the_results_of_the_one_before(tritops, monkeypatch):
+    Results({}, [Row("add", 2, 1)], complete=True).save(tritops.folder / "out.json")
+    monkeypatch.setattr(benchmark, "time_case", lambda *_: sys.exit(9))
+    tritops.here("bench add --quick --out out.json", 9)
+    assert tritops.read("out.json")["complete"] is False
 
 
 def test_a_suite(tritops):
@@ -188,12 +257,14 @@ def test_a_suite(tritops):
 
 
 @pytest.mark.parametrize("line, key, number", [("bench", "rows", signal.SIGINT), ("test", "verdicts", signal.SIGTERM)])
-def test_an_interrupted_run_keeps_its_results(tritops, line, key, number):
-    process = tritops.start(f"{line} --quick --out out.json")
-    while not (tritops.folder / "out.json").exists() and process.poll() is None:
-        time.sleep(0.05)
-    process.send_signal(number)
-    assert "partial" in finish(process, 130)
+def test_an_interrupted_run_keeps_its_results(tritops, monkeypatch, line, key, number):
+    def save_and_interrupt(results, path, save=Results.save):
+        save(results, path)
+        monkeypatch.setattr(Results, "save", save)
+        signal.raise_signal(number)
+
+    monkeypatch.setattr(Results, "save", save_and_interrupt)
+    assert "partial" in tritops.here(f"{line} zero_ fill_ --quick --out out.json", 130)
     assert tritops.read("out.json")[key] and not tritops.read("out.json")["complete"]
 
 
@@ -202,68 +273,3 @@ def test_tune(tritops):
     [winner] = tritops.read("tuning.json")["winners"]
     assert winner["kernel"] == "flat" and winner["size_class"] in output and winner["gain"] >= 1
     assert tritops.json("info")["tuned classes"] == "1"
-
-
-# ---- check
-
-
-@pytest.fixture
-def checkout(tritops):
-    """A repository whose one commit is our source."""
-    shutil.copytree(ROOT / "src", tritops.folder / "src", ignore=shutil.ignore_patterns("__pycache__"))
-
-    def git(*arguments):
-        identity = "-c", "user.name=tests", "-c", "user.email=tests@example.invalid", "-c", "commit.gpgsign=false"
-        return subprocess.run(
-            ["git", *identity, *arguments], cwd=tritops.folder, check=True, capture_output=True, timeout=60
-        ).stdout
-
-    git("init"), git("add", "src"), git("commit", "-m", "Base")
-    return git
-
-
-NEW_OP = """
-    from __future__ import annotations
-
-    import triton.language as tl
-
-    from tritops.engines.formulas import formula
-    from tritops.engines.language import Tile
-    from tritops.runtime.dtypes import FLOATS
-
-
-    @formula(dtypes=FLOATS)
-    def deg2rad(x: Tile) -> Tile:
-        return x * tl.full((), 0.017453292519943295, x.dtype)
-"""
-SLOWDOWN = """
-    from tritops.runtime.builder import Builder
-
-    launch = Builder.launch
-    Builder.launch = lambda *arguments, **named: [launch(*arguments, **named) for _ in range(10)]
-"""
-
-
-def test_check_times_a_new_op_and_catches_a_wrong_result(tritops, checkout):
-    tritops.write("src/tritops/ops/angles.py", NEW_OP)
-    before = checkout("status", "--porcelain", "--ignored")
-    report = tritops("check deg2rad_ --quick")
-    assert r"# deg2rad\_: passed" in report and "The op is new" in report and "Before and after" not in report
-    assert checkout("status", "--porcelain", "--ignored") == before
-    tritops.write("src/tritops/ops/angles.py", NEW_OP.replace("0.0174", "0.0184"))
-    report = tritops("check deg2rad_ --quick", 1)
-    assert "does not give PyTorch's answers" in report and "Tensor-likes are not close" in report
-
-
-def test_check_catches_a_slowdown(tritops, checkout):
-    tritops.write("src/tritops/ops/slow.py", SLOWDOWN)
-    tritops("check zero_ --quick --base HEAD --out report.md", 1)
-    report = (tritops.folder / "report.md").read_text()
-    assert "which is below 0.95" in report and "## Before and after" in report and "| slower |" in report
-
-
-def test_check_names_what_it_cannot_run(tritops, checkout):
-    assert "git knows no commit 'absent'" in tritops("check add --base absent", 2)
-    assert "did you mean add?" in tritops("check addd", 2)
-    tritops.write("src/tritops/ops/broken.py", "def (")
-    assert "fails after the change: SyntaxError" in tritops("check add", 1)

@@ -1,9 +1,11 @@
 """Result files, comparisons and their four formats."""
 
 import csv
+import dataclasses
 import html.parser
 import io
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ from tritops.harness import shapes
 from tritops.reports import results
 from tritops.reports.comparison import Comparison
 from tritops.reports.document import FORMATS
-from tritops.reports.results import Results, Row, Verdict
+from tritops.reports.results import CRASHED, FAILED, PASSED, TIMED_OUT, UNCHECKED, Results, Row, Verdict
 from tritops.reports.summary import summarise
 from tritops.runtime.storage import FileError
 
@@ -60,6 +62,56 @@ def test_a_change_within_the_noise_is_no_regression(after, device, regressed):
     assert bool(Comparison(run(Row("a", 10, 10)), run(after, device=device)).objection(0.999)) == regressed
 
 
+ROWS = [Row("a", 9, 1), Row("b", 9, 1, shape="7"), Row("gpt", 3, 3, unit="loss"), Row("old", error="no memory")]
+VERDICTS = [Verdict("a", PASSED), Verdict("b", UNCHECKED), Verdict("old", FAILED)]
+BASE = Results({}, ROWS, VERDICTS, complete=True)
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        ({"complete": False}, "the second run is incomplete"),
+        *(
+            ({"verdicts": [Verdict("a", status), *VERDICTS[1:]]}, f"verdicts that newly fail: a ({status})")
+            for status in (FAILED, CRASHED, TIMED_OUT, "unheard of")
+        ),
+        ({"verdicts": [*VERDICTS, Verdict("new", FAILED)]}, "verdicts that newly fail: new (failed)"),
+        ({"verdicts": [*VERDICTS[:2], Verdict("old", CRASHED)]}, "verdicts that newly fail: old (crashed)"),
+        ({"verdicts": [Verdict("a", UNCHECKED), *VERDICTS[1:]]}, "ops that passed and are now unchecked: a"),
+        ({"verdicts": []}, "verdicts that are missing after: a, b, old"),
+        ({"rows": [ROWS[0], *ROWS[2:]]}, "rows that are missing after: b 7"),
+        ({"rows": ROWS[:2]}, "rows that are missing after: gpt"),
+        ({"rows": [*ROWS[:2], Row("gpt", unit="loss", error="nan")]}, "rows that fail and did not before: gpt"),
+        ({"rows": [*ROWS, Row("new", error="no memory")]}, "rows that fail and did not before: new"),
+    ],
+)
+def test_the_gate_names_a_fault_whatever_the_speed(change, cause):
+    comparison = Comparison(BASE, dataclasses.replace(BASE, **change))
+    assert comparison.objection(0) == cause and comparison.content()["faults"] == [cause]
+
+
+def test_the_gate_needs_a_whole_baseline_and_a_row_in_common():
+    assert Comparison(dataclasses.replace(BASE, complete=False), BASE).objection(0) == "the first run is incomplete"
+    assert "no row in common" in Comparison(run(), run()).objection(0)
+    assert Comparison(BASE, BASE).objection(math.nan)
+
+
+def test_the_gate_passes_what_is_new_mended_or_as_it_was():
+    mended = Results({}, [*ROWS[:3], Row("new", 1, 1)], [Verdict(op, PASSED) for op in ("a", "b", "old", "new")], True)
+    assert Comparison(BASE, BASE).objection(1) is None and Comparison(BASE, mended).objection(1) is None
+
+
+@pytest.mark.parametrize("name", ["stock", "ours", "noise", "floor"])
+@pytest.mark.parametrize("value", [math.nan, math.inf, -0.5])
+def test_an_impossible_figure_fails_its_run_and_its_file(tmp_path, name, value):
+    row, measured = dataclasses.replace(ROWS[1], **{name: value}), run()
+    measured.add(row), measured.save(tmp_path / "measured"), run(row).save(tmp_path / "raw")
+    [kept] = results.load(tmp_path / "measured").rows
+    assert not measured.ok and kept.key == row.key and kept.error == f"its figure {name!r} is {value}"
+    with pytest.raises(FileError, match=f"raw is damaged: .*{kept.error}"):
+        results.load(tmp_path / "raw")
+
+
 def test_a_file_of_version_1_opens_whole(tmp_path):
     loaded = results.load(VERSION_1)
     assert loaded.content() == json.loads(VERSION_1.read_text()) and loaded.rows and loaded.verdicts
@@ -76,6 +128,9 @@ def test_a_file_of_version_1_opens_whole(tmp_path):
         (lambda text: text.replace('"rows"', '"lines"'), "damaged"),
         (lambda text: text.replace('"ours": ', '"ours": -'), "damaged"),
         (lambda text: text.replace('"noise": ', '"noise": "1", "served": '), "damaged"),
+        (lambda text: text.replace('"complete": true', '"complete": "false"'), "not true or false"),
+        (lambda text: text.replace("cudnn_batch_norm", "native_dropout"), "'native_dropout' is repeated"),
+        (lambda text: text.replace('"passed"', "null"), "wrong kind"),
     ],
 )
 def test_a_bad_file_is_named_in_one_line(tmp_path, damage, message):
@@ -125,6 +180,11 @@ def test_shapes_as_people_save_them(tmp_path):
     assert shapes.read(tmp_path / "shapes") == {"mm": [(4, 5, 6)], "_softmax": [(7,)], "_softmax_backward_data": [(7,)]}
 
 
+def test_shapes_are_yaml_1_2(tmp_path):
+    (tmp_path / "shapes").write_text("softmax: [[010, 09]]")
+    assert shapes.read(tmp_path / "shapes") == {"_softmax": [(10, 9)], "_softmax_backward_data": [(10, 9)]}
+
+
 @pytest.mark.parametrize(
     "text, message",
     [
@@ -133,6 +193,10 @@ def test_shapes_as_people_save_them(tmp_path):
         ("add: [[0]]", "list of shapes"),
         ("addd: [[1]]", "did you mean"),
         ("a: [", "not YAML"),
+        ("add: [[3]]\nadd: [[5]]", 'line 2: .*duplicate key "add"'),
+        ('{"add": [[3]], "add": [[5]]}', "duplicate key"),
+        ("add:\n- - 1:30", "list of shapes"),  # YAML 1.1 reads ninety.
+        ("add: 2026-13-45", "not YAML"),
     ],
 )
 def test_a_bad_shapes_file_is_named(tmp_path, text, message):

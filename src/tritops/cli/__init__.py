@@ -1,11 +1,13 @@
 """The `tritops` command. Each subcommand imports torch only when it runs, so that help and reports are quick."""
 
 import sys
+from typing import Annotated
 
 import typer
 
 from tritops.cli import measuring, program, reporting, status
 from tritops.cli.common import MISUSE, complain
+from tritops.runtime import settings
 from tritops.runtime.storage import FileError
 
 app = typer.Typer(
@@ -19,6 +21,21 @@ app.command()(status.ops)
 app.command(context_settings={"allow_interspersed_args": False})(program.run)
 for _command in (measuring.test, measuring.bench, measuring.tune, reporting.report, reporting.compare, reporting.check):
     app.command()(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"tritops {settings.version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Holds the options that come before a subcommand."""
 
 
 def main() -> None:

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import math
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Annotated, Any, TextIO
 
 import typer
@@ -14,15 +16,33 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from tritops.reports import document
 from tritops.reports.document import Document
+from tritops.runtime import settings, storage
 
 FAILURE, MISUSE, INTERRUPTED = 1, 2, 130
 
-Ops = Annotated[list[str] | None, typer.Argument(help="ATen names or globs. All ops by default.", show_default=False)]
+Ops = Annotated[list[str] | None, typer.Argument(help="Names or globs. All ops by default.", show_default=False)]
 Backend = Annotated[str | None, typer.Option("--backend", help="Instead of the detected one.")]
 Rehearse = Annotated[bool, typer.Option("--rehearse", help="Run the backend's plans on the device at hand.")]
 Everything = Annotated[bool, typer.Option("--everything", help="Also serve the calls that PyTorch runs faster.")]
 Quick = Annotated[bool, typer.Option("--quick", help="Fewer samples, dtypes, shapes and rounds.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+
+
+def expanded(path: Path | None) -> Path | None:
+    """The callback of every path on the command line."""
+    return path and settings.expanded(path)
+
+
+def finite(number: float | None) -> float | None:
+    """The callback of every real number. NaN lies within any range, and no speed-up is below it."""
+    if number is not None and not math.isfinite(number):
+        raise typer.BadParameter(f"{number} is not a finite number")
+    return number
+
+
+def spare(out: Path | None, *inputs: Path | None) -> None:
+    if out and out.exists() and any(path and path.exists() and out.samefile(path) for path in inputs):
+        raise storage.FileError(f"{out} is an input of this command, and its output would overwrite it")
 
 
 def complain(message: str) -> None:

@@ -18,10 +18,13 @@ from tritops.cli.common import (
     Ops,
     Quick,
     Rehearse,
+    expanded,
+    finite,
     progress,
     reading_arguments,
     show,
     show_json,
+    spare,
 )
 from tritops.reports.document import Cell, Document, Table
 from tritops.reports.results import Results
@@ -32,8 +35,13 @@ if TYPE_CHECKING:
     from tritops.dispatch.switch import Setting
     from tritops.harness.cases import Case
 
-Out = Annotated[Path | None, typer.Option("--out", metavar="FILE", help="Keep the results here, as they come.")]
-Shapes = Annotated[Path | None, typer.Option("--shapes", metavar="FILE", help="YAML that maps ops to lists of shapes.")]
+Out = Annotated[
+    Path | None, typer.Option("--out", metavar="FILE", callback=expanded, help="Keep the results here, as they come.")
+]
+Shapes = Annotated[
+    Path | None,
+    typer.Option("--shapes", metavar="FILE", callback=expanded, help="YAML that maps ops to lists of shapes."),
+]
 Dtypes = Annotated[list[str] | None, typer.Option("--dtype", help="Instead of the op's usual ones. May be repeated.")]
 
 
@@ -50,6 +58,8 @@ def _collecting(setting: "Setting", out: Path | None, json: bool) -> Iterator[Re
     results = Results(environment.describe(setting))
     if out:
         storage.check_writable(out)
+        if out.is_file():  # If this run dies early, the one before must not pass for it.
+            results.save(out)
     with contextlib.suppress(KeyboardInterrupt):
         yield results
         results.complete = True
@@ -78,7 +88,7 @@ def test(
     reference: Annotated[Reference, typer.Option(help="Where PyTorch's answers come from.")] = Reference.device,
     devices: Annotated[str, typer.Option(help="Indices between commas, or 'all'.")] = "0",
     jobs: Annotated[int, typer.Option(min=1, max=256, help="Workers for each device.")] = 1,
-    timeout: Annotated[float, typer.Option(min=0.1, max=1e6, help="Seconds for each op.")] = 900,
+    timeout: Annotated[float, typer.Option(min=0.1, max=1e6, callback=finite, help="Seconds for each op.")] = 900,
     out: Out = None,
     json: Json = False,
 ) -> None:
@@ -130,6 +140,7 @@ def bench(
     from tritops.harness import benchmark, environment, peers, suites, timing
 
     with reading_arguments():
+        spare(out, shapes)
         for name in peer or ():
             peers.require_installed(name)
         setting = environment.resolve(backend, rehearse, everything)
@@ -141,12 +152,12 @@ def bench(
     with _collecting(setting, out, json) as results, progress(len(cases) + len(chosen) + len(profiled)) as step:
         for case in cases:
             step(f"{case.name} {case.label}")
-            results.rows.append(benchmark.time_case(timer, case, peer or ()))
+            results.add(benchmark.time_case(timer, case, peer or ()))
             results.save(out)
         for name in chosen:
             step(f"suite {name}")
             for row in suites.run(timer, name):
-                results.rows.append(row)
+                results.add(row)
                 results.save(out)
         for case, row in zip(profiled, results.rows):
             step(f"profiling {case.name} {case.label}")

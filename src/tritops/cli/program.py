@@ -11,13 +11,23 @@ from typing import Annotated, Any
 import typer
 
 import tritops
-from tritops.cli.common import FAILURE, INTERRUPTED, Backend, Everything, Rehearse, reading_arguments, show
+from tritops.cli.common import (
+    FAILURE,
+    INTERRUPTED,
+    Backend,
+    Everything,
+    Rehearse,
+    expanded,
+    reading_arguments,
+    show,
+    spare,
+)
 from tritops.dispatch import switch
 from tritops.reports.document import Cell, Document, Table
-from tritops.runtime import storage
+from tritops.runtime import settings, storage
 
 FORMAT, VERSION = "tritops-calls", 1
-Names = Annotated[list[str] | None, typer.Option(metavar="OP", help="An ATen name or glob. May be repeated.")]
+Names = Annotated[list[str] | None, typer.Option(metavar="OP", help="A name or glob. May be repeated.")]
 
 
 def _locate(target: str, is_module: bool) -> None:
@@ -74,7 +84,8 @@ def run(
     everything: Everything = False,
     rehearse: Rehearse = False,
     json: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write the counts here, one file a rank.")
+        Path | None,
+        typer.Option(metavar="FILE", callback=expanded, help="Also write the counts here, one file a rank."),
     ] = None,
 ) -> None:
     """Run a program with tritops on, then list the calls that were served and handed back."""
@@ -82,11 +93,13 @@ def run(
     from tritops.harness import environment
     from tritops.harness.verify import Disagreement, Verifier
 
-    verifier, rank = Verifier(), os.environ.get("RANK")
+    verifier, rank = Verifier(), settings.variable("RANK")
+    command = [os.path.expanduser(command[0]), *command[1:]]
     with reading_arguments():
         _locate(command[0], module)
         if json:
             storage.check_writable(json := json.absolute())  # The program may change its folder.
+            spare(json, Path(command[0]))
         setting = switch.resolve(include or None, exclude, backend, everything, rehearse)
         if verify and setting is None:
             raise RuntimeError(environment.NO_ACCELERATOR)

@@ -14,10 +14,13 @@ from tritops.cli.common import (
     Quick,
     Rehearse,
     complain,
+    expanded,
+    finite,
     progress,
     reading_arguments,
     show,
     show_json,
+    spare,
     write,
 )
 from tritops.reports import change, results
@@ -35,9 +38,14 @@ class Style(str, enum.Enum):
 
 
 Format = Annotated[Style, typer.Option("--format", case_sensitive=False)]
-Out = Annotated[Path | None, typer.Option("--out", metavar="FILE", help="Write here instead of printing.")]
-File = Annotated[Path, typer.Argument(help="A result file of `tritops bench` or `tritops test`.", show_default=False)]
-GATE = "Fail if the speed-up, without the changes that are within the noise, is below this."
+Out = Annotated[
+    Path | None, typer.Option("--out", metavar="FILE", callback=expanded, help="Write here instead of printing.")
+]
+File = Annotated[
+    Path,
+    typer.Argument(callback=expanded, help="A result file of `tritops bench` or `tritops test`.", show_default=False),
+]
+GATE = "Fail if the speed-up beyond the noise is below this, a run is incomplete, or a result newly fails or is gone."
 
 
 def _emit(document: Document, style: Style, out: Path | None) -> None:
@@ -49,29 +57,24 @@ def _emit(document: Document, style: Style, out: Path | None) -> None:
         write(FORMATS[style.value](document), sys.stdout)
 
 
-def _spare(out: Path | None, *inputs: Path) -> None:
-    if out and out.exists() and any(map(out.samefile, inputs)):
-        raise storage.FileError(f"{out} holds the results, and --out would overwrite them")
-
-
 def report(file: File, style: Format = Style.text, out: Out = None) -> None:
     """Show a result file."""
     document = summarise(results.load(file))
-    _spare(out, file)
+    spare(out, file)
     _emit(document, style, out)
 
 
 def compare(
     before: File,
     after: File,
-    fail_below: Annotated[float | None, typer.Option(min=0, help=GATE)] = None,
+    fail_below: Annotated[float | None, typer.Option(min=0, callback=finite, help=GATE)] = None,
     style: Format = Style.text,
     out: Out = None,
     json: Json = False,
 ) -> None:
     """Show how many times as fast the second result file is as the first."""
     comparison = Comparison(results.load(before), results.load(after))
-    _spare(out, before, after)
+    spare(out, before, after)
     if json:
         show_json(comparison.content())
     if out or not json:
@@ -87,10 +90,12 @@ def check(
     backend: Backend = None,
     rehearse: Rehearse = False,
     quick: Quick = False,
-    fail_below: Annotated[float, typer.Option(min=0, help=GATE)] = 0.95,
-    timeout: Annotated[float, typer.Option(min=1, max=1e6, help="Seconds for each test or benchmark.")] = 1800,
+    fail_below: Annotated[float, typer.Option(min=0, callback=finite, help=GATE)] = 0.95,
+    timeout: Annotated[
+        float, typer.Option(min=1, max=1e6, callback=finite, help="Seconds for each test or benchmark.")
+    ] = 1800,
     keep: Annotated[
-        Path | None, typer.Option(exists=True, file_okay=False, help="A folder for the result files.")
+        Path | None, typer.Option(metavar="FOLDER", callback=expanded, help="A folder for the result files.")
     ] = None,
     out: Out = None,
 ) -> None:
@@ -98,6 +103,8 @@ def check(
     options = [f"--backend={backend}"] * bool(backend) + ["--rehearse"] * rehearse + ["--quick"] * quick
     if out:
         storage.check_writable(out)
+    if keep and not keep.is_dir():
+        raise storage.FileError(f"{keep} is not a folder")
     with reading_arguments(), progress(change.STEPS) as step:
         document, passed = change.check(change.Request(op, base, options, fail_below, timeout, keep), step)
     _emit(document, Style.markdown, out)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import json
 import os
@@ -17,6 +18,7 @@ from tritops.reports import results, summary
 from tritops.reports.comparison import Comparison
 from tritops.reports.document import Document
 from tritops.reports.results import PASSED, Results
+from tritops.runtime import settings, storage
 
 STEPS = 6
 
@@ -47,7 +49,7 @@ def _git(*arguments: str, problem: str) -> str:
 class _Side:
     def __init__(self, name: str, source: Path, folder: Path, request: Request, step: Callable[[str], None]) -> None:
         self.name, self._folder, self._request, self._step = name, folder, request, step
-        path = os.pathsep.join(filter(None, (str(source), os.environ.get("PYTHONPATH"))))
+        path = os.pathsep.join(filter(None, (str(source), settings.variable("PYTHONPATH"))))
         self._environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
 
     def _run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
@@ -64,9 +66,9 @@ class _Side:
                 _end(process)
         return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
-    def _broken(self, done: subprocess.CompletedProcess[str]) -> Broken:
+    def _broken(self, done: subprocess.CompletedProcess[str], how: str = "fails") -> Broken:
         cause = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
-        return Broken(f"tritops {done.args[3]} fails {self.name} the change: {cause}")
+        return Broken(f"tritops {done.args[3]} {how} {self.name} the change: {cause}")
 
     def ops(self) -> list[str]:
         if (done := self._run("ops", "--json")).returncode:
@@ -77,7 +79,15 @@ class _Side:
         file = self._folder / f"{command}-{self.name}.json"
         file.unlink(missing_ok=True)
         done = self._run(command, self._request.op, *self._request.options, *options, "--out", str(file))
-        if not file.exists() or not (found := results.load(file)).complete:
+        if not file.exists():
+            raise self._broken(done)
+        try:
+            found = results.load(file)
+        except storage.FileError as error:
+            raise Broken(f"tritops {command} gives unusable results {self.name} the change: {error}") from None
+        if not found.complete:
+            raise self._broken(done, "is incomplete")
+        if done.returncode != (0 if found.ok else 1):  # It crashed after its last result.
             raise self._broken(done)
         return found
 
@@ -100,7 +110,8 @@ def _judge(before: _Side, after: _Side, request: Request, document: Document) ->
     document.paragraphs += summary.setting_of(tested)
     document.tables += summary.verdict_tables(tested.verdicts, "Conformance after")
     if not tested.ok:
-        return "the op does not give PyTorch's answers"
+        failed = ", ".join(f"{verdict.op} {verdict.status}" for verdict in tested.verdicts if not verdict.ok)
+        return f"the op does not give PyTorch's answers ({failed})"
     if not any(verdict.status == PASSED for verdict in tested.verdicts):
         return "no call of the op could be checked on this backend"
     is_new = request.op not in before.ops()
@@ -108,10 +119,13 @@ def _judge(before: _Side, after: _Side, request: Request, document: Document) ->
     if is_new:
         document.paragraphs.append("The op is new, so it is timed beside PyTorch alone.")
         document.tables += summary.timing_tables(timed.rows)
-        return None if timed.ok else "a benchmark of the op fails"
+        return "a benchmark of the op fails" if not timed.ok else None if timed.rows else "the op was not timed"
     # The two timings come one straight after the other, so that the machine changes least between them.
-    comparison = Comparison(before.measure("bench", "--everything"), timed)
-    document.tables += summary.verdict_tables(before.measure("test").verdicts, "Conformance before")[:1]
+    old_timed, old_verdicts = before.measure("bench", "--everything"), before.measure("test").verdicts
+    comparison = Comparison(
+        dataclasses.replace(old_timed, verdicts=old_verdicts), dataclasses.replace(timed, verdicts=tested.verdicts)
+    )
+    document.tables += summary.verdict_tables(old_verdicts, "Conformance before")[:1]
     compared = comparison.document()
     document.paragraphs.append(compared.paragraphs[0])
     document.tables += [*compared.tables, *summary.timing_tables(timed.rows)]

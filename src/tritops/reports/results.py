@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,12 @@ class Results:
     def ok(self) -> bool:
         return all(verdict.ok for verdict in self.verdicts) and not any(row.error for row in self.rows)
 
+    def add(self, row: Row) -> None:
+        """A row with a figure such as NaN has failed. Kept as it is, it would pass, and spoil the file."""
+        if fault := _impossible_figure(row):
+            row = Row(row.op, dtype=row.dtype, shape=row.shape, suite=row.suite, unit=row.unit, error=fault)
+        self.rows.append(row)
+
     def content(self) -> dict[str, Any]:
         return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
 
@@ -78,28 +85,40 @@ class Results:
 
 
 def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < math.inf
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
 
 
-def _is_sound(row: Row) -> bool:
-    texts = all(isinstance(text, str) for text in (*row.key, row.unit, row.note, row.error))
-    optional = row.stock, row.ours, row.stock_device, row.ours_device, row.moved, row.floor
-    numbers = [*(value for value in optional if value is not None), *row.peers.values(), row.noise + 1]
-    return texts and all(map(_is_positive, numbers)) and bool(row.error or (row.stock and row.ours))
+def _impossible_figure(row: Row) -> str | None:
+    needed = () if row.error else ("stock", "ours")
+    names = "stock", "ours", "stock_device", "ours_device", "moved", "floor"
+    figures = [(name, value) for name in names if (value := getattr(row, name)) is not None or name in needed]
+    figures += [*row.peers.items(), *[("noise", row.noise)] * (row.noise != 0)]
+    return next((f"its figure {name!r} is {value!r}" for name, value in figures if not _is_positive(value)), None)
+
+
+def _damage(results: Results) -> Iterator[str]:
+    if not isinstance(results.complete, bool):
+        yield f"'complete' is {results.complete!r}, not true or false"
+    for row in results.rows:
+        if not all(isinstance(text, str) for text in (*row.key, row.unit, row.note, row.error)):
+            yield f"a row of {row.op!r} has a field that should be text"
+        if fault := _impossible_figure(row):
+            yield f"a row of {row.op!r} is impossible, as {fault}"
+    for verdict in results.verdicts:
+        if not all(map(isinstance, dataclasses.astuple(verdict), (str, str, int, dict, list))):
+            yield f"the verdict on {verdict.op!r} has a field of the wrong kind"
+    entries = collections.Counter([*(row.key for row in results.rows), *((v.op,) for v in results.verdicts)])
+    yield from (f"the entry for {' '.join(key).strip()!r} is repeated" for key, count in entries.items() if count > 1)
 
 
 def load(path: Path) -> Results:
     content = storage.read(path, FORMAT, VERSION)
     try:
         rows, verdicts = [Row(**row) for row in content["rows"]], [Verdict(**entry) for entry in content["verdicts"]]
-        results = Results({**content["environment"]}, rows, verdicts, bool(content["complete"]))
-        counts = collections.Counter(row.key for row in rows)
-        damaged = [row.op for row in rows if not _is_sound(row) or counts[row.key] > 1]
-        damaged += [v.op for v in verdicts if not (isinstance(v.others, dict) and isinstance(v.failures, list))]
+        results = Results({**content["environment"]}, rows, verdicts, content["complete"])
+        damage = next(_damage(results), None)
     except (KeyError, TypeError, AttributeError) as error:
-        raise storage.FileError(f"{path} is damaged: a field is missing or of the wrong kind ({error})") from None
-    if damaged:
-        raise storage.FileError(
-            f"{path} is damaged: an entry for {damaged[0]!r} is repeated, or has an impossible value"
-        )
+        damage = f"a field is missing or of the wrong kind ({error})"
+    if damage:
+        raise storage.FileError(f"{path} is damaged: {damage}")
     return results
