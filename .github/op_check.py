@@ -72,16 +72,29 @@ def request(event: dict[str, Any]) -> None:
         outputs.writelines(f"{name}={value}\n" for name, value in job.items())
 
 
+def objection(outcome: str, report: str) -> str | None:
+    """A pass needs both the job's success and a report that says so."""
+    if not report.strip():
+        return f"the job ended without a report, in {outcome}"
+    if outcome != "success":
+        return f"the job's outcome is {outcome}"
+    return None if report.splitlines()[0].endswith(": passed") else "the report does not say that the op passed"
+
+
 def report(event: dict[str, Any], file: str) -> None:
     """The pull request's code wrote the report, so it may hold tables but no mentions, links, images or HTML."""
-    text = "# Failed\n\nThe job ended without a report."
+    text, outcome = "", os.environ["OUTCOME"]
     if Path(file).is_file():
         with open(file, encoding="utf-8", errors="replace") as source:
             text = source.read(MAX_REPORT)
-        text = re.sub(r"[@<&\]]|:(?=/)|www(?=\.)", "\\g<0>\u2060", text)
-        text = text if len(text) < MAX_REPORT else f"{text[:MAX_REPORT]}\n\nThe rest is among the run's files."
+    cause = objection(outcome, text)
+    text = re.sub(r"[@<&\]]|:(?=/)|www(?=\.)", "\\g<0>\u2060", text)
+    text = text if len(text) < MAX_REPORT else f"{text[:MAX_REPORT]}\n\nThe rest is among the run's files."
     run = "{GITHUB_SERVER_URL}/{GITHUB_REPOSITORY}/actions/runs/{GITHUB_RUN_ID}".format_map(os.environ)
-    post(event, f"[This run]({run}) of {os.environ['HEAD_SHA']} ended in {os.environ['OUTCOME']}.\n\n{text}")
+    verdict = f"failed: {cause}" if cause else "passed"
+    post(event, f"[This run]({run}) of {os.environ['HEAD_SHA']} {verdict}.\n\n{text}")
+    if cause and outcome != "failure":  # A job that ended in failure has failed the run already.
+        sys.exit(cause)
 
 
 if __name__ == "__main__":

@@ -3,21 +3,22 @@
 import http.server
 import json
 import re
+import runpy
+import sys
 import threading
 from pathlib import Path
 
 import pytest
-import yaml
-from support import finish, start
 
 from tritops import backends
+from tritops.runtime.storage import read_yaml
 
 GITHUB = Path(__file__).parent.parent / ".github"
 HEAD, BASE = "a" * 40, "b" * 40
 
 
 @pytest.fixture
-def workflow(tmp_path):
+def workflow(tmp_path, monkeypatch):
     """Runs one step for a comment, and returns the job's outputs and the comments that were posted."""
     answers, posted = {}, []
 
@@ -30,7 +31,7 @@ def workflow(tmp_path):
             posted.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["body"])
             self.do_GET()
 
-    def run(*step, body="/test add:h100", permission="write", pushed="2026-01-01T09:00:00Z"):
+    def run(*step, body="/test add:h100", permission="write", pushed="2026-01-01T09:00:00Z", outcome="failure"):
         answers["collaborators/someone/permission"], answers["issues/7/comments"] = {"permission": permission}, {}
         answers["pulls/7"] = {"head": {"sha": HEAD, "repo": {"pushed_at": pushed}}, "base": {"sha": BASE}}
         comment = {"body": body, "user": {"login": "someone"}, "created_at": "2026-01-01T10:00:00Z"}
@@ -40,9 +41,10 @@ def workflow(tmp_path):
         github = {"API_URL": address, "SERVER_URL": address, "REPOSITORY": "owner/name", "TOKEN": "none", "RUN_ID": 1}
         github |= {"EVENT_PATH": tmp_path / "event", "OUTPUT": tmp_path / "outputs"}
         environment = {f"GITHUB_{name}": value for name, value in github.items()}
-        finish(
-            start(GITHUB / "op_check.py", *step, HEAD_SHA=HEAD, OUTCOME="failure", no_proxy="127.0.0.1", **environment)
-        )
+        for name, value in (environment | {"HEAD_SHA": HEAD, "OUTCOME": outcome, "no_proxy": "127.0.0.1"}).items():
+            monkeypatch.setenv(name, str(value))
+        monkeypatch.setattr(sys, "argv", ["op_check.py", *map(str, step)])
+        runpy.run_path(str(GITHUB / "op_check.py"), run_name="__main__")
         return dict(line.split("=") for line in (tmp_path / "outputs").read_text().splitlines()), posted
 
     with http.server.HTTPServer(("127.0.0.1", 0), Api) as server:
@@ -89,8 +91,25 @@ def test_a_job_without_a_report_is_a_failure(workflow, tmp_path):
     assert "ended without a report" in workflow("report", tmp_path / "absent")[1][0]
 
 
+@pytest.mark.parametrize(
+    "outcome, report, cause",
+    [
+        ("success", "", "without a report"),
+        ("success", "# add: failed\n", "does not say that the op passed"),
+        ("cancelled", "# add: passed\n", "outcome is cancelled"),
+    ],
+)
+def test_a_pass_needs_both_the_job_and_its_report(workflow, tmp_path, outcome, report, cause):
+    (file := tmp_path / "report.md").write_text(report)
+    with pytest.raises(SystemExit, match=cause):
+        workflow("report", file, outcome=outcome)
+    file.write_text("# add: passed\n")
+    _, [failed, passed] = workflow("report", file, outcome="success")
+    assert f"{HEAD} failed: " in failed and cause in failed and f"{HEAD} passed." in passed
+
+
 def test_only_a_job_that_cannot_write_runs_the_pull_requests_code():
-    definition = yaml.safe_load((GITHUB / "workflows/op-check.yml").read_text())
+    definition = read_yaml(GITHUB / "workflows/op-check.yml")
     assert definition["permissions"] == {}
     for name, job in definition["jobs"].items():
         checkouts = [step["with"] for step in job["steps"] if "checkout" in step.get("uses", "")]
