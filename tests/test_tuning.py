@@ -11,7 +11,7 @@ import torch
 import triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, finish, gathered, randn, setting, start_python
+from support import DEVICE, ON_GPU, gathered, randn, run_python, setting
 from test_properties import shapes, views
 
 from tritops.dispatch import switch
@@ -110,14 +110,19 @@ def test_saving_never_destroys_a_file_that_it_cannot_read(file):
 
 def test_concurrent_tuners_lose_nothing(file):
     program = """
-        import os
+        import multiprocessing, os
         from tritops.runtime import tuning
-        for k in range(40):
-            tuning.save([tuning.Winner(f"{os.getpid()} {k}", "3", "flat", "0", "any", {}, 1.0)])
-            tuning.read(tuning.path())
+
+        def tune():
+            for k in range(40):
+                tuning.save([tuning.Winner(f"{os.getpid()} {k}", "3", "flat", "0", "any", {}, 1.0)])
+                tuning.read(tuning.path())
+
+        tuners = [multiprocessing.get_context("fork").Process(target=tune) for _ in range(3)]
+        [tuner.start() for tuner in tuners], [tuner.join() for tuner in tuners]
+        assert not any(tuner.exitcode for tuner in tuners)
     """
-    for process in [start_python(program) for _ in range(3)]:
-        finish(process)
+    run_python(program)
     assert len(tuning.read(file)) == 120 and sorted(os.listdir(file.parent))[0] == "tuning.json"
 
 
@@ -179,15 +184,25 @@ CALLS |= {name: call for family in gathered("TUNED_CALLS") for name, call in fam
 
 
 @pytest.mark.parametrize("name", TUNABLES)
-@settings(max_examples=8)
-@given(st.data(), shapes(min_rank=2, max_rank=3).filter(lambda shape: torch.Size(shape).numel() > 1000))
-def test_any_candidate_is_right_for_any_shape(name, data, shape):
+def test_any_candidate_is_right_for_any_shape(name, pytestconfig):
+    large = shapes(min_rank=2, max_rank=3).filter(lambda shape: torch.Size(shape).numel() > 1000)
+
+    @settings(max_examples=8 if ON_GPU or pytestconfig.getoption("--full") else 3)
+    @given(st.data(), large)
+    def examples(data, shape):
+        check_a_candidate(name, data, shape)
+
+    examples()
+
+
+def check_a_candidate(name, data, shape):
     x, dim = (
         data.draw(views(shape, st.sampled_from([torch.float32, torch.bfloat16]))),
         data.draw(st.integers(0, len(shape) - 1)),
     )
     usual = setting(real_tiles=True)
-    chosen = Everywhere(TUNABLES[name], data.draw(st.sampled_from(TUNABLES[name].candidates())))
+    candidates = TUNABLES[name].candidates()[::-1]  # Hypothesis begins with the first, and other tests run the default.
+    chosen = Everywhere(TUNABLES[name], data.draw(st.sampled_from(candidates)))
     tuned = dataclasses.replace(usual, target=dataclasses.replace(usual.target, tuning=chosen))
     overload, *args = CALLS[name](x, dim)
     assert oracle.check(tuned, overload, (tuple(args), {})) == "served" and x.device.type == DEVICE
