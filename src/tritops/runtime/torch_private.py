@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._library.utils import RegistrationHandle
 from torch.amp.grad_scaler import OptState
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -206,6 +207,11 @@ def saves_through_hooks() -> bool:
 def is_inside_autograd() -> bool:
     """Whether this is a backward pass, or the forward of an `autograd.Function`, which turns forward gradients off."""
     return _C._current_graph_task_id() >= 0 or not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def on_destroy(library: torch.library.Library, undo: Callable[[], None]) -> None:
+    """Have `undo` called when the library's own registrations end."""
+    library._registration_handles.append(RegistrationHandle(undo))
 
 
 def keys(name: str) -> Any:
