@@ -27,6 +27,13 @@ def bias_correction(rate: Scalar, step: Scalar) -> Scalar:
 
 
 @triton.jit
+def current_weight(master: Tile, param: Tile) -> Tile:
+    """The master where it still rounds to the parameter. Elsewhere the parameter has been written since, and wins."""
+    written = param.to(master.dtype)
+    return tl.where(master.to(param.dtype).to(master.dtype) == written, master, written)
+
+
+@triton.jit
 def adam_update(
     param: Tile,
     grad: Tile,

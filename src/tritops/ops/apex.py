@@ -16,7 +16,7 @@ from tritops.engines import multi_tensor, pointwise
 from tritops.engines.language import Mask, Scalar, Tile, Tuple, is_finite
 from tritops.engines.pointwise import Maths, uniform
 from tritops.ops import list_norms
-from tritops.ops.adam import adam_update, bias_correction
+from tritops.ops.adam import adam_update, bias_correction, current_weight
 from tritops.ops.amp import is_single, raise_flag, unscale
 from tritops.ops.sgd import sgd_direction
 from tritops.runtime.builder import Builder, number, pointer
@@ -28,17 +28,21 @@ from tritops.runtime.specs import Number, Tensor
 DTYPES = HALVES | {torch.float32}
 
 
+class ListError(ValueError, RuntimeError):
+    """Lists that a multi-tensor op cannot take. Code written for Apex or TransformerEngine catches RuntimeError."""
+
+
 def _refuse(flag: torch.Tensor, *arguments: Any) -> NoReturn:
     """PyTorch has no such kernels to hand back to, so say why ours did not take the call."""
     lists = [value for value in arguments if isinstance(value, list) and value]
     tensors = [flag, *(tensor for tensors in lists for tensor in tensors)]
     tensors += [value for value in arguments if isinstance(value, torch.Tensor)]
     if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
-        raise ValueError(f"the tensors and noop_flag must be on one device, not on {sorted(devices)}")
+        raise ListError(f"the tensors and noop_flag must be on one device, not on {sorted(devices)}")
     if flag.dtype is not torch.int32 or flag.numel() != 1:
-        raise ValueError(f"noop_flag must be one int32, not {flag.numel()} of {flag.dtype}")
+        raise ListError(f"noop_flag must be one int32, not {flag.numel()} of {flag.dtype}")
     if odd := {str(x.dtype) for tensors in lists for x in tensors if x.dtype not in DTYPES | {torch.int16}}:
-        raise ValueError(f"the lists must hold float32, float16 or bfloat16, not {sorted(odd)}")
+        raise ListError(f"the lists must hold float32, float16 or bfloat16, not {sorted(odd)}")
     raise RuntimeError(
         f"tritops cannot run this multi-tensor op on {flag.device}: either the device has no backend, or a list has "
         "the wrong dtype for its place, or the tensors are not plain and dense, or they overlap"
@@ -108,6 +112,7 @@ def plan_l2norm(
 @triton.jit
 def apex_adam(
     remainder: Tile,
+    stored: Tile,
     weight: Tile,
     grad: Tile,
     mean: Tile,
@@ -122,10 +127,14 @@ def apex_adam(
     DECAY: tl.constexpr,
     CORRECTED: tl.constexpr,
     SPLIT: tl.constexpr,
+    FOLLOW: tl.constexpr,
 ) -> Tuple:
     """With SPLIT, the fp32 weight is a bf16 parameter, rounded to nearest, plus a signed remainder in its low bits."""
     if SPLIT:
-        weight = (weight.to(tl.int32, bitcast=True) + remainder).to(tl.float32, bitcast=True)
+        joined = (weight.to(tl.int32, bitcast=True) + remainder).to(tl.float32, bitcast=True)
+        weight = tl.where(joined == joined, joined, weight)  # A zero written over a negative remainder would give NaN.
+    if FOLLOW:
+        weight = current_weight(weight, stored)
     corrections = tl.full((), 1, tl.float32), tl.full((), 1, tl.float32)
     if CORRECTED:
         corrections = bias_correction(rate1, step), bias_correction(rate2, step)
@@ -144,25 +153,29 @@ def apex_adam(
 @own_op(
     "apex_adam_(Tensor flag, Tensor(a!)[] grads, Tensor(b!)[] params, Tensor(c!)[] means, Tensor(d!)[] squares, "
     "Tensor(e!)[] masters, Tensor(f!)[] remainders, Tensor? lr_tensor, Tensor? step_tensor, Tensor? factor, float lr, "
-    "float step, float beta1, float beta2, float eps, float decay, bool decoupled, bool corrected) -> ()",
+    "float step, float beta1, float beta2, float eps, float decay, bool decoupled, bool corrected, "
+    "bool follow=False) -> ()",
     _refuse,
 )
 def plan_adam(plan: Builder, flag: Tensor, *arguments: Any) -> None:
-    """With a `factor` it is the capturable form, which writes the unscaled gradients back and obeys the flag."""
+    """With a `factor` it is the capturable form, which writes the unscaled gradients back and obeys the flag.
+
+    With `follow`, masters take up what has been written to the parameters. Otherwise those are outputs alone.
+    """
     lists, (lr_tensor, step_tensor, factor) = arguments[:6], arguments[6:9]
-    lr, step, beta1, beta2, eps, decay, decoupled, corrected = arguments[9:]
+    lr, step, beta1, beta2, eps, decay, decoupled, corrected, follow = arguments[9:]
     require(all(x is None or x.numel == 1 for x in (lr_tensor, step_tensor, factor)))
     rates = [number(beta, torch.float32, complement=True) for beta in (beta1, beta2)]
     scalars = [step_tensor or step, factor or 1.0, lr_tensor or lr, *rates, decay, eps]
-    types = (torch.int32,) + (torch.float32,) * 11
     for grads, params, means, squares, masters, remainders in _groups(flag, *lists, integers=lists[5]):
         require(not remainders or (params[0].dtype, remainders[0].dtype) == (torch.bfloat16, torch.int16))
-        options = None if decay.equals(0) else "decoupled" if decoupled else "l2", corrected, bool(remainders)
+        follows, decay_kind = bool(follow and masters), None if decay.equals(0) else "decoupled" if decoupled else "l2"
+        types = (torch.int32, params[0].dtype if follows else torch.float32) + (torch.float32,) * 11
         multi_tensor.apply(
             plan,
-            Maths(apex_adam, types, types, options),
+            Maths(apex_adam, types, types, (decay_kind, corrected, bool(remainders), follows)),
             [params, masters or None, remainders or None, means, squares, grads if factor else None],
-            [remainders or 0, masters or params, grads, means, squares, *scalars],
+            [remainders or 0, params if follows else 0.0, masters or params, grads, means, squares, *scalars],
             skip=flag if factor else None,
         )
 

@@ -30,7 +30,7 @@ from tritops.engines.language import (
 from tritops.engines.layout import ceil_div
 from tritops.engines.pointwise import Maths, uniform
 from tritops.ops import step_fallback
-from tritops.ops.adam import adam_update, bias_correction
+from tritops.ops.adam import adam_update, bias_correction, current_weight
 from tritops.ops.amp import is_single
 from tritops.ops.sgd import sgd_direction
 from tritops.runtime.builder import Builder, number, pointer
@@ -198,6 +198,7 @@ def _round_at_random(x: Tile, noise: Tile) -> Tile:
 @triton.jit
 def step_adam(
     position: Tile,
+    param: Tile,
     weight: Tile,
     grad: Tile,
     mean: Tile,
@@ -210,11 +211,14 @@ def step_adam(
     rate2: Scalar,
     decay: Scalar,
     eps: Scalar,
+    MASTER: tl.constexpr,
     DECAY: tl.constexpr,
     AMSGRAD: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     STOCHASTIC: tl.constexpr,
 ) -> Tuple:
+    if MASTER:
+        weight = current_weight(weight, param)
     corrections = bias_correction(rate1, step), bias_correction(rate2, step)
     grad *= factor * (1 - 2 * MAXIMIZE)
     weight, mean, square, peak = adam_update(
@@ -230,6 +234,7 @@ def step_adam(
 @triton.jit
 def step_sgd(
     position: Tile,
+    param: Tile,
     weight: Tile,
     grad: Tile,
     velocity: Tile,
@@ -239,12 +244,15 @@ def step_sgd(
     momentum: Scalar,
     intake: Scalar,
     decay: Scalar,
+    MASTER: tl.constexpr,
     DECAYS: tl.constexpr,
     MOMENTUM: tl.constexpr,
     NESTEROV: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     STOCHASTIC: tl.constexpr,
 ) -> Tuple:
+    if MASTER:
+        weight = current_weight(weight, param)
     grad *= factor * (1 - 2 * MAXIMIZE)
     if DECAYS:
         grad += decay * weight
@@ -270,12 +278,15 @@ def _update(
     used = list(filter(None, lists))
     multi_tensor.check_lists(*used, steps)
     require(len(multi_tensor.group_by_dtype(*used)) == 1 and all(tensors[0].dtype in FLOATS for tensors in used))
-    inputs = [multi_tensor.POSITION, masters or params, grads, *(tensors or 0.0 for tensors in moments)]
+    weights = (params, masters) if masters else (0.0, params)
+    inputs = [multi_tensor.POSITION, *weights, grads, *(tensors or 0.0 for tensors in moments)]
     inputs += [multi_tensor.Each(steps), begun.factor, *scalars]
     position = torch.int64 if torch.int64 in plan.device.dtypes else torch.int32  # Only its low 32 bits are used.
-    types = (position,) + (opmath(params[0].dtype),) * (len(inputs) - 1)
+    dtype = opmath(params[0].dtype)
+    types = (position, params[0].dtype if masters else dtype) + (dtype,) * (len(inputs) - 2)
     outputs = [params, masters or None, *(tensors or None for tensors in moments)]
-    multi_tensor.apply(plan, Maths(formula, types, types, options), outputs, inputs, skip=begun.skipped)
+    maths = Maths(formula, types, types, (bool(masters), *options))
+    multi_tensor.apply(plan, maths, outputs, inputs, skip=begun.skipped)
     plan.bump(params)
     return begun[:3]
 

@@ -24,8 +24,8 @@ def measure(grads: Sequence[Tensor], scale: Tensor | None) -> Tensor:
     check_dense(grads)
     rows = []
     for grad in grads:
-        unscaled = grad.to(opmath(grad.dtype)) / (1 if scale is None else scale.reshape(()))
-        rows.append(torch.stack([unscaled.square().sum(), (~grad.isfinite()).any()]))
+        unscaled = grad.to(opmath(grad.dtype)) / (1 if scale is None else scale.reshape(()).to(grad.device))
+        rows.append(torch.stack([unscaled.square().sum(), (~grad.isfinite()).any()]).to(grads[0].device))
     return torch.stack(rows).sum(0)
 
 
@@ -63,38 +63,49 @@ def _round_at_random(x: Tensor, step: Tensor, shift: int) -> Tensor:
     return torch.where(x.isnan(), x, ((x.float().view(torch.int32) + noise) >> 16 << 16).view(torch.float32))
 
 
+def _check_state(param: Tensor, *others: Tensor) -> None:
+    for other in others:
+        if other.shape != param.shape:
+            raise ValueError(f"a parameter of shape {tuple(param.shape)} has a gradient or state of another shape")
+        if other.device != param.device:
+            raise ValueError(f"a parameter is on {param.device} and its state on {other.device}: move the state back")
+
+
 def _update(
     rule: Callable[..., Sequence[Tensor]], lists: Sequence[Sequence[Tensor]], begin: Sequence[Any], stochastic: bool
 ) -> tuple[Tensor, ...]:
-    """`rule(step, weight, grad, *moments)` gives the new weight and moments."""
+    """`rule(lr, step, weight, grad, *moments)` gives the new weight and moments."""
     params, grads, masters, steps, *moments = lists
     check_dense(grads)
     moments = [tensors for tensors in moments if tensors]
-    for param, *others in zip(params, grads, *moments, strict=True):
-        if any(other.shape != param.shape for other in others):
-            raise ValueError(f"a parameter of shape {tuple(param.shape)} has a gradient or state of another shape")
-    norm, skipped, factor = _begin(params[0], *begin)
-    for param, grad, weight, step, *state in zip(params, grads, masters or params, steps, *moments):
-        dtype = opmath(param.dtype)
-        step.add_(~skipped)
-        new_weight, *new_state = rule(
-            step, weight.to(dtype), grad.to(dtype) * factor.to(dtype), *(x.to(dtype) for x in state)
-        )
+    for member in zip(params, grads, masters or params, *moments, strict=True):
+        _check_state(*member)
+    norm, skipped, factor = _begin(params[0], *begin[:5])
+    lr_tensor, lr = begin[5:]
+    for param, grad, master, step, *state in zip(params, grads, masters or params, steps, *moments):
+        device, dtype = param.device, opmath(param.dtype)
+        step.add_(~skipped.to(step.device))
+        weight, count, skip = param.to(dtype), step.to(device), skipped.to(device)
+        if masters:  # A parameter that its master no longer rounds to has been written since the last step.
+            weight = torch.where(master.to(param.dtype) == param, master, weight)
+        rate = lr if lr_tensor is None else lr_tensor.reshape(()).to(device)
+        grad = grad.to(dtype) * factor.to(device, dtype)
+        weight, *new_state = rule(rate, count, weight, grad, *(x.to(dtype) for x in state))
         if stochastic:
-            new_state = [_round_at_random(x, step, 16 * (index > 0)) for index, x in enumerate(new_state)]
-        for old, new in zip((weight, *state), (new_weight, *new_state)):
-            old.copy_(torch.where(skipped, old, new))
+            new_state = [_round_at_random(x, count, 16 * (index > 0)) for index, x in enumerate(new_state)]
+        for old, new in zip((master, *state), (weight, *new_state)):
+            old.copy_(torch.where(skip, old, new))
         if masters:
-            param.copy_(torch.where(skipped, param, weight))
+            param.copy_(torch.where(skip, param, master))
     torch.autograd.graph.increment_version(params)
     return norm, skipped, skipped.float()
 
 
 def adam(*arguments: Any) -> tuple[Tensor, ...]:
-    lr_tensor, lr, beta1, beta2, decay, eps, decoupled, maximize, stochastic = arguments[12:]
-    lr = lr if lr_tensor is None else lr_tensor.reshape(())
+    beta1, beta2, decay, eps, decoupled, maximize, stochastic = arguments[14:]
 
-    def rule(step: Tensor, weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, *peak: Tensor) -> list[Tensor]:
+    def rule(lr: Any, step: Tensor, weight: Tensor, grad: Tensor, *moments: Tensor) -> list[Tensor]:
+        mean, square, *peak = moments
         grad = -grad if maximize else grad
         if decay:
             weight, grad = (weight * (1 - lr * decay), grad) if decoupled else (weight, grad + decay * weight)
@@ -103,14 +114,13 @@ def adam(*arguments: Any) -> tuple[Tensor, ...]:
         first, second = (-torch.expm1(step.to(grad.dtype) * math.log(beta or 1e-300)) for beta in (beta1, beta2))
         return [weight - lr / first * state[0] / ((state[-1] / second).sqrt() + eps), *state]
 
-    return _update(rule, arguments[:7], arguments[7:12], stochastic)
+    return _update(rule, arguments[:7], arguments[7:14], stochastic)
 
 
 def sgd(*arguments: Any) -> tuple[Tensor, ...]:
-    lr_tensor, lr, momentum, dampening, decay, nesterov, maximize, stochastic = arguments[10:]
-    lr = lr if lr_tensor is None else lr_tensor.reshape(())
+    momentum, dampening, decay, nesterov, maximize, stochastic = arguments[12:]
 
-    def rule(step: Tensor, weight: Tensor, grad: Tensor, *velocity: Tensor) -> list[Tensor]:
+    def rule(lr: Any, step: Tensor, weight: Tensor, grad: Tensor, *velocity: Tensor) -> list[Tensor]:
         grad = -grad if maximize else grad
         grad = grad + decay * weight if decay else grad
         state = [torch.where(step == 1, grad, momentum * old + (1 - dampening) * grad) for old in velocity]
@@ -118,4 +128,4 @@ def sgd(*arguments: Any) -> tuple[Tensor, ...]:
             grad = grad + momentum * state[0] if nesterov else state[0]
         return [weight - lr * grad, *state]
 
-    return _update(rule, arguments[:5], arguments[5:10], stochastic)
+    return _update(rule, arguments[:5], arguments[5:12], stochastic)
