@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -12,18 +13,21 @@ from torch import Tensor
 from tritops.dispatch import own
 from tritops.ops.step_fallback import check_dense
 from tritops.optim import checkpoints, shards
-from tritops.optim.buckets import Bucket, Sorting
+from tritops.optim.buckets import Bucket, Keys, Sorting, State
 from tritops.optim.shards import Placement
-from tritops.runtime.dtypes import HALVES
+from tritops.optim.state_cache import CachedState
+from tritops.optim.trainers import Unscaling
+from tritops.runtime.dtypes import FLOATS, HALVES, opmath
 
 _MASTER = "master_param"
 _OPTIONS = ("max_grad_norm", "master_weights", "moment_dtype")
 
 Group = dict[str, Any]
-Work = list[tuple[Bucket, list[list[Tensor]]]]
+Lists = list[Sequence[Tensor]]
+Work = list[tuple[Bucket, Lists]]
 
 
-class Fused(torch.optim.Optimizer):
+class Fused(Unscaling, CachedState):
     """Goes before a torch.optim class, whose arguments, parameter groups and state keys it keeps.
 
     Attributes:
@@ -36,7 +40,7 @@ class Fused(torch.optim.Optimizer):
     grad_norm: Tensor | None = None
     step_skipped: Tensor | None = None
     overflow: Tensor | None = None
-    _step_supports_amp_scaling = True  # Any GradScaler then leaves unscaling and skipping to `step`.
+    takes_scale = True
     _sorting: Sorting | None = None
     _required: tuple[str, ...] = ()  # Settings that tell this optimizer's checkpoints from another's.
 
@@ -62,46 +66,58 @@ class Fused(torch.optim.Optimizer):
         """The state tensors that a group's parameters need, each shaped like its parameter."""
         raise NotImplementedError
 
-    def _update(self, ops: Any, group: Group, lists: list[list[Tensor]], begin: list[Any]) -> tuple[Tensor, ...]:
+    def _update(self, ops: Any, group: Group, lists: Lists, begin: list[Any]) -> tuple[Tensor, ...]:
         """Call the op, on the parameters, gradients, masters, steps and moments of one bucket."""
         raise NotImplementedError
 
-    def _dtypes(self, param: Tensor, group: Group) -> dict[str, torch.dtype]:
-        master = {_MASTER: torch.float32} if self.master_weights and param.dtype in HALVES else {}
-        return dict.fromkeys(self._moment_keys(group), self.moment_dtype or master.get(_MASTER, param.dtype)) | master
+    def _count(self, state: State, group: Group) -> Any:
+        """How many steps a parameter with this state has taken, going by a checkpoint or the user's own entries."""
+        raise NotImplementedError
 
-    def _sort(self) -> Sorting:
-        """Sort the parameters, which raises if they are not supported, and only then make the state that they lack."""
-        sorting = Sorting(self)
-        for bucket in sorting.buckets:
-            for param in bucket.owners:
-                state = self.state[param]
-                if "step" not in state:
-                    state["step"] = torch.zeros((), dtype=torch.float32, device=bucket.placement.device)
-                for key, dtype in self._dtypes(param, self.param_groups[bucket.group]).items():
-                    if key not in state:
-                        state[key] = (
-                            param.detach().to(dtype) if key == _MASTER else torch.zeros_like(param, dtype=dtype)
-                        )
-        sorting.adopt_state(self)
-        return sorting
+    def _has_master(self, param: Tensor) -> bool:
+        return self.master_weights and param.dtype in HALVES
+
+    def _keys(self, param: Tensor, group: Group) -> Keys:
+        return _MASTER if self._has_master(param) else None, "step", *self._moment_keys(group)
+
+    def _moment_dtype(self, param: Tensor, saved: Any = None) -> torch.dtype:
+        """Unless a dtype was asked for, a saved moment is not narrowed below what the step computes in."""
+        is_wide = self._has_master(param) or getattr(saved, "dtype", param.dtype) is not param.dtype
+        return self.moment_dtype or (opmath(param.dtype) if is_wide else param.dtype)
+
+    def _make_state(self) -> None:
+        """Raise if a parameter is not supported, and only then make the state that they lack."""
+        active = [(param, group) for group in self.param_groups for param in group["params"] if param.grad is not None]
+        check_dense(param.grad for param, _ in active)
+        if odd := {param.dtype for param, _ in active} - FLOATS:
+            raise RuntimeError(f"tritops.optim supports real floating-point parameters, not {odd.pop()}")
+        for param, group in active:
+            self._complete(self.state[param], param, group)
+
+    def _complete(self, state: State, param: Tensor, group: Group) -> None:
+        step = state.get("step")
+        if (
+            not isinstance(step, Tensor)
+            or step.dtype is not torch.float32
+            or step.device != shards.unwrap(param).device
+        ):
+            state["step"] = _counter(self._count(state, group) or 0, param)
+        for key in self._moment_keys(group):
+            if state.get(key) is None:
+                state[key] = torch.zeros_like(param, dtype=self._moment_dtype(param))
+        if self._has_master(param) and state.get(_MASTER) is None:
+            state[_MASTER] = param.detach().float()
 
     def _gather(self, sorting: Sorting | None) -> Work | None:
         """Each bucket with its lists, or None if the sorting no longer holds."""
         if sorting is None or (grads := sorting.current_grads(self)) is None:
             return None
-        work = []
-        for bucket in sorting.buckets:
-            dtypes = self._dtypes(bucket.owners[0], self.param_groups[bucket.group])
-            try:
-                masters = bucket.state(self, _MASTER) if dtypes.pop(_MASTER, None) else []
-                state = [bucket.state(self, key) for key in ("step", *dtypes)]
-            except KeyError:  # A setting that needs more state was switched on.
-                return None
-            work.append((bucket, [bucket.params(), bucket.grads(grads), masters, *state]))
-        if len(work) > 1:  # One bucket's op refuses for itself, before it writes.
-            check_dense(chain.from_iterable(lists[1] for _, lists in work))
-        return work
+        keys = [self._keys(bucket.owners[0], self.param_groups[bucket.group]) for bucket in sorting.buckets]
+        try:
+            states = self._state_lists((sorting, keys), functools.partial(sorting.state_lists, keys))
+        except KeyError:  # State was deleted, or a setting that needs more was switched on.
+            return None
+        return [(bucket, bucket.params_and_grads(grads) + state) for bucket, state in zip(sorting.buckets, states)]
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -117,7 +133,8 @@ class Fused(torch.optim.Optimizer):
     def _step(self, scale: Tensor | None, found_inf: Tensor | None) -> None:
         ops, work = own.ops(), self._gather(self._sorting)
         if work is None:
-            self._sorting = self._sort()
+            self._make_state()
+            self._sorting = Sorting(self, self._keys)
             work = self._gather(self._sorting) or []
         check = scale is not None or found_inf is not None
         self.grad_norm = self.step_skipped = self.overflow = measured = None
@@ -128,6 +145,8 @@ class Fused(torch.optim.Optimizer):
             measured = shards.total(
                 (place, ops.optim_measure.default(grads, _on(place.device, scale))) for place, grads in placed.items()
             )
+        elif len(work) > 1:  # Otherwise the first op sees every gradient, and refuses before anything is written.
+            check_dense(chain.from_iterable(lists[1] for _, lists in work))
         for bucket, lists in work:
             group, device = self.param_groups[bucket.group], bucket.placement.device
             lr = group["lr"]
@@ -142,6 +161,8 @@ class Fused(torch.optim.Optimizer):
             ]
             norm, self.step_skipped, self.overflow = self._update(ops, group, lists, begin)
             self.grad_norm = None if measured is None else norm
+        if check and self.step_skipped is not None:
+            self._report_skip(self.step_skipped)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: getattr(self, name) for name in _OPTIONS}
@@ -150,20 +171,28 @@ class Fused(torch.optim.Optimizer):
         return super().state_dict() | {checkpoints.VERSION_KEY: checkpoints.VERSION}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes torch.optim's checkpoints too. State keeps its precision, whatever the parameter's."""
+        """Takes torch.optim's checkpoints too. Every key is kept, and fp32 state of a half parameter stays fp32."""
         with checkpoints.restoring(self, self._required, self._restore):
             super().load_state_dict(state_dict)
-        self._sorting = None  # It holds the old state.
+        self._sorting = None  # The state may have other dtypes now.
 
-    def _restore(self, saved: dict[str, Any], param: Tensor, group: Group) -> dict[str, Any]:
-        dtypes, has_velocity = self._dtypes(param, group), saved.get("momentum_buffer") is not None
-        if getattr(saved.get(_MASTER), "dtype", None) is not torch.float32:
-            dtypes.pop(_MASTER, None)  # torch.optim made this checkpoint, so the parameter is the best there is.
-        if not has_velocity:
-            dtypes.pop("momentum_buffer", None)
-        step = torch.as_tensor(saved.get("step", has_velocity))  # torch.optim's SGD counts no steps.
-        state = {key: checkpoints.fitted(saved, key, param, dtype) for key, dtype in dtypes.items()}
-        return {"step": step.to(shards.placement_of(param).device, torch.float32, copy=True), **state}
+    def _saved_moments(self, saved: State, group: Group) -> tuple[str, ...]:
+        """The moments that a parameter's saved state must have. Raises if this optimizer cannot go on from it."""
+        raise NotImplementedError
+
+    def _restore(self, saved: State, param: Tensor, group: Group) -> State:
+        moments = self._saved_moments(saved, group)
+        dtypes = {key: self._moment_dtype(param, saved.get(key)) for key in moments}
+        if self._has_master(param) and saved.get(_MASTER) is not None:
+            dtypes[_MASTER] = torch.float32
+        state = checkpoints.copied(saved, param, dtypes)
+        if moments or "step" in saved:
+            state["step"] = _counter(checkpoints.step_count(self._count(saved, group)), param)
+        return state
+
+
+def _counter(count: float, param: Tensor) -> Tensor:
+    return torch.full((), float(count), dtype=torch.float32, device=shards.placement_of(param).device)
 
 
 def _on(device: torch.device, tensor: Tensor | None) -> Tensor | None:

@@ -1,23 +1,27 @@
 """Sorts an optimizer's parameters into lists that can share a launch, and keeps the sorting while it holds.
 
 With thousands of parameters a Python loop would cost more than the step, so every step's work runs in C.
+A sorting holds no state tensor and no gradient.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import chain, repeat
-from operator import attrgetter, is_
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritops.ops.step_fallback import check_dense
 from tritops.optim import shards
 from tritops.optim.shards import Placement
-from tritops.runtime import torch_private
-from tritops.runtime.dtypes import FLOATS
+
+State = dict[str, Any]
+Keys = Sequence[str | None]  # None stands for a list that is not used.
+Picker = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 class _Replaced(Exception):
@@ -31,65 +35,80 @@ class _IdentityOnly(torch.overrides.TorchFunctionMode):
         raise _Replaced
 
 
-@dataclass
+def is_same(first: object, second: object) -> bool:
+    """Whether two containers hold the very same tensors."""
+    try:
+        with _IdentityOnly():
+            return first == second
+    except _Replaced:
+        return False
+
+
+def _picker(positions: list[int]) -> Picker:
+    run = range(positions[0], positions[-1] + 1)
+    return itemgetter(slice(run.start, run.stop)) if positions == list(run) else itemgetter(*positions)
+
+
+@dataclass(frozen=True)
 class Bucket:
     """Parameters of one group, placement and dtype that have gradients. Its lists hold this rank's parts."""
 
     group: int
     placement: Placement
-    positions: list[int] = field(default_factory=list)  # Among the parameters of all groups.
-    owners: list[Tensor] = field(default_factory=list)
-    _state: dict[str, Any] = field(default_factory=dict)
+    dtype: torch.dtype
+    owners: list[Tensor]
+    pick_grads: Picker  # From those of all groups.
+    pick_states: Picker  # From the values of `optimizer.state`.
 
-    def _local(self, tensors: list[Tensor]) -> list[Tensor]:
-        return tensors if self.placement.mesh is None else list(map(shards.local, tensors, self.owners))
+    def has_moved(self) -> bool:
+        """Whether `.data` was given another dtype or device, as `Module.to` does."""
+        first = shards.unwrap(self.owners[0])
+        return first.dtype is not self.dtype or first.device != self.placement.device
 
-    def params(self) -> list[Tensor]:
-        return self._local(self.owners)
+    def params_and_grads(self, all_grads: list[Tensor]) -> list[Sequence[Tensor]]:
+        lists = [self.owners, self.pick_grads(all_grads)]
+        return lists if self.placement.mesh is None else [list(map(shards.local, each, self.owners)) for each in lists]
 
-    def grads(self, of_all: list[Tensor]) -> list[Tensor]:
-        is_all = len(of_all) == len(self.positions)
-        return self._local(of_all if is_all else list(map(of_all.__getitem__, self.positions)))
-
-    def state(self, optimizer: torch.optim.Optimizer, key: str) -> list[Tensor]:
-        if key not in self._state:
-            tensors = [shards.unwrap(optimizer.state[param][key]) for param in self.owners]
-            self._state[key] = torch_private.boxed_list(tensors)
-        return self._state[key]
+    def state(self, all_states: list[State], key: str | None) -> Sequence[Tensor]:
+        tensors = list(map(itemgetter(key), self.pick_states(all_states))) if key else []
+        if any(map(is_, tensors, repeat(None))):  # torch.optim's SGD starts afresh from a buffer of None.
+            raise KeyError(key)
+        return tensors if self.placement.mesh is None else list(map(shards.unwrap, tensors))
 
 
 class Sorting:
-    """An optimizer's buckets, and a snapshot of what they were made from."""
+    """An optimizer's buckets, and the parameters that they were made from. Each with a gradient must have its state."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, keys: Callable[[Tensor, State], Keys]) -> None:
         self._groups = [list(group["params"]) for group in optimizer.param_groups]
-        self._params = list(chain.from_iterable(self._groups))
-        self._missing = [param.grad is None for param in self._params]
-        self._state: dict[Tensor, dict[str, Any]] = {}
-        buckets: dict[tuple[Any, ...], Bucket] = {}
-        indices = [index for index, params in enumerate(self._groups) for _ in params]
-        for position, (index, param) in enumerate(zip(indices, self._params)):
+        self._params = params = list(chain.from_iterable(self._groups))
+        self._missing = [param.grad is None for param in params]
+        self._with_state = list(optimizer.state)
+        alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+        indices = [index for index, members in enumerate(self._groups) for _ in members]
+        for position, (index, param) in enumerate(zip(indices, params)):
             if (grad := param.grad) is not None:
-                check_dense([grad])
-                if param.dtype not in FLOATS:
-                    raise RuntimeError(f"tritops.optim supports real floating-point parameters, not {param.dtype}")
-                placement = shards.placement_of(param)
-                bucket = buckets.setdefault((index, placement, param.dtype, grad.dtype), Bucket(index, placement))
-                bucket.positions.append(position)
-                bucket.owners.append(param)
-        self.buckets = list(buckets.values())
+                state, used = optimizer.state[param], filter(None, keys(param, optimizer.param_groups[index]))
+                dtypes = param.dtype, grad.dtype, *(state[key].dtype for key in used)
+                alike[(index, shards.placement_of(param), *dtypes)].append(position)
+        places = {id(param): place for place, param in enumerate(self._with_state)}
+        self.buckets = []
+        for (index, placement, dtype, *_), positions in alike.items():
+            owners = [params[position] for position in positions]
+            pickers = _picker(positions), _picker([places[id(param)] for param in owners])
+            self.buckets.append(Bucket(index, placement, dtype, owners, *pickers))
 
-    def adopt_state(self, optimizer: torch.optim.Optimizer) -> None:
-        self._state = {param: dict(state) for param, state in optimizer.state.items()}
+    def state_lists(self, keys: list[Keys], state: dict[Any, State]) -> list[list[Sequence[Tensor]]]:
+        """Each bucket's state under each of its keys. Raises KeyError if entries have come or gone."""
+        if not is_same(list(state), self._with_state):
+            raise KeyError("other parameters have state now")
+        states = list(state.values())
+        return [[bucket.state(states, key) for key in each] for bucket, each in zip(self.buckets, keys)]
 
     def current_grads(self, optimizer: torch.optim.Optimizer) -> list[Tensor] | None:
-        """All gradients, or None if a parameter or a state tensor was replaced, or others have gradients now."""
+        """All gradients, or None if a parameter was replaced or moved, or others have gradients now."""
         groups = [group["params"] for group in optimizer.param_groups]
-        try:
-            with _IdentityOnly():
-                if groups != self._groups or optimizer.state != self._state:
-                    return None
-        except _Replaced:
+        if not is_same(groups, self._groups) or any(map(Bucket.has_moved, self.buckets)):
             return None
         grads = list(map(attrgetter("grad"), self._params))
         return grads if self._missing == list(map(is_, grads, repeat(None))) else None

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from tritops.runtime.torch_private import pytree
 
 VERSION = 1
 VERSION_KEY = "tritops_version"
@@ -15,23 +17,42 @@ VERSION_KEY = "tritops_version"
 State = dict[str, Any]
 
 
-def fitted(state: State, key: str, param: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy of a saved tensor, placed and laid out like its parameter."""
-    value = state.get(key)
+def _fitted(saved: State, key: str, param: Tensor, dtype: torch.dtype) -> Tensor:
+    value = saved.get(key)
     if not isinstance(value, Tensor) or value.shape != param.shape:
-        found = tuple(value.shape) if isinstance(value, Tensor) else value
+        found = tuple(value.shape) if isinstance(value, Tensor) else repr(value) if key in saved else "missing"
         raise ValueError(f"a parameter has shape {tuple(param.shape)}, but its saved {key} is {found}")
     if value.is_floating_point() != dtype.is_floating_point:
         raise ValueError(f"the saved {key} is {value.dtype}, but this optimizer keeps it as {dtype}")
     return torch.empty_like(param, dtype=dtype).copy_(value)
 
 
+def copied(saved: State, param: Tensor, dtypes: Mapping[str, torch.dtype]) -> State:
+    """A copy of all of a parameter's saved state, on its device.
+
+    The keys of `dtypes` must be there, shaped like the parameter, and are laid out like it. Others keep their dtypes.
+    """
+    others = {key: value for key, value in saved.items() if key not in dtypes}
+    others = pytree.tree_map_only(Tensor, lambda value: value.detach().to(param.device, copy=True), others)
+    return saved | others | {key: _fitted(saved, key, param, dtype) for key, dtype in dtypes.items()}
+
+
+def step_count(saved: Any) -> float:
+    count = saved.item() if isinstance(saved, Tensor) and saved.numel() == 1 else saved
+    try:
+        if float(count) >= 0:
+            return float(count)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise ValueError(f"a saved step count is {'missing' if saved is None else repr(saved)}")
+
+
 def _check(optimizer: torch.optim.Optimizer, checkpoint: State, settings: Collection[str]) -> None:
-    if (version := checkpoint.get(VERSION_KEY, 0)) > VERSION:
-        raise ValueError(f"the checkpoint has format {version}, and this tritops reads up to {VERSION}")
-    if not {"state", "param_groups"} <= checkpoint.keys():
-        raise ValueError("this is not an optimizer checkpoint: it lacks 'state' or 'param_groups'")
-    groups = checkpoint["param_groups"]
+    if (version := checkpoint.get(VERSION_KEY, 0)) not in range(VERSION + 1):
+        raise ValueError(f"the checkpoint has format {version!r}, and this tritops reads up to {VERSION}")
+    groups = checkpoint.get("param_groups")
+    if not isinstance(checkpoint.get("state"), Mapping) or not groups or any("params" not in group for group in groups):
+        raise ValueError("this is not an optimizer checkpoint: it lacks 'state', 'param_groups' or a group's 'params'")
     saved, own = ([len(group["params"]) for group in side] for side in (groups, optimizer.param_groups))
     if saved != own:
         raise ValueError(f"the checkpoint's groups have {saved} parameters, and the optimizer's {own}")
@@ -46,17 +67,22 @@ def restoring(
     """Within this, `load_state_dict` takes each parameter's state from `restore(saved, param, group)`.
 
     All of it is made before the optimizer changes, and the user's own hooks see a normal load. Each saved group must
-    have the `settings`.
+    have the `settings`. State that belongs to no parameter is left to torch.optim, which keeps it.
     """
     restored: dict[Tensor, State] = {}
 
     def take_state(optimizer: torch.optim.Optimizer, checkpoint: State) -> State:
         _check(optimizer, checkpoint, settings)
+        rest = dict(checkpoint["state"])
         for group, own in zip(checkpoint["param_groups"], optimizer.param_groups):
             for name, param in zip(group["params"], own["params"]):
-                if saved := checkpoint["state"].get(name):
-                    restored[param] = restore(saved, param, group)
-        return checkpoint | {"state": {}}
+                if name not in rest:
+                    continue
+                if not isinstance(saved := rest.pop(name), Mapping):
+                    raise ValueError(f"the saved state of parameter {name} is a {type(saved).__name__}, not a dict")
+                with torch.no_grad():
+                    restored[param] = restore(dict(saved), param, group)
+        return checkpoint | {"state": rest}
 
     with (
         optimizer.register_load_state_dict_pre_hook(take_state),

@@ -14,16 +14,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritops.optim.base import Fused, Group
+from tritops.optim.base import Fused, Group, Lists
+from tritops.optim.buckets import State
+
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_VELOCITY = "momentum_buffer"
 
 
 class _FusedAdam(Fused):
     _required = ("lr", "betas", "eps", "weight_decay")
 
     def _moment_keys(self, group: Group) -> tuple[str, ...]:
-        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group.get("amsgrad") else 2]
+        return _MOMENTS[: 3 if group.get("amsgrad") else 2]
 
-    def _update(self, ops: Any, group: Group, lists: list[list[Tensor]], begin: list[Any]) -> tuple[Tensor, ...]:
+    def _count(self, state: State, group: Group) -> Any:
+        return state.get("step", group.get("step") if "exp_avg" in state else None)  # FusedAdam counts by the group.
+
+    def _saved_moments(self, saved: State, group: Group) -> tuple[str, ...]:
+        if not group.get("bias_correction", True):
+            raise ValueError("the checkpoint is of a FusedAdam with bias_correction=False, which Adam lacks")
+        if saved.keys().isdisjoint(("step", *_MOMENTS)):
+            return ()
+        return _MOMENTS if _MOMENTS[-1] in saved else self._moment_keys(group)
+
+    def _update(self, ops: Any, group: Group, lists: Lists, begin: list[Any]) -> tuple[Tensor, ...]:
         numbers = *map(float, group["betas"]), group["weight_decay"], group["eps"]
         options = group["decoupled_weight_decay"], group["maximize"], self.moment_dtype is torch.bfloat16
         return ops.optim_adam_.default(*[*lists, []][:7], *begin, *numbers, *options)
@@ -43,9 +57,20 @@ class SGD(Fused, torch.optim.SGD):
     _required = ("lr", "momentum", "dampening", "weight_decay")
 
     def _moment_keys(self, group: Group) -> tuple[str, ...]:
-        return ("momentum_buffer",) if group["momentum"] else ()
+        return (_VELOCITY,) if group["momentum"] else ()
 
-    def _update(self, ops: Any, group: Group, lists: list[list[Tensor]], begin: list[Any]) -> tuple[Tensor, ...]:
+    def _count(self, state: State, group: Group) -> Any:
+        return state.get("step", state.get(_VELOCITY) is not None)  # torch.optim's SGD counts no steps.
+
+    def _saved_moments(self, saved: State, group: Group) -> tuple[str, ...]:
+        return () if saved.get(_VELOCITY) is None else (_VELOCITY,)
+
+    def _complete(self, state: State, param: Tensor, group: Group) -> None:
+        if group["momentum"] and state.get(_VELOCITY) is None:
+            state.pop("step", None)  # The kernel starts a buffer from the gradient at step 1.
+        super()._complete(state, param, group)
+
+    def _update(self, ops: Any, group: Group, lists: Lists, begin: list[Any]) -> tuple[Tensor, ...]:
         numbers = group["momentum"], group["dampening"], float(group["weight_decay"])
         options = group["nesterov"], group["maximize"], self.moment_dtype is torch.bfloat16
         return ops.optim_sgd_.default(*[*lists, []][:5], *begin, *numbers, *options)
