@@ -77,3 +77,20 @@ class FusedAdam(optimizers.Adam):
         }
         super().__init__(params, defaults, amsgrad, adam_w_mode, capturable, master_weights)
         self.set_grad_none = set_grad_none
+
+    @torch.no_grad()
+    def step(
+        self,
+        closure: optimizers.Closure = None,
+        grads: Any = None,
+        output_params: None = None,
+        scale: None = None,
+        grad_norms: None = None,
+        grad_scaler: Any = None,
+    ) -> Any:
+        """A scaler may also come second, as it does for TransformerEngine."""
+        if isinstance(grads, torch.amp.GradScaler):
+            grads, grad_scaler = None, grads
+        if any(value is not None for value in (grads, output_params, scale, grad_norms)):
+            raise RuntimeError("FusedAdam.step takes no grads, output_params, scale or grad_norms, as in Apex")
+        return self._step(closure, grad_scaler)

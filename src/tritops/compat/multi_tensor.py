@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tritops.dispatch import own
+from tritops.ops.apex import ListError
 
 Lists = Sequence[Sequence[Tensor]]
 
@@ -15,16 +16,16 @@ Lists = Sequence[Sequence[Tensor]]
 def checked(tensor_lists: Lists, *counts: int) -> list[list[Tensor]]:
     """The lists, padded with empty ones to the largest count, once their lengths and sizes are known to agree."""
     if counts and len(tensor_lists) not in counts:
-        raise ValueError(f"expected {' or '.join(map(str, counts))} tensor lists, not {len(tensor_lists)}")
+        raise ListError(f"expected {' or '.join(map(str, counts))} tensor lists, not {len(tensor_lists)}")
     if len(lengths := {len(tensors) for tensors in tensor_lists}) != 1:
-        raise ValueError(f"the tensor lists must be equally long, not of lengths {sorted(lengths)}")
+        raise ListError(f"the tensor lists must be equally long, not of lengths {sorted(lengths)}")
     if counts and lengths == {0}:
-        raise ValueError("the tensor lists are empty")
+        raise ListError("the tensor lists are empty")
     sizes = [list(map(Tensor.numel, tensors)) for tensors in tensor_lists] if len(tensor_lists) > 1 else []
     for other in sizes[1:]:
         if other != sizes[0]:
             index = next(index for index, (a, b) in enumerate(zip(sizes[0], other)) if a != b)
-            raise ValueError(f"tensor {index} has {sizes[0][index]} elements in one list and {other[index]} in another")
+            raise ListError(f"tensor {index} has {sizes[0][index]} elements in one list and {other[index]} in another")
     return [*map(list, tensor_lists), *[[] for _ in range(max(counts, default=0) - len(tensor_lists))]]
 
 
@@ -52,13 +53,14 @@ def multi_tensor_unscale_l2norm(
     return own.ops().apex_l2norm.default(noop_flag, *checked(tensor_lists, 1), inv_scale, bool(per_tensor))
 
 
-def _adam(flag: Tensor, lists: list[list[Tensor]], inv_scale: Tensor | None, *settings: Any) -> None:
+def adam(flag: Tensor, lists: Lists, inv_scale: Tensor | None, *settings: Any, follow: bool = False) -> None:
+    """Lists: g, p, m, v, masters, remainders. With `follow`, masters take up what has been written to p."""
     lr, beta1, beta2, epsilon, step, mode, bias_correction, weight_decay = settings
     if mode not in (0, 1):
         raise ValueError(f"mode must be 0 (L2 decay) or 1 (AdamW), not {mode}")
     rates = (None, None, None, float(lr), float(step)) if inv_scale is None else (lr, step, inv_scale, 0.0, 0.0)
     own.ops().apex_adam_.default(
-        flag, *lists, *rates, beta1, beta2, epsilon, weight_decay, mode == 1, bool(bias_correction)
+        flag, *lists, *rates, beta1, beta2, epsilon, weight_decay, mode == 1, bool(bias_correction), follow
     )
 
 
@@ -67,25 +69,25 @@ def multi_tensor_adam(chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, *
 
     The settings are `lr, beta1, beta2, epsilon, step, mode, bias_correction, weight_decay`.
     """
-    _adam(noop_flag, [*checked(tensor_lists, 4, 5), []], None, *settings)
+    adam(noop_flag, [*checked(tensor_lists, 4, 5), []], None, *settings)
 
 
 def multi_tensor_adam_param_remainder(chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, *settings: Any) -> None:
     """`multi_tensor_adam` for bf16 parameters, whose fifth list holds the int16 low bits of their fp32 values."""
     *lists, remainders = checked(tensor_lists, 5)
-    _adam(noop_flag, [*lists, [], remainders], None, *settings)
+    adam(noop_flag, [*lists, [], remainders], None, *settings)
 
 
 def multi_tensor_adam_capturable(chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, *settings: Any) -> None:
     """`multi_tensor_adam` with tensors for `lr` and `step`, then `inv_scale`. Unscales g, or skips on a flag of 1."""
-    _adam(noop_flag, [*checked(tensor_lists, 4), [], []], settings[-1], *settings[:-1])
+    adam(noop_flag, [*checked(tensor_lists, 4), [], []], settings[-1], *settings[:-1])
 
 
 def multi_tensor_adam_capturable_master(
     chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, *settings: Any
 ) -> None:
     """`multi_tensor_adam_capturable` with a fifth list of fp32 masters."""
-    _adam(noop_flag, [*checked(tensor_lists, 5), []], settings[-1], *settings[:-1])
+    adam(noop_flag, [*checked(tensor_lists, 5), []], settings[-1], *settings[:-1])
 
 
 def multi_tensor_sgd(

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import required
 
 from tritops.compat import multi_tensor
 from tritops.optim import checkpoints, shards
+from tritops.optim.trainers import Unscaling
 from tritops.runtime import torch_private
 from tritops.runtime.dtypes import HALVES
+
+MASTER = "master_param"
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 Group = dict[str, Any]
 Closure = Callable[[], Any] | None
@@ -28,12 +33,20 @@ class Base(torch.optim.Optimizer):
         }
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        to_none = set_to_none if set_to_none is not None else self.set_grad_none is not False
+        """`set_grad_none=False` changes nothing: Apex then calls torch.optim's, which also sets gradients to None."""
+        to_none = set_to_none is None or set_to_none
         if not self.use_decoupled_grad:
             return super().zero_grad(to_none)
         for param in chain.from_iterable(group["params"] for group in self.param_groups):
             if (grad := getattr(param, "decoupled_grad", None)) is not None:
                 param.decoupled_grad = None if to_none else grad.zero_()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        with checkpoints.restoring(self, self.defaults.keys() - {"differentiable"}, self._restore):
+            super().load_state_dict(state_dict)
+
+    def _restore(self, saved: dict[str, Any], param: Tensor, group: Group) -> dict[str, Any]:
+        raise NotImplementedError
 
     def _begin(self, closure: Closure) -> tuple[Any, list[list[tuple[Tensor, Tensor]]]]:
         """The closure's loss, and each group's parameters with their gradients."""
@@ -57,11 +70,12 @@ def _clear_flag(device: torch.device) -> Tensor:
     return torch.zeros(1, dtype=torch.int32, device=device)
 
 
-class Adam(Base):
+class Adam(Base, Unscaling):
     """The step count belongs to a group. The state keys are `exp_avg`, `exp_avg_sq` and `master_param`."""
 
     moment_dtype = torch.float32
     store_param_remainders = False
+    _mastered = HALVES  # The dtypes of the parameters that get a master.
 
     def __init__(
         self, params: Any, defaults: Group, amsgrad: bool, adam_w_mode: bool, capturable: bool, master_weights: bool
@@ -70,87 +84,102 @@ class Adam(Base):
             raise RuntimeError("FusedAdam does not support amsgrad")
         super().__init__(params, defaults)
         self.adam_w_mode, self.capturable, self.master_weights = int(adam_w_mode), capturable, master_weights
-        self._step_supports_amp_scaling = capturable
+        self.takes_scale = capturable
         for group in self.param_groups:
             if capturable and group["params"]:
                 group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32).to(group["params"][0].device, copy=True)
 
     def _dtypes(self, param: Tensor) -> dict[str, torch.dtype]:
-        dtypes = dict.fromkeys(("exp_avg", "exp_avg_sq"), self.moment_dtype)
-        if self.master_weights and param.dtype in HALVES:
+        dtypes = dict.fromkeys(MOMENTS, self.moment_dtype)
+        if self.master_weights and param.dtype in self._mastered:
             split = self.store_param_remainders and param.dtype is torch.bfloat16
-            dtypes["master_param"] = torch.int16 if split else torch.float32
+            dtypes[MASTER] = torch.int16 if split else torch.float32
         return dtypes
 
     def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
         """Make whatever state the parameter lacks. The constructor's `store_param_remainders` decides its form."""
-        state = self.state[param]
-        for key, dtype in self._dtypes(param).items():
-            if key not in state:
-                is_copy = key == "master_param" and dtype is torch.float32
-                state[key] = param.detach().float() if is_copy else torch.zeros_like(param, dtype=dtype)
+        self._complete(param)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        def restore(saved: dict[str, Any], param: Tensor, group: Group) -> dict[str, Any]:
-            dtypes = {key: dtype for key, dtype in self._dtypes(param).items() if key in saved}
-            return {key: checkpoints.fitted(saved, key, param, dtype) for key, dtype in dtypes.items()}
+    def _complete(self, param: Tensor) -> dict[str, torch.dtype]:
+        state, dtypes = self.state[param], self._dtypes(param)
+        for key, dtype in dtypes.items():
+            if state.get(key) is None:
+                is_copy = key == MASTER and dtype is torch.float32
+                state[key] = param.detach().to(dtype, copy=True) if is_copy else torch.zeros_like(param, dtype=dtype)
+        return dtypes
 
-        with checkpoints.restoring(self, self.defaults.keys() - {"differentiable"}, restore):
-            super().load_state_dict(state_dict)
+    def _restore(self, saved: dict[str, Any], param: Tensor, group: Group) -> dict[str, Any]:
+        checkpoints.step_count(group.get("step", 0))
+        present = {key for key, value in saved.items() if value is not None}
+        if present.intersection(MOMENTS):
+            present.update(MOMENTS)
+        dtypes = {key: dtype for key, dtype in self._dtypes(param).items() if key in present}
+        if MASTER in dtypes and param.dtype is torch.float32 and isinstance(saved[MASTER], Tensor):
+            saved[MASTER] = saved[MASTER].float()  # Megatron-LM's placeholder is int16 for every parameter.
+        return checkpoints.copied(saved, param, dtypes)
 
-    @torch.no_grad()
-    def step(self, closure: Closure = None, grad_scaler: Any = None) -> Any:
+    def _counted(self, group: Group) -> bool:
+        """Whether a step advances this group's count. It does even if no parameter has a gradient."""
+        return bool(group["params"])
+
+    def _step(self, closure: Closure, scaler: Any) -> Any:
         loss, groups = self._begin(closure)
+        found, scale = self._scaling(scaler) if self.capturable and any(groups) else (None, None)
+        first = next(chain.from_iterable(group["params"] for group in self.param_groups), torch.empty(0))
         for group, pairs in zip(self.param_groups, groups):
-            if not pairs:
+            if not self._counted(group):
                 continue
             by_master: dict[torch.dtype | None, list[list[Tensor]]] = {}
             for param, grad in pairs:
-                self.initialize_state(param)
-                dtypes, state = self._dtypes(param), self.state[param]
-                by_master.setdefault(dtypes.get("master_param"), []).append([grad, param, *map(state.get, dtypes)])
-            flag, *extra = self._advance(group, pairs[0][0].device, grad_scaler)
+                dtypes, state = self._complete(param), self.state[param]
+                by_master.setdefault(dtypes.get(MASTER), []).append([grad, param, *map(state.get, dtypes)])
+            device = (pairs[0][0] if pairs else next(iter(group["params"]), first)).device
+            flag, inverse = self._advance(group, device, found, scale)
             decay = group["bias_correction"], group["weight_decay"]
-            settings = group["lr"], *group["betas"], group["eps"], group["step"], self.adam_w_mode, *decay, *extra
+            settings = group["lr"], *group["betas"], group["eps"], group["step"], self.adam_w_mode, *decay
             for master, members in by_master.items():
-                self._kernel(master)(0, flag, _columns(members), *settings)
+                *lists, fifth = multi_tensor.checked(_columns(members), 4, 5)
+                lists += [[], fifth] if master is torch.int16 else [fifth, []]
+                multi_tensor.adam(flag, lists, inverse, *settings, follow=True)
+        if found is not None:
+            self._report_skip(found)
         return loss
 
-    def _advance(self, group: Group, device: torch.device, scaler: Any) -> tuple[Tensor, ...]:
+    def _scaling(self, scaler: Any) -> tuple[Tensor | None, Tensor | None]:
+        """The overflow flag and the scale. A GradScaler leaves them as attributes if a wrapper hides our signature."""
+        if scaler is None or not scaler.is_enabled():
+            return getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        return torch_private.find_overflow(scaler, self), torch_private.pending_scale(scaler, self)
+
+    def _advance(
+        self, group: Group, device: torch.device, found: Tensor | None, scale: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         """Count a step, and return the overflow flag. A capturable step also needs the inverse scale."""
         flag = _clear_flag(device)
         if not self.capturable:
             group["step"] = group.get("step", 0) + 1
-            return (flag,)
+            return flag, None
         inverse = torch.ones(1, device=device)
-        if scaler is not None:
-            flag += torch_private.find_overflow(scaler, self).to(device).reshape(1) != 0
-            if (scale := torch_private.pending_scale(scaler, self)) is not None:
-                inverse /= scale.to(device)
+        if found is not None:
+            flag += found.to(device).reshape(1) != 0
+        if scale is not None:
+            inverse /= scale.to(device)
         for key, dtype, default in (("step", torch.int32, [0]), ("lr", torch.float32, None)):
             group[key] = torch.as_tensor(group.get(key, default), dtype=dtype, device=device)
-        group["step"] += 1 - flag
+        group["step"] += 1 - flag.view_as(group["step"])
         return flag, inverse
-
-    def _kernel(self, master: torch.dtype | None) -> Callable[..., None]:
-        if self.capturable:
-            return (
-                multi_tensor.multi_tensor_adam_capturable_master
-                if master
-                else multi_tensor.multi_tensor_adam_capturable
-            )
-        return (
-            multi_tensor.multi_tensor_adam_param_remainder if master is torch.int16 else multi_tensor.multi_tensor_adam
-        )
 
 
 class FusedSGD(Base):
     """`materialize_master_grads` concerns only Apex's own AMP, so it has no effect."""
 
+    most_recent_scale = 1.0  # The next step divides the gradients by it.
+    scale_set_by_backward = False
+
     def __init__(
         self,
         params: Any,
-        lr: float,
+        lr: Any = required,
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,
@@ -160,13 +189,28 @@ class FusedSGD(Base):
         set_grad_none: bool | None = False,
     ) -> None:
         for name, value in {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}.items():
-            if value < 0:
+            if value is not required and value < 0:
                 raise ValueError(f"{name} must not be negative, but is {value}")
         if nesterov and (momentum <= 0 or dampening):
             raise ValueError("nesterov needs momentum and no dampening")
         settings = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "nesterov": nesterov}
         super().__init__(params, {"lr": lr, **settings})
         self.wd_after_momentum, self.set_grad_none = wd_after_momentum, set_grad_none
+        self.materialize_master_grads = materialize_master_grads
+
+    def _restore(self, saved: dict[str, Any], param: Tensor, group: Group) -> dict[str, Any]:
+        dtypes = {} if saved.get("momentum_buffer") is None else {"momentum_buffer": param.dtype}
+        return checkpoints.copied(saved, param, dtypes)
+
+    def get_momentums(self, params: Iterable[Tensor]) -> tuple[list[Tensor], bool]:
+        """The parameters' momentum buffers, made if need be, and whether the last one is new."""
+        buffers, is_first = [], True
+        for param in params:
+            state = self.state[param]
+            if is_first := state.get("momentum_buffer") is None:
+                state["momentum_buffer"] = torch.zeros_like(param)
+            buffers.append(state["momentum_buffer"])
+        return buffers, is_first
 
     @torch.no_grad()
     def step(self, closure: Closure = None) -> Any:
@@ -174,12 +218,11 @@ class FusedSGD(Base):
         for group, pairs in zip(self.param_groups, groups):
             by_age: dict[bool, list[list[Tensor]]] = {}
             for param, grad in pairs:
-                state = self.state[param]
-                if is_first := "momentum_buffer" not in state:
-                    state["momentum_buffer"] = torch.zeros_like(param)
-                by_age.setdefault(is_first, []).append([grad, param, state["momentum_buffer"]])
+                buffers, is_first = self.get_momentums([param])
+                by_age.setdefault(is_first, []).append([grad, param, *buffers])
             settings = [group[key] for key in ("weight_decay", "momentum", "dampening", "lr", "nesterov")]
             for is_first, members in by_age.items():
-                arguments: tuple[Any, ...] = *settings, is_first, self.wd_after_momentum, 1.0
+                arguments: tuple[Any, ...] = *settings, is_first, self.wd_after_momentum, 1 / self.most_recent_scale
                 multi_tensor.multi_tensor_sgd(0, _clear_flag(members[0][0].device), _columns(members), *arguments)
+        self.most_recent_scale, self.scale_set_by_backward = 1.0, False
         return loss

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch
@@ -20,8 +21,9 @@ from tritops.compat.multi_tensor import (
     multi_tensor_sgd,
     multi_tensor_unscale_l2norm,
 )
-from tritops.compat.optimizers import FusedSGD
+from tritops.compat.optimizers import MASTER, MOMENTS, FusedSGD
 from tritops.optim import shards
+from tritops.runtime.dtypes import HALVES
 
 __all__ = [
     "FusedAdam",
@@ -58,6 +60,8 @@ def multi_tensor_adam_fp8(*arguments: Any) -> NoReturn:
 
 
 class FusedAdam(optimizers.Adam):
+    _mastered = HALVES | {torch.float32}  # Megatron-LM reads a master for every parameter.
+
     def __init__(
         self,
         params: Any,
@@ -78,6 +82,7 @@ class FusedAdam(optimizers.Adam):
         store_param_remainders: bool = False,
         set_grad_none: bool | None = None,
     ) -> None:
+        store_param_remainders = store_param_remainders and master_weights
         if master_weight_dtype is not torch.float32:
             raise NotImplementedError(f"tritops lacks master_weight_dtype={master_weight_dtype}")
         if exp_avg_dtype not in (torch.float32, torch.bfloat16) or exp_avg_sq_dtype is not exp_avg_dtype:
@@ -94,11 +99,52 @@ class FusedAdam(optimizers.Adam):
         super().__init__(params, defaults, amsgrad, adam_w_mode, capturable, master_weights)
         self.moment_dtype, self.store_param_remainders = exp_avg_dtype, store_param_remainders
         self.use_decoupled_grad, self.set_grad_none = use_decoupled_grad, set_grad_none
+        self.exp_avg_dtype = self.exp_avg_sq_dtype = exp_avg_dtype
+        self.master_weight_dtype, self.fuse_unscale = master_weight_dtype, exp_avg_dtype is torch.bfloat16
+        self.name_to_dtype_map = dict.fromkeys(MOMENTS, exp_avg_dtype) | {MASTER: master_weight_dtype}
 
-    def get_unscaled_state(self, param: Tensor, state_name: str) -> Tensor:
-        state = self.state[param][state_name]
-        return state.float() if state.is_floating_point() else state
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
+    def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
+        """Start the parameter's state afresh. The constructor's `store_param_remainders` decides its form."""
+        for key in self._dtypes(param):
+            self.state[param].pop(key, None)
+        self._complete(param)
+
+    def get_unscaled_state(self, param: Tensor, state_name: str, skip_unscale: bool = False) -> Tensor:
+        """This rank's part of a state tensor. A bf16 one comes as an fp32 copy, unless `skip_unscale` is set."""
+        state = shards.unwrap(self.state[param][state_name])
+        return state.float() if state.dtype is torch.bfloat16 and not skip_unscale else state
+
+    @torch.no_grad()
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
-        self.initialize_state(param)
-        self.state[param][state_name].copy_(unscaled_state)
+        """Setting a half parameter's fp32 master also sets the parameter, which would otherwise overrule it."""
+        self._complete(param)
+        state = shards.unwrap(self.state[param][state_name])
+        if unscaled_state.is_floating_point() != state.is_floating_point():
+            raise ValueError(f"this optimizer keeps {state_name} as {state.dtype}, not {unscaled_state.dtype}")
+        state.copy_(shards.unwrap(unscaled_state))
+        if state_name == MASTER and state.is_floating_point() and param.dtype in HALVES and self.master_weights:
+            shards.unwrap(param).copy_(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        """bf16 moments are saved as fp32."""
+        checkpoint = super().state_dict()
+        for name in chain.from_iterable(group["params"] for group in checkpoint["param_groups"]):
+            state = checkpoint["state"].get(name, {})
+            if narrow := [key for key in MOMENTS if getattr(state.get(key), "dtype", None) is torch.bfloat16]:
+                checkpoint["state"][name] = state | {key: state[key].float() for key in narrow}
+        return checkpoint
+
+    def _counted(self, group: optimizers.Group) -> bool:
+        return True  # A group may be empty on some ranks alone, and all must save the same count.
+
+    @torch.no_grad()
+    def step(self, closure: optimizers.Closure = None, grad_scaler: Any = None) -> Any:
+        """Parameters without gradients get their state too."""
+        loss = self._step(closure, grad_scaler)
+        for param in chain.from_iterable(group["params"] for group in self.param_groups):
+            if not self.state[param]:
+                self._complete(param)
+        return loss
