@@ -17,7 +17,8 @@ VERSION_KEY = "tritops_version"
 State = dict[str, Any]
 
 
-def _fitted(saved: State, key: str, param: Tensor, dtype: torch.dtype) -> Tensor:
+def fitted(saved: State, key: str, param: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy of a saved tensor, placed and laid out like its parameter."""
     value = saved.get(key)
     if not isinstance(value, Tensor) or value.shape != param.shape:
         found = tuple(value.shape) if isinstance(value, Tensor) else repr(value) if key in saved else "missing"
@@ -34,7 +35,7 @@ def copied(saved: State, param: Tensor, dtypes: Mapping[str, torch.dtype]) -> St
     """
     others = {key: value for key, value in saved.items() if key not in dtypes}
     others = pytree.tree_map_only(Tensor, lambda value: value.detach().to(param.device, copy=True), others)
-    return saved | others | {key: _fitted(saved, key, param, dtype) for key, dtype in dtypes.items()}
+    return saved | others | {key: fitted(saved, key, param, dtype) for key, dtype in dtypes.items()}
 
 
 def step_count(saved: Any) -> float:
