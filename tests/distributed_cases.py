@@ -1,4 +1,4 @@
-"""Run on each rank by test_distributed.py. Every case compares with the same training in one process."""
+"""Run by test_distributed.py. Every case compares with the same training in one process."""
 
 import copy
 import functools
@@ -7,16 +7,17 @@ from math import inf
 
 import torch
 import torch.distributed as dist
-import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import tritops
 from tritops import optim
+from tritops.compat import transformer_engine
 
-DEVICE, RANK, WORLD, STORE = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
+DEVICE, RANK, WORLD, STORE = sys.argv[1], 0, int(sys.argv[2]), sys.argv[3]
 patch = functools.partial(tritops.patch, defer_logits=True)
 
 
@@ -80,6 +81,19 @@ def sharded_state(mesh, kind, **options):
     assert optimizer.state[param]["exp_avg"].to_local().shape == (4 // WORLD, 2)
 
 
+def sharded_masters(mesh, kind):
+    """A write to one rank's shard survives, and so does a load that follows it."""
+    param = distribute_tensor(torch.ones(4, 2, dtype=torch.bfloat16, device=DEVICE), mesh, [Shard(0)])
+    param.grad, optimizer = torch.ones_like(param), kind([param], 0.125, master_weights=True)
+    optimizer.step()
+    if RANK == 0:
+        param.to_local()[0] = 5
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    optimizer.step()
+    assert param.full_tensor()[:, 0].tolist() == [4.875, 0.75, 0.75, 0.75]
+    return optimizer, param
+
+
 def stock_optimizer_on_bucket_views():
     results = []
     for switch in (tritops.enabled([]), tritops.enabled()):
@@ -99,7 +113,7 @@ def patched_model(wrap):
     """`wrap` both patches and distributes."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
-    single = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=99, **sizes)).to(DEVICE)
+    single = LlamaForCausalLM(LlamaConfig(vocab_size=99, **sizes)).to(DEVICE)
     model = wrap(copy.deepcopy(single))
     optimizers = [torch.optim.SGD(each.parameters(), 0.5) for each in (single, model)]
     for patched, tokens in zip((True, True, False), torch.randint(99, (3, WORLD, 2, 9), device=DEVICE)):
@@ -124,13 +138,19 @@ def sharded(model, mesh, *names):
     return model
 
 
-def main():
+def main(rank):
+    global RANK
+    RANK = rank
     dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", f"file://{STORE}", rank=RANK, world_size=WORLD)
     line, grid = init_device_mesh(DEVICE, (WORLD,)), init_device_mesh(DEVICE, (1, WORLD))
     train_wrapped(lambda model: nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True))
     train_wrapped(lambda model: fully_shard(model, mesh=line))
     mixed_placements(grid)
     sharded_state(line, optim.Adam)
+    sharded_masters(line, optim.Adam)
+    optimizer, param = sharded_masters(line, transformer_engine.FusedAdam)
+    optimizer.set_scaled_state(param, "master_param", optimizer.get_unscaled_state(param, "master_param") * 0)
+    assert not param.full_tensor().any()
     with tritops.enabled("_fused_adam_"):
         sharded_state(line, torch.optim.Adam, fused=True)
     stock_optimizer_on_bucket_views()
@@ -143,7 +163,13 @@ def main():
         for name in ("optim_measure", "optim_adam_", "_fused_adam_", "norm", "gated", "rotary")
     )
     dist.destroy_process_group()
-    print("all cases agree")
+    print("all cases agree", flush=True)
 
 
-main()
+if WORLD == 1:
+    main(0)
+else:  # The ranks are forked, to share the imports, which take longer than the cases.
+    torch.set_num_threads(1)
+    with tritops.enabled():
+        pass
+    torch.multiprocessing.start_processes(main, nprocs=WORLD, start_method="fork")

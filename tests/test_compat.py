@@ -195,3 +195,105 @@ def test_a_capturable_optimizer_obeys_the_scaler(unscale_first):
 def test_an_option_that_we_lack_names_itself(kind, option):
     with pytest.raises(RuntimeError, match=next(iter(option))):
         kind([randn(1)], **option)
+
+
+def test_bad_lists_raise_the_vendors_error_too():
+    with pytest.raises(RuntimeError, match="equally long"):
+        te.multi_tensor_applier(te.multi_tensor_scale, flag(), [[randn(1)], []], 2.0)
+
+
+def test_the_functions_only_write_a_parameter_that_has_a_master():
+    lists = [*adam_lists(torch.bfloat16), [tensor([5])]]
+    apply(te.multi_tensor_adam, flag(), lists, 0.125, 0.9, 0.999, 1e-8, 1, 1, 1, 0.0)
+    assert lists[1][0] == 4.875
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+@pytest.mark.parametrize("kind, counts", [(apex.FusedAdam, [2, 2, 0]), (te.FusedAdam, [2, 2, 2])])
+def test_groups_without_gradients_count_steps_as_in_the_source(kind, counts, capturable):
+    used, idle = tensor([1]), tensor([1])
+    optimizer = kind([{"params": [used]}, {"params": [idle]}, {"params": []}], capturable=capturable)
+    used.grad = tensor([1])
+    optimizer.step(), optimizer.step()
+    assert [int(group.get("step", 0)) for group in optimizer.param_groups] == counts
+    assert idle == 1 and (idle in optimizer.state) == (kind is te.FusedAdam)
+
+
+def test_megatron_saves_and_loads_an_fp32_parameter_among_half_ones():
+    """It loads placeholders, with int16 masters for all parameters and a plain step count, and then sets the state."""
+    params = [tensor([1], torch.bfloat16), tensor([1])]
+    first, second = (te.FusedAdam(params, 0.125, master_weights=True, store_param_remainders=True) for _ in range(2))
+    for param in params:
+        param.grad = torch.ones_like(param)
+    first.step()
+    saved = [{key: first.get_unscaled_state(param, key) for key in first.state[param]} for param in params]
+    assert_values(saved[1]["master_param"], [0.875])
+    blank = {"exp_avg": tensor([9]), "exp_avg_sq": tensor([9]), "master_param": tensor([9], torch.int16)}
+    second.load_state_dict({"state": {0: blank, 1: blank}, "param_groups": first.state_dict()["param_groups"]})
+    for param, state in zip(params, saved):
+        for key, value in state.items():
+            second.set_scaled_state(param, key, value)
+    second.step()
+    assert_values(torch.cat(params), [0.75, 0.75])
+
+
+def test_megatrons_arguments_for_a_captured_optimizer():
+    param = tensor([1])
+    optimizer = te.FusedAdam([param], 0.1, capturable=True, store_param_remainders=True)
+    checkpoint = optimizer.state_dict()
+    checkpoint["param_groups"][0]["step"] = 0
+    optimizer.load_state_dict(checkpoint)
+    param.grad = tensor([1])
+    optimizer.step()
+    assert_values(param, [0.9])
+
+
+def test_transformer_engines_state_accessors():
+    param, narrow = tensor([1], torch.bfloat16), torch.bfloat16
+    optimizer = te.FusedAdam([param], 0.125, master_weights=True, exp_avg_dtype=narrow, exp_avg_sq_dtype=narrow)
+    optimizer.set_scaled_state(param, "master_param", tensor([5.001]))
+    param.grad = torch.ones_like(param)
+    optimizer.step()
+    assert_values(optimizer.get_unscaled_state(param, "master_param"), [4.876])
+    assert optimizer.get_unscaled_state(param, "exp_avg", skip_unscale=True) is optimizer.state[param]["exp_avg"]
+    widened = optimizer.get_unscaled_state(param, "exp_avg"), optimizer.state_dict()["state"][0]["exp_avg"]
+    assert [x.dtype for x in (*widened, optimizer.state[param]["exp_avg"])] == [torch.float32, torch.float32, narrow]
+    with pytest.raises(ValueError, match=r"keeps master_param as torch\.float32"):
+        optimizer.set_scaled_state(param, "master_param", tensor([1], torch.int16))
+    optimizer.initialize_state(param, False)
+    assert [x.item() for x in optimizer.state[param].values()] == [0, 0, 4.875]
+
+
+def test_fused_sgd_takes_its_rate_from_the_groups():
+    param = tensor([1])
+    with pytest.raises(ValueError, match="required optimization parameter lr"):
+        apex.FusedSGD([param])
+    optimizer = apex.FusedSGD([{"params": [param], "lr": 0.25}])
+    param.grad, optimizer.most_recent_scale = tensor([4]), 4.0
+    optimizer.step()
+    assert param == 0.75 and optimizer.most_recent_scale == 1
+
+
+@pytest.mark.parametrize(
+    "kind, options, kept",
+    [
+        (apex.FusedSGD, {}, False),
+        (apex.FusedAdam, {"set_grad_none": False}, False),
+        (te.FusedAdam, {}, False),
+        (te.FusedAdam, {"set_grad_none": False}, True),
+    ],
+)
+def test_zero_grad_does_what_the_source_does(kind, options, kept):
+    param = tensor([1])
+    param.grad = tensor([1])
+    kind([param], 0.1, **options).zero_grad()
+    assert param.grad == 0 if kept else param.grad is None
+
+
+def test_apexs_step_refuses_its_retired_arguments():
+    param = tensor([1])
+    param.grad, optimizer = tensor([1]), apex.FusedAdam([param], 0.1)
+    with pytest.raises(RuntimeError, match="takes no grads"):
+        optimizer.step(scale=2.0)
+    optimizer.step(None, grads=None, scale=None)
+    assert_values(param, [0.9])

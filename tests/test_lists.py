@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import check
-from support import DEVICE, assert_values, on, randn, served, tensor
+from support import DEVICE, ON_GPU, assert_values, on, randn, served, tensor
 
 import tritops
 
@@ -95,11 +95,13 @@ def test_norms_of_empty_members():
     assert_values(torch.stack(norms), [5, 0, 0, 13])
 
 
-def test_a_long_list_takes_one_launch_for_each_pass(launches):
-    ones = list(torch.ones(5000, 4, device=DEVICE))
+def test_a_long_list_takes_one_launch_for_each_pass(launches, request):
+    """Apex needs a launch for every 110 members."""
+    count, norm = (5000, 141.42136) if ON_GPU or request.config.getoption("--full") else (400, 40)
+    ones = list(torch.ones(count, 4, device=DEVICE))
     with served("_foreach_norm", real_tiles=True):
         norms = torch._foreach_norm(ones)
-    assert_values(torch.stack(norms).norm(), 141.42136)
+    assert_values(torch.stack(norms).norm(), norm)
     assert len(launches) == 2
 
 

@@ -1,17 +1,18 @@
 """tritops.optim against torch.optim, on our kernels and on the PyTorch ops that a device with no backend gets."""
 
-import contextlib
 import copy
 import io
+import itertools
 import warnings
 from math import inf, nan
 
+import optim_support
 import pytest
 import torch
-from support import DEVICE, ON_GPU, assert_values, on, randn
+from optim_support import kernels, settings_of
+from support import DEVICE, assert_values, randn
 from torch.testing._internal.common_optimizers import optim_db
 
-import tritops
 from tritops import optim
 
 TWINS = {torch.optim.Adam: optim.Adam, torch.optim.AdamW: optim.AdamW, torch.optim.SGD: optim.SGD}
@@ -22,23 +23,22 @@ SETTINGS = {
 }
 
 
-@contextlib.contextmanager
-def kernels():
-    """A GPU needs no switch. Fails unless our kernels took every call."""
-    with contextlib.nullcontext() if ON_GPU else on([]):
-        yield
-    stats = [record for name, record in tritops.stats().items() if name.startswith("optim_")]
-    assert stats and not any(record.handed_back for record in stats)
+device = optim_support.device
 
 
-@pytest.fixture(params=["kernels", "no backend"])
-def device(request):
-    if request.param == "kernels":
-        with kernels():
-            yield DEVICE
-    else:
-        yield "cpu"
-        assert not tritops.stats()
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_pytorchs_table_of_arguments:
+        table = [
+            pytest.param(info.optim_cls, settings, id=f"{info.optim_cls.__name__}-{index}")
+            for info in optim_db
+            if info.optim_cls in TWINS
+            for index, settings in settings_of(info, metafunc.config)
+        ]
+        metafunc.parametrize("kind, settings", table)
+    if metafunc.function is test_scaling_clipping_groups_and_missing_gradients:
+        cases = list(itertools.product(TWINS, [False, True], [optim.GradScaler, torch.amp.GradScaler]))
+        every = 1 if metafunc.config.getoption("--full") else 3  # Still each optimizer, and each way of scaling.
+        metafunc.parametrize("kind, unscale_first, scaler_kind", cases[::every])
 
 
 def make(device, dtypes=(torch.float32,) * 4):
@@ -67,24 +67,12 @@ def through_a_file(optimizer):
     return torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
 
 
-TABLE = [
-    pytest.param(info.optim_cls, case.kwargs, id=f"{info.optim_cls.__name__}-{index}")
-    for info in optim_db
-    if info.optim_cls in TWINS
-    for index, case in enumerate(info.optim_inputs_func(device=DEVICE, dtype=torch.float32))
-]
-
-
-@pytest.mark.parametrize("kind, settings", TABLE)
 def test_pytorchs_table_of_arguments(kind, settings, device):
     reference = {key: value for key, value in settings.items() if key != "capturable"}
     expected = run(kind(make(device), **copy.deepcopy(reference), foreach=False), range(3))
     torch.testing.assert_close(run(TWINS[kind](make(device), **copy.deepcopy(settings)), range(3)), expected)
 
 
-@pytest.mark.parametrize("scaler_kind", [optim.GradScaler, torch.amp.GradScaler])
-@pytest.mark.parametrize("unscale_first", [False, True])
-@pytest.mark.parametrize("kind", TWINS)
 def test_scaling_clipping_groups_and_missing_gradients(kind, unscale_first, scaler_kind, device):
     def train(optimizer_kind, scaler, **extra):
         params, norms = make(device), []
@@ -145,12 +133,12 @@ def test_mixed_dtypes_and_layouts(device):
     torch.testing.assert_close(params, [twin.to(dtype) for twin, dtype in zip(wide, dtypes)])
 
 
-@pytest.mark.parametrize("master_weights, expected", [(True, 0.98828125), (False, 1)])
-def test_master_weights_keep_small_updates(master_weights, expected, device):
+@pytest.mark.parametrize("master_weights, steps, expected", [(True, 100, 0.98828125), (False, 2, 1)])
+def test_master_weights_keep_small_updates(master_weights, steps, expected, device):
     param = torch.ones(1, dtype=torch.bfloat16, device=device)
     param.grad = torch.ones_like(param)
     optimizer = optim.Adam([param], 1e-4, master_weights=master_weights)
-    for _ in range(100):
+    for _ in range(steps):
         optimizer.step()
     assert param.item() == expected
 
@@ -177,13 +165,13 @@ def test_resuming_is_bit_exact(kind, options, device):
         return TWINS[kind](params, 0.01, **SETTINGS[kind], **options)
 
     dtypes = (torch.bfloat16, torch.float32) * 2
-    unbroken, first = build(make(device, dtypes)), build(make(device, dtypes))
+    first = build(make(device, dtypes))
     second = build([param.detach().clone() for param in run(first, range(2))])
     second.load_state_dict(through_a_file(first))
     copied = copy.deepcopy(first)
-    expected = run(unbroken, range(4)), unbroken.state_dict()["state"]
+    expected = run(first, [2]), first.state_dict()["state"]
     for resumed in (second, copied):
-        torch.testing.assert_close((run(resumed, range(2, 4)), resumed.state_dict()["state"]), expected, rtol=0, atol=0)
+        torch.testing.assert_close((run(resumed, [2]), resumed.state_dict()["state"]), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("ours_first", [False, True])

@@ -5,7 +5,8 @@ from math import inf
 
 import pytest
 import torch
-from support import DEVICE, assert_values, on, randn, served, tensor
+from optim_support import settings_of
+from support import DEVICE, ON_GPU, assert_values, on, randn, served, tensor
 from torch.testing._internal.common_optimizers import optim_db
 
 import tritops
@@ -35,18 +36,22 @@ def train(kind, settings, params, grads):
     return params, [{k: v for k, v in optimizer.state[p].items() if k != "step"} for p in params]
 
 
-def configurations():
-    for info in optim_db:
-        for implementation in {"foreach", "fused" if info.optim_cls in FUSED else None} & set(info.supported_impls):
-            for index, case in enumerate(info.optim_inputs_func(device=DEVICE, dtype=torch.float32)):
-                name = f"{info.optim_cls.__name__}-{implementation}-{index}"
-                yield pytest.param(info.optim_cls, case.kwargs, implementation, id=name)
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_pytorchs_optimizer_table:
+        table = [
+            pytest.param(info.optim_cls, settings, way, id=f"{info.optim_cls.__name__}-{way}-{index}")
+            for info in optim_db
+            for way in ("foreach", "fused")
+            if way in info.supported_impls and (way == "foreach" or info.optim_cls in FUSED)
+            for index, settings in settings_of(info, metafunc.config)
+        ]
+        metafunc.parametrize("kind, settings, implementation", table)
 
 
-@pytest.mark.parametrize("kind, settings, implementation", sorted(configurations(), key=lambda case: case.id))
-def test_pytorchs_optimizer_table(kind, settings, implementation):
-    params = [randn(3, 5), randn(1), randn(2, 2100)]
-    grads = [[torch.randn_like(param) for param in params] for _ in range(3)]
+def test_pytorchs_optimizer_table(kind, settings, implementation, request):
+    is_full = ON_GPU or request.config.getoption("--full")
+    params = [randn(3, 5), randn(1), randn(2, 2100)][: 2 + is_full]
+    grads = [[torch.randn_like(param) for param in params] for _ in range(2 + is_full)]
     settings = {**settings, implementation: True}
     try:
         expected = train(kind, settings, params, grads)
