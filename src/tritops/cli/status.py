@@ -38,8 +38,10 @@ def ops(patterns: Ops = None, backend: Backend = None, json: Json = False) -> No
         forms[op.name].append(op.schema.overload_name or "default")
     device = None if record is None else record.typical if record.absence() else record.describe(0)
 
+    off = backends.connect(record, bool(record.absence())).left_off() if record else set()
+
     def state(name: str) -> str:
-        if record is None or device is None or name in record.left_to_vendor:
+        if record is None or device is None or name in off:
             return "off"
         return "specialised" if record.specialists(device, name) else "generic"
 

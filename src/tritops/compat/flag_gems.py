@@ -9,7 +9,6 @@ import inspect
 import itertools
 import os
 import re
-import threading
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,6 +24,7 @@ from tritops.fused import gelu_and_mul as gelu_and_mul
 from tritops.fused import silu_and_mul as silu_and_mul
 from tritops.runtime import settings, storage, torch_private
 from tritops.runtime.errors import TritopsWarning
+from tritops.runtime.locks import setup_lock
 
 Names = str | os.PathLike[str] | Iterable[str] | None
 
@@ -154,7 +154,6 @@ class _Registrations:
     """The calls that hold until their `lib` is destroyed, or the library is switched by other means."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         self._requests: list[_Request] = []
         self._applied: switch.Setting | None = None
 
@@ -169,7 +168,7 @@ class _Registrations:
         if request is None:
             return
         request = dataclasses.replace(request, lib=lib)
-        with self._lock:
+        with setup_lock:
             current = switch.current()
             is_undoable = current == self._applied and any(earlier.lib for earlier in self._requests)
             self._apply([*(self._requests if is_undoable else [_Request(current)]), request])
@@ -177,7 +176,7 @@ class _Registrations:
             torch_private.on_destroy(lib, functools.partial(self._remove, request))
 
     def _remove(self, request: _Request) -> None:
-        with self._lock:
+        with setup_lock:
             if request in self._requests and switch.current() == self._applied:
                 self._apply([other for other in self._requests if other is not request])
 
@@ -228,7 +227,7 @@ def use_gems(
     """`only_enable` for the length of a block if there is an `include`, in which case `exclude` is ignored; else
     `enable`."""
     request = _request(include or exclude, "include" if include else "exclude", record, once, path)
-    with switch.applied(request.after(switch.current())) if request else contextlib.nullcontext():
+    with switch.for_block(request.after(switch.current())) if request else contextlib.nullcontext():
         yield
 
 

@@ -1,10 +1,10 @@
 """The choice between the native executor and the Python one."""
 
 import functools
-import os
 from collections.abc import Callable
 
 from tritops.dispatch import native_steps, python_route
+from tritops.runtime import settings
 from tritops.runtime.errors import warn_once
 from tritops.runtime.native import Native
 from tritops.runtime.native_build import BuildError
@@ -43,4 +43,4 @@ def _native_route(platform: Platform) -> Install:
 
 
 def route_for(platform: Platform) -> Install:
-    return python_route.install if os.environ.get("TRITOPS_NATIVE") == "0" else _native_route(platform)
+    return python_route.install if settings.variable("TRITOPS_NATIVE") == "0" else _native_route(platform)

@@ -77,7 +77,9 @@ def resolve(include: Patterns, exclude: Patterns, name: str | None, everything: 
             raise RuntimeError(f"{absence}; rehearse=True runs its kernels on the device at hand")
         platform, named = backends.connect(backend, rehearse), include is not None
         off = platform.left_off(everything, named)
-        target = Target(platform, everything or backend.everything, tuning.load(), own_streams=everything or named)
+        target = Target(
+            platform, everything or backend.everything, uninterrupted(tuning.load), own_streams=everything or named
+        )
         return Setting(target, routes.route_for(platform), tuple(op for op in ops if op.name not in off))
 
 

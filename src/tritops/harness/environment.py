@@ -14,7 +14,7 @@ from tritops.dispatch import python_route, switch
 from tritops.runtime import settings, storage, triton_private, tuning
 from tritops.runtime.counters import OpStats, reset_stats, stats
 from tritops.runtime.device import Device
-from tritops.runtime.errors import TritopsWarning
+from tritops.runtime.errors import HandBack, TritopsWarning
 
 NO_ACCELERATOR = "there is no accelerator here; --backend interpreter runs the kernels on the CPU"
 
@@ -30,7 +30,8 @@ def versions() -> dict[str, str]:
 
 def resolve(backend: str | None, rehearse: bool = False, everything: bool = False) -> switch.Setting:
     """A setting for every op. Unlike `enable`, this refuses to go on without a device."""
-    setting = switch.resolve(None, None, backend, everything, rehearse) if backends.choose(backend) else None
+    include = "*" if everything else None  # Naming the ops also asks for those that draw other numbers than PyTorch's.
+    setting = switch.resolve(include, None, backend, everything, rehearse) if backends.choose(backend) else None
     if setting is None:
         raise RuntimeError(NO_ACCELERATOR)
     return setting
@@ -73,7 +74,7 @@ def diagnose(backend: str | None) -> tuple[dict[str, str], list[str]]:
             device = current_device(setting)
             facts = describe(setting) | {"cores": str(device.cores), "architecture": device.architecture}
             _try_a_kernel(setting)
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, HandBack) as error:
             problems.append(str(error))
     problems += [str(warning.message) for warning in caught if warning.category is TritopsWarning]
     plugins = [other.plugin_trouble for other in backends.available().values() if other.plugin_is_installed]

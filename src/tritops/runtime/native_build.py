@@ -15,6 +15,7 @@ import torch
 from filelock import FileLock
 
 from tritops.runtime import settings, storage, torch_private
+from tritops.runtime.signals import raise_if_from_handler
 
 SOURCE = Path(__file__).with_name("native.cpp")
 
@@ -75,7 +76,8 @@ def library_path() -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
             return _intact(folder) or _compile(folder)
-    except OSError:  # The cache is not writable: build for this process alone.
+    except OSError as error:  # The cache is not writable: build for this process alone.
+        raise_if_from_handler(error)
         folder = Path(tempfile.mkdtemp(prefix="tritops-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         return _compile(folder)

@@ -8,7 +8,6 @@ then the twins. An argument begins with a word whose low byte is a Tag; the byte
 from __future__ import annotations
 
 import functools
-import os
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritops.runtime import torch_private
+from tritops.runtime import settings, torch_private
 from tritops.runtime.dtypes import BY_CODE, CODES, COPIED_BY_CODE, COPIED_CODES
 from tritops.runtime.errors import HandBack, require
 from tritops.runtime.registry import Op, Role
@@ -58,7 +57,7 @@ class Flags(NamedTuple):
         if word >> 8 not in BY_CODE:
             raise HandBack("unsupported dtype")
         deterministic, tf32, conv_tf32, cudnn = (bool(word >> bit & 1) for bit in range(4))
-        if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # cuBLAS and cuDNN obey it over PyTorch's flags.
+        if settings.variable("NVIDIA_TF32_OVERRIDE") == "0":  # cuBLAS and cuDNN obey it over PyTorch's flags.
             tf32 = conv_tf32 = False
         return Flags(deterministic, tf32, conv_tf32, cudnn, BY_CODE[word >> 8])
 
