@@ -63,7 +63,7 @@ with Path(__file__).with_name("served.csv").open(encoding="utf-8", newline="") a
 def assert_enough_served(oracle, names, column, outcome="served"):
     """served.csv has the counts on the CPU. An op that it does not list may hand nothing back.
 
-    A GPU has other samples, and sends some to other ops. There half will do, of those that reach the op if they are few.
+    A GPU has other samples, and sends some to other ops. There half will do, or half of those that reach the op.
     """
     short = []
     for name in names:
