@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import OptState
 from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode", "pytree"]
@@ -141,9 +142,18 @@ def below_autograd(op: Callable[..., Any], arguments: Sequence[Any]) -> Any:
 
 
 def is_observed(module: torch.nn.Module) -> bool:
-    """Whether a hook or a wrapper sees the module's calls."""
+    """Whether a hook, its own or a global one, or a wrapper sees the module's calls."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(hooks) or "forward" in module.__dict__
+    if hooks or torch.nn.modules.module._has_any_global_hook():
+        return True
+    return "forward" in module.__dict__ or type(module).__call__ is not torch.nn.Module._wrapped_call_impl
+
+
+def functions_are_intercepted() -> bool:
+    """Whether a TorchFunctionMode is on, other than the one that sets the default device."""
+    return _C._is_torch_function_mode_enabled() and any(
+        type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack()
+    )
 
 
 def override(name: str, key: str, function: Callable[..., Any]) -> Callable[[], None]:
