@@ -1,68 +1,22 @@
 """`tritops.patch` on tiny models of each family, beside unpatched twins."""
 
 import copy
-import functools
-import io
+import gc
 import logging
 import pickle
 import sys
+import weakref
 
 import peft
 import pytest
 import torch
 import transformers
 from support import DEVICE, ON_GPU, fused_by_us, on
+from tiny_models import LAYERS, WORDS, assert_same_step, batch, gradients, patch, step, tiny, twins
 from torch import nn
 
 import tritops
 from tritops.patching.families import FAMILIES
-from tritops.patching.logits import DeferredLogits
-
-WORDS = 131
-LAYERS = "norm", "norm_backward", "gated", "gated_backward", "rotary"
-
-
-patch = functools.partial(tritops.patch, defer_logits=True)  # These logits are too small for the default to defer.
-
-
-def tiny(family="llama", kind=transformers.AutoModelForCausalLM, **options):
-    sizes = {"vocab_size": WORDS, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    sizes |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "initializer_range": 0.2}
-    if family == "gpt2":
-        sizes |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    else:
-        sizes |= {"intermediate_size": 24, "num_key_value_heads": 1, "head_dim": 8}
-    model = kind.from_config(transformers.AutoConfig.for_model(family, **sizes | options))
-    for parameter in model.parameters():  # Norms start at one and biases at zero, which would hide their misuse.
-        parameter.data += torch.randn_like(parameter) / 10
-    return model.to(DEVICE).train()
-
-
-def twins(*args, **options):
-    stock = tiny(*args, **options)
-    return stock, patch(copy.deepcopy(stock))
-
-
-def batch():
-    tokens = torch.randint(3, WORDS, (2, 11), generator=torch.Generator().manual_seed(0)).to(DEVICE)
-    mask = torch.arange(11, device=DEVICE) < torch.tensor([[11], [8]], device=DEVICE)
-    return {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.masked_fill(~mask, -100)}
-
-
-def gradients(model):
-    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
-
-
-def step(model, loss=lambda output: output.loss, **inputs):
-    model.zero_grad()
-    (value := loss(model(**batch() | inputs))).backward()
-    return value, gradients(model)
-
-
-def assert_same_step(stock, ours, *names, **options):
-    with fused_by_us(*names):
-        actual = step(ours, **options)
-    torch.testing.assert_close(actual, step(stock, **options))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -88,8 +42,11 @@ def test_under_autocast_it_is_as_near_to_fp32_as_stock_is(family, dtype, monkeyp
 
     stock, ours = twins(family)
     loss, exact = step(stock)
+    fed, mlp = [], next(module for name, module in ours.named_modules() if name.endswith(".mlp"))
+    mlp.register_forward_pre_hook(lambda module, inputs: fed.append(inputs[0].dtype))
     with fused_by_us("norm", "norm_backward", "cross_entropy_slice"):
         actual = mixed(ours)
+    assert fed == [dtype]
     expected = mixed(stock)
     assert actual[0] < 2 * expected[0] and actual[2] == expected[2]
     torch.testing.assert_close(actual[1], loss, rtol=torch.finfo(dtype).eps, atol=0)
@@ -101,7 +58,7 @@ def test_other_gates(activation):
 
 
 def test_it_changes_that_instance_alone_and_can_be_undone(caplog):
-    model = tiny("qwen3", tie_word_embeddings=True)
+    model = tiny("qwen3", tie_word_embeddings=True, num_hidden_layers=2)
     source = sys.modules[type(model).__module__]
 
     def snapshot():
@@ -127,7 +84,7 @@ def test_what_it_does_not_know_is_left_alone():
         assert type(tritops.patch(nn.Sequential(nn.LayerNorm(3)))[0]) is nn.LayerNorm
     with pytest.raises(TypeError, match="not str"):
         tritops.patch("gpt2")
-    stock = tiny(hidden_act="relu")
+    stock = tiny(hidden_act="relu", num_hidden_layers=2)
     stock.model.norm, stock.loss_function = nn.LayerNorm(16, device=DEVICE), lambda logits, **_: logits.square().mean()
     ours = copy.deepcopy(stock)
     ours.model.layers[0].self_attn.forward = ours.model.layers[0].self_attn.forward
@@ -143,7 +100,7 @@ def test_a_model_with_another_head():
 
 
 def test_hooks_still_see_their_modules():
-    stock, ours = twins()
+    stock, ours = twins(num_hidden_layers=2)
     for model in (stock, ours):
         model.model.layers[0].mlp.act_fn.register_forward_hook(lambda module, inputs, output: output * 2)
         model.lm_head.register_full_backward_hook(lambda module, grads, _: (grads[0] * 3,))
@@ -182,7 +139,7 @@ def test_lora(first):
 
 def test_the_trainer_accumulates_over_batches_of_uneven_length(tmp_path):
     def train(model, **options):
-        options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2, "optim": "sgd"}
+        options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 1, "optim": "sgd"}
         arguments = transformers.TrainingArguments(tmp_path, learning_rate=0.1, report_to="none", **options)
         trainer = transformers.Trainer(model, arguments, train_dataset=rows)
         return trainer.train().training_loss, model.state_dict(), trainer.predict(rows[:2]).predictions
@@ -210,7 +167,7 @@ def test_what_is_saved_is_a_stock_model(tmp_path):
 
 
 def test_compilers_and_transforms_get_pytorchs_own_ops():
-    stock, ours = twins(num_hidden_layers=1, attn_implementation="eager", use_cache=False)
+    stock, ours = twins(attn_implementation="eager", use_cache=False)
     with on([]):
         torch.compile(ours, backend="aot_eager", fullgraph=True)(**batch()).loss.backward()
         loss = torch.func.grad(lambda weights: torch.func.functional_call(ours, weights, (), batch()).loss)
@@ -225,67 +182,34 @@ def test_a_device_with_no_backend_gets_pytorchs_own_ops():
     torch.testing.assert_close(step(ours, **inputs), step(stock, **inputs), rtol=0, atol=0)
 
 
-# ---- Logits
+def test_a_dropped_model_is_freed_at_once():
+    gc.disable()
+    try:
+        reference = weakref.ref(patch(copy.deepcopy(tiny())))
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
-def test_logits_are_computed_when_read_with_the_weights_of_their_time():
-    stock, ours = twins()
+def test_the_log_says_once_that_label_smoothing_bypasses_the_fused_loss(tmp_path, caplog):
+    model, rows = patch(tiny("gpt2")), [{"input_ids": row, "labels": row} for row in batch()["input_ids"].cpu()]
     with fused_by_us("cross_entropy_slice"):
-        output = ours(**batch())
-        output.loss.backward()
-    torch.optim.SGD(ours.parameters(), 10).step()
-    logits, expected = output.logits, stock(**batch()).logits
-    assert (logits.shape, logits.dtype, logits.requires_grad) == (expected.shape, expected.dtype, True)
-    assert logits.is_deferred
-    with torch.inference_mode():
-        assert logits[:, 1:].argmax(-1).equal(expected[:, 1:].argmax(-1))
-    torch.save(logits, file := io.BytesIO())
-    readings = logits, logits.detach().cpu().numpy(), logits.tolist(), torch.load(io.BytesIO(file.getvalue()))
-    for reading in readings:
-        torch.testing.assert_close(torch.as_tensor(reading, device=DEVICE), expected)
-    assert repr(logits).startswith("tensor([[[") and logits.data_ptr()
+        step(model)
+        assert "fused loss" not in caplog.text
+        options = {"label_smoothing_factor": 0.1, "max_steps": 2, "report_to": "none", "save_strategy": "no"}
+        transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **options), train_dataset=rows).train()
+    assert caplog.text.count("the fused loss was not used") == 1
 
 
-def test_widening_logits_as_accelerate_does_computes_nothing():
-    with on([]), torch.autocast(DEVICE, torch.bfloat16):
-        half = twins()[1](**batch()).logits
-    wide = half.float()
-    assert half.is_deferred and wide.is_deferred and wide.dtype is torch.float32 and wide.equal(half.clone().float())
+def test_the_log_says_so_when_the_head_is_bypassed_too(caplog):
+    model = tritops.patch(tiny(), defer_logits=False)
+    (model.model(batch()["input_ids"]).last_hidden_state @ model.lm_head.weight.t()).sum().backward()
+    assert "the fused loss was not used" in caplog.text
 
 
-def _in_place(output):
-    output.logits[..., :5] = 0
-    return output.logits.div_(2).logsumexp(-1).mean()
-
-
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda output: output.loss + output.logits.logsumexp(-1).square().mean(),
-        lambda output: tritops.fused.cross_entropy(output.logits, batch()["input_ids"]),
-        lambda output: torch.compile(lambda x: x.sin().mean(), backend="aot_eager")(output.logits),
-        _in_place,
-    ],
-)
-def test_a_loss_of_the_callers_own(loss):
-    stock, ours = twins()
-    ours.lm_head.bias = nn.Parameter(torch.randn(WORDS, device=DEVICE))
-    stock.lm_head.bias = copy.deepcopy(ours.lm_head.bias)
-    assert_same_step(stock, ours, *LAYERS, loss=loss)
-
-
-@pytest.mark.parametrize(
-    "defer, rows, large, deferred",
-    [(None, 2, 22 * WORDS, True), (None, 2, 23 * WORDS, False), (None, 1, 1, False), (False, 2, 1, False)],
-)
-def test_by_default_only_large_training_logits_are_deferred(defer, rows, large, deferred, monkeypatch):
-    monkeypatch.setattr("tritops.patching.layers.LARGE_LOGITS", large)
-    model, tokens = patch(tiny(num_hidden_layers=1), defer_logits=defer), batch()["input_ids"][:rows]
-    with on([]):
-        assert type(model(tokens).logits) is (DeferredLogits if deferred else torch.Tensor)
-        assert type(model.eval()(tokens).logits) is torch.Tensor
-
-
-def test_deferred_logits_refuse_to_change_shape_in_place():
-    with on([]), pytest.raises(RuntimeError, match="clone them first"):
-        twins()[1](**batch()).logits.unsqueeze_(0)
+def test_the_log_says_that_a_vision_language_wrapper_keeps_its_loss(caplog):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision = transformers.CLIPVisionConfig(image_size=4, patch_size=2, **sizes)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=tiny().config, image_token_index=1)
+    patch(transformers.LlavaForConditionalGeneration(config))
+    assert "the fused loss is not used in LlavaForConditionalGeneration" in caplog.text

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DEVICE, fused_by_us, on, randn, setting
+from support import DEVICE, ON_GPU, fused_by_us, on, randn, setting
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,6 +18,7 @@ import tritops
 from tritops import fused
 from tritops.dispatch import own, python_route, switch
 from tritops.harness.verify import Verifier
+from tritops.runtime.errors import warn_once
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
@@ -58,6 +59,12 @@ def large_calls(empty):
         (ops.cross_entropy_slice.default, half[:64], tokens[:64], summary, 768, 5000, -100, 0.0, 0),
         (ops.cross_entropy_backward.default, one, odd, tokens[:64], summary, one, 0, 50257, -100, 0.0),
     ]
+
+
+@pytest.fixture
+def full(request):
+    """Whether to run the long sweeps, which only the interpreter is slow at."""
+    return ON_GPU or request.config.getoption("--full")
 
 
 def assert_near(actual, exact, roundings):
@@ -139,11 +146,13 @@ def test_norms(data):
     assert result.dtype is (out_dtype or summed) and [x.dtype for x in total] == [summed] * bool(kinds[0])
 
 
-@pytest.mark.parametrize("shape", [(70, 768), (300, 129), (9, 4099), (2, 20000)])
-@pytest.mark.parametrize("centred", [False, True])
-def test_norms_on_a_gpus_tiles(shape, centred):
-    inputs = randn(*shape, dtype=BRAIN), randn(*shape), *(randn(shape[1]) for _ in range(1 + centred))
-    agree(*norms(shape[1:], centred, out_dtype=BRAIN), inputs, NORMS, real_tiles=True)
+@pytest.mark.parametrize(
+    "shape, usual", [((70, 768), True), ((300, 129), False), ((9, 4099), False), ((2, 20000), True)]
+)
+def test_norms_on_a_gpus_tiles(shape, usual, full):
+    for centred in [False, True] if full else [usual]:
+        inputs = randn(*shape, dtype=BRAIN), randn(*shape), *(randn(shape[1]) for _ in range(1 + centred))
+        agree(*norms(shape[1:], centred, out_dtype=BRAIN), inputs, NORMS, real_tiles=True)
 
 
 @pytest.mark.parametrize("used", [0, 1])
@@ -260,19 +269,39 @@ def test_cross_entropy(data):
     dtype, options = data.draw(st.sampled_from(DTYPES)), loss_options(data)
     batch, classes = data.draw(batches()), data.draw(st.sampled_from([1, 2, 33, 300]))
     inputs = strided(data, (*batch, classes), dtype), labels(batch, classes, options["ignore_index"])
-    [loss] = agree(fused.CrossEntropyLoss(**options), functools.partial(stock_loss, **options), inputs, WHOLE)
+    dim = data.draw(st.integers(-len(batch) - 1, len(batch)))
+    ours = fused.CrossEntropyLoss(class_dim=dim, **options)
+    [loss] = agree(lambda x, y: ours(x.movedim(-1, dim), y), functools.partial(stock_loss, **options), inputs, WHOLE)
     assert loss.dtype is torch.promote_types(dtype, SINGLE)
 
 
-@pytest.mark.parametrize("shape", [(40, 1000), (5, 8192), (5, 32000), (5, 50257), (2, 151936), (3000, 11)])
-@pytest.mark.parametrize("smoothing", [0.0, 0.2])
-def test_cross_entropy_on_a_gpus_tiles(shape, smoothing):
+def test_logits_that_pytorch_would_read_another_way_get_one_warning():
+    logits, target, module = randn(2, 5, 5), labels((2, 5), 5), fused.CrossEntropyLoss()
+    warn_once.cache_clear()
+    with fused_by_us("cross_entropy"):
+        for function in (module, fused.cross_entropy):
+            with pytest.warns(tritops.TritopsWarning, match="class_dim") as said:
+                losses = [function(logits, target) for _ in range(2)]
+            assert len(said) == 1
+            torch.testing.assert_close(losses, [stock_loss(logits, target)] * 2)
+        torch.testing.assert_close(fused.CrossEntropyLoss(class_dim=1)(logits, target), F.cross_entropy(logits, target))
+        torch.testing.assert_close(fused.cross_entropy(logits, target, class_dim=-1), losses[0])
+        part = logits[:, :4], target[:, :4]
+        torch.testing.assert_close(fused.CrossEntropyLoss()(*part), stock_loss(*part))
+
+
+@pytest.mark.parametrize(
+    "shape, usual",
+    [((40, 1000), 0.0), ((5, 8192), 0.2), ((5, 32000), 0.0), ((5, 50257), 0.2), ((2, 151936), 0.0), ((3000, 11), 0.2)],
+)
+def test_cross_entropy_on_a_gpus_tiles(shape, usual, full):
     logits, target = 4 * randn(*shape, dtype=HALF), labels(shape[:1], shape[1])
     target[0], target[1] = 0, shape[1] - 1
-    options = {"label_smoothing": smoothing, "reduction": "sum" if smoothing else "none"}
-    functions = [functools.partial(function, **options) for function in (fused.cross_entropy, stock_loss)]
-    [loss] = agree(*functions, (logits, target), WHOLE, real_tiles=True)
-    torch.testing.assert_close(loss, functions[1](logits.float(), target))
+    for smoothing in [0.0, 0.2] if full else [usual]:
+        options = {"label_smoothing": smoothing, "reduction": "sum" if smoothing else "none"}
+        functions = [functools.partial(function, **options) for function in (fused.cross_entropy, stock_loss)]
+        [loss] = agree(*functions, (logits, target), WHOLE, real_tiles=True)
+        torch.testing.assert_close(loss, functions[1](logits.float(), target))
 
 
 def test_huge_and_masked_logits():
@@ -309,12 +338,12 @@ def test_nothing_to_learn_from(rows, reduction):
 
 
 @pytest.mark.parametrize("linear", [False, True])
-def test_gradients_too_small_for_fp16_survive_under_a_loss_scale(linear):
+def test_gradients_too_small_for_fp16_survive_under_a_loss_scale(linear, full):
     """Unscaled, the gradient of a logit that is no target is 1 / (256 * 2000 * 1000), which fp16 rounds to zero."""
     x, weight, target = randn(256, 8).abs(), randn(2000, 8) / 50, torch.zeros(256, dtype=torch.int64, device=DEVICE)
     ours = fused.linear_cross_entropy if linear else lambda x, w, target: fused.cross_entropy(F.linear(x, w), target)
     [exact] = torch.autograd.grad(stock_linear_loss(x, weight.requires_grad_(), target) / 1000, weight)
-    with fused_by_us("cross_entropy_backward", real_tiles=True):
+    with fused_by_us("cross_entropy_backward", real_tiles=full):
         with torch.autocast(DEVICE, HALF):
             loss = ours(x, weight, target) / 1000
         [scaled] = torch.autograd.grad(loss * 2**20, weight)
@@ -395,8 +424,8 @@ def test_autocast_and_a_second_backward_pass():
 
 
 @pytest.mark.parametrize("name", ["amd", "mthreads", "cambricon", "ascend", "metax"])
-def test_under_other_vendors_limits(name):
-    inputs = network_inputs(300)
+def test_under_other_vendors_limits(name, full):
+    inputs = network_inputs(300 if full else 19)
     expected = loss_and_gradients(network, [x.detach().cpu().requires_grad_(x.requires_grad) for x in inputs])
     with tritops.enabled([], backend=name, rehearse=True):
         results = loss_and_gradients(network, inputs)
@@ -423,7 +452,8 @@ class Recording(TorchDispatchMode):
         return overload(*args, **(kwargs or {}))
 
 
-def test_opcheck():
+def test_opcheck(full):
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor", *["test_aot_dispatch_dynamic"] * full]
     with fused_by_us(*NORMS, *SLICED, "add_rms_norm_"):
         with Recording() as recording:
             loss_and_gradients(network, network_inputs())
@@ -435,7 +465,7 @@ def test_opcheck():
             args = [
                 x.detach().requires_grad_(learns and x.is_floating_point()) if torch.is_tensor(x) else x for x in args
             ]
-            torch.library.opcheck(overload, args)
+            torch.library.opcheck(overload, args, test_utils=checks)
 
 
 @pytest.mark.gpu
@@ -474,6 +504,8 @@ def test_a_second_derivative_and_forward_mode_are_refused():
         (lambda x, t: fused.gelu_and_mul(x, x, "silu"), "approximate must be"),
         (lambda x, t: fused.rotary_embedding(x[None], x[None], x[:1, :4], x[:1, :4]), "even width"),
         (lambda x, t: fused.cross_entropy(x, t[:2]), "targets' shape"),
+        (lambda x, t: fused.cross_entropy(x.t()[None], t[None]), "class_dim"),
+        (lambda x, t: fused.cross_entropy(x, t, class_dim=2), "Dimension out of range"),
         (lambda x, t: fused.cross_entropy(x, x), "int64 targets"),
         (lambda x, t: fused.cross_entropy(x[:, :0], t), "at least one class"),
         (lambda x, t: fused.cross_entropy(x, t, reduction="average"), "reduction must be"),
@@ -483,7 +515,7 @@ def test_a_second_derivative_and_forward_mode_are_refused():
     ],
 )
 def test_bad_input_names_its_cause(call, message):
-    with on([]), pytest.raises((ValueError, TypeError, RuntimeError), match=message):
+    with on([]), pytest.raises((ValueError, TypeError, IndexError, RuntimeError), match=message):
         call(randn(3, 8), torch.zeros(3, dtype=torch.int64, device=DEVICE))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,12 +14,17 @@ from tritops.engines.layout import ceil_div
 from tritops.fused.rules import differentiable, for_product
 from tritops.ops.cross_entropy import RESULTS, RULES, check
 from tritops.runtime.dtypes import opmath
+from tritops.runtime.errors import TritopsWarning, warn_once
 
 REDUCTIONS = ("none", "mean", "sum")  # In ATen's order.
 SLICE_ELEMENTS = 1 << 26  # Enough work that a slice's launches take less of the host's time than of the device's.
 SLICE_DEPTHS = 4  # Each slice adds to the input's gradient. At this many times the input's width, that cost is small.
 LEAST_SLICES = 4  # The backward pass holds a slice and its gradient, which so never exceed half of the logits.
 LINE = 64  # Elements in 128 bytes. Products run several times slower on rows that do not start on a vector.
+AMBIGUOUS = (
+    "tritops' fused cross-entropy takes the classes from the last dimension of these logits, but nn.CrossEntropyLoss "
+    "would take them from dimension 1. Pass class_dim=-1 or class_dim=1 to say which is meant."
+)
 
 _ops: Any = torch.ops.tritops
 
@@ -118,10 +124,31 @@ def _code(reduction: str) -> int:
     return REDUCTIONS.index(reduction)
 
 
+def _is_ambiguous(logits: Tensor, target: Tensor) -> bool:
+    """Whether PyTorch would take the same arguments, and read the classes from another dimension."""
+    if logits.ndim < 3 or torch.compiler.is_compiling():
+        return False
+    return logits.shape[:-1] == target.shape == logits.shape[:1] + logits.shape[2:] and logits.shape[1] > 1
+
+
 def cross_entropy(
-    logits: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0
+    logits: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    class_dim: int | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.cross_entropy` over the last dimension. Half-precision logits give an fp32 loss."""
+    """`torch.nn.functional.cross_entropy` over the last dimension. Half-precision logits give an fp32 loss.
+
+    Args:
+        class_dim: The dimension of the classes. It is the last by default, whereas PyTorch's is 1.
+    """
+    if class_dim is not None:
+        logits = logits.movedim(class_dim, -1)
+    elif _is_ambiguous(logits, target):
+        warn_once(AMBIGUOUS)
     return _op(logits, target, ignore_index, label_smoothing, _code(reduction))[0]
 
 
@@ -157,8 +184,28 @@ class _Loss(nn.Module):
 
 
 class CrossEntropyLoss(_Loss):
+    class_dim: int | None = None  # Also for a pickle that lacks it.
+    _warned = False
+
+    def __init__(
+        self,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        class_dim: int | None = None,
+    ) -> None:
+        super().__init__(ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing)
+        self.class_dim = class_dim
+
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        return cross_entropy(logits, target, **self._options())
+        class_dim = self.class_dim
+        if class_dim is None and _is_ambiguous(logits, target):
+            class_dim = -1
+            if not self._warned:
+                self._warned = True
+                warnings.warn(AMBIGUOUS, TritopsWarning, stacklevel=1)
+        return cross_entropy(logits, target, class_dim=class_dim, **self._options())
 
 
 class LinearCrossEntropyLoss(_Loss):

@@ -9,6 +9,11 @@ from tritops.dispatch import own
 from tritops.runtime import torch_private
 
 
+def refuse_second_derivative(name: str) -> None:
+    if torch.is_grad_enabled():  # The gradient would be taken for a constant.
+        raise RuntimeError(f"tritops' fused {name} has no second derivative, so it cannot take create_graph=True")
+
+
 def differentiable(name: str, save: Callable[..., None], backward: Callable[..., Any]) -> Callable[..., Any]:
     """Give an op its gradient, and return the function that calls it.
 
@@ -21,8 +26,7 @@ def differentiable(name: str, save: Callable[..., None], backward: Callable[...,
         return output
 
     def once(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        if torch.is_grad_enabled():  # The gradient would be taken for a constant.
-            raise RuntimeError(f"tritops' fused {name} has no second derivative, so it cannot take create_graph=True")
+        refuse_second_derivative(name)
         return backward(ctx, *grads)
 
     torch.library.register_autograd(op, once, setup_context=save)

@@ -81,7 +81,8 @@ def check(logits: torch.Tensor, target: torch.Tensor, smoothing: float) -> None:
         )
     if not logits.ndim or logits.shape[:-1] != target.shape:
         shapes = f"{list(target.shape)} for an input of {list(logits.shape)}"
-        raise ValueError(f"the targets' shape must be the input's without its last dimension, not {shapes}")
+        rule = "the input's without its last dimension, or without the class_dim that cross_entropy is given"
+        raise ValueError(f"the targets' shape must be {rule}, not {shapes}")
     if not 0 <= smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {smoothing}")
 

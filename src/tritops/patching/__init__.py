@@ -9,18 +9,19 @@ from typing import TypeVar
 
 from torch import nn
 
-from tritops.patching import families, loss
-from tritops.patching.classes import Patched, mix_in, stock_class
-from tritops.patching.layers import DeferringHead, LargeDeferringHead
+from tritops.patching import families, loss, notices
+from tritops.patching.classes import Patched, stock_class
+from tritops.patching.layers import DeferringHead, LargeDeferringHead, LastNorm
+from tritops.patching.notices import log
 from tritops.runtime.errors import TritopsWarning
 
 Model = TypeVar("Model", bound=nn.Module)
 
-log = logging.getLogger("tritops")
-
 
 def patch(model: Model, *, defer_logits: bool | None = None) -> Model:
     """Make this Llama, Mistral, Qwen2, Qwen3 or GPT-2, or those that it wraps, use the fused layers. Returns `model`.
+
+    A layer whose code has been replaced, now or later, is left alone with a warning.
 
     Args:
         defer_logits: In training, compute the logits only if they are read, which saves memory and costs a little
@@ -31,21 +32,26 @@ def patch(model: Model, *, defer_logits: bool | None = None) -> Model:
     swapped: collections.Counter[str] = collections.Counter()
     refused = [] if found else [f"all of it (the families that it knows are {', '.join(families.FAMILIES)})"]
     for root, family in found:
-        for name, module, swap in families.places(root, family):
+        for name, module, parent in families.places(root, family):
+            swap = family[name]
             if swap.layer is LargeDeferringHead and defer_logits is not None:
                 if not defer_logits:
                     continue
                 swap = swap._replace(layer=DeferringHead)
-            if reason := swap.refusal(module):
+            if reason := swap.refusal(module, parent):
                 refused.append(f"{name} ({reason})")
             else:
-                mix_in(swap.layer, module)
+                module.__class__ = swap.class_for(module, parent)
                 swapped[name] += 1
-        if loss.is_stock(root):
-            loss.swap_in(root)
+        if not root.can_generate():
+            wrapped = any(hasattr(type(module), "generate") for module in model.modules())
+            message = "the fused loss is not used in %s: its %s has no language-model head of its own"
+            log.log(logging.WARNING if wrapped else logging.INFO, message, type(model).__name__, type(root).__name__)
+        elif reason := loss.swap_in(root):
+            refused.append(f"loss_function ({reason})")
+        else:
+            notices.last_norms.update(module for module in root.modules() if isinstance(module, LastNorm))
             swapped["loss_function"] += 1
-        elif root.can_generate():
-            refused.append("loss_function (it is not the usual one)")
     if swapped:
         log.info("patched %s: %s", type(model).__name__, ", ".join(f"{n} {name}" for name, n in swapped.items()))
     if refused:
@@ -61,5 +67,6 @@ def unpatch(model: Model) -> Model:
     for module in model.modules():
         if isinstance(module, Patched):
             module.__class__ = stock_class(type(module))
+            notices.last_norms.discard(module)
         loss.swap_out(module)
     return model

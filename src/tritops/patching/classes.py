@@ -8,28 +8,51 @@ from __future__ import annotations
 
 import copy
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from tritops.dispatch import own
+from tritops.patching import notices
+from tritops.patching.originals import Original, replacement
 from tritops.runtime import torch_private
+
+PLAIN = Tensor, nn.Parameter
+
+
+def needs_stock_code() -> bool:
+    """A compiler, a transform and a function mode must each see the model's own ops."""
+    return torch_private.is_transforming() or torch_private.functions_are_intercepted()
 
 
 def can_fuse(x: Tensor, *others: Tensor | None) -> bool:
-    """Not without a backend, and not for a compiler, a transform or a subclass such as DTensor: they need ATen ops."""
-    if torch_private.is_transforming() or not own.serves(x.device.type):
-        return False
-    return all(other is None or type(other) in (Tensor, nn.Parameter) for other in (x, *others))
+    """Not without a backend, and not for a subclass such as DTensor, which needs ATen ops."""
+    for other in (x, *others):
+        if other is not None and type(other) not in PLAIN:
+            return False
+    return own.serves(x.device.type)
 
 
 class Patched(nn.Module):
     """The base of the layers that are mixed in. A deep copy stays patched, and a pickle holds the stock class."""
 
+    stock: ClassVar[Any]
+    parent: ClassVar[type]  # The class of the module that calls this one.
+    originals: ClassVar[list[Original]]  # The code whose work `fused_forward` does.
+
+    def __init_subclass__(cls) -> None:
+        if "stock" in vars(cls):
+            cls.prepare()
+
+    @classmethod
+    def prepare(cls) -> None:
+        """Set `originals`, now that the stock class is known."""
+        raise NotImplementedError
+
     @classmethod
     def refusal(cls, module: nn.Module) -> str | None:
-        """Why this layer cannot stand in for a module, although that is of the expected class."""
-        return None
+        """Why this layer cannot stand in for a module of its stock class. Both `patch` and every call ask."""
+        return replacement(cls.originals)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Patched:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -41,13 +64,17 @@ class Patched(nn.Module):
 
 
 @functools.cache
-def _subclass(layer: type, stock: type) -> Any:
-    return type(stock.__name__, (layer, stock), {"stock": stock})
+def subclass(layer: Any, stock: Any, parent: type) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # A wrapper, such as Accelerate's, may hold this method after `unpatch`.
+        if not needs_stock_code() and issubclass(type(self), layer):
+            if (reason := self.refusal(self)) is None:
+                return self.fused_forward(*args, **kwargs)
+            notices.left_alone(self, stock.__name__, reason)
+        return stock.forward(self, *args, **kwargs)
 
-
-def mix_in(layer: type, module: object) -> None:
-    stock: type = type(module)
-    module.__class__ = _subclass(layer, stock)
+    forward.__wrapped__ = stock.forward  # type: ignore[attr-defined]  # For those who inspect its signature.
+    return type(stock.__name__, (layer, stock), {"stock": stock, "parent": parent, "forward": forward})
 
 
 def stock_class(kind: type) -> Any:

@@ -8,18 +8,24 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from tritops.patching import layers
-from tritops.patching.classes import Patched
+from tritops.patching.classes import Patched, subclass
 
 
 class Swap(NamedTuple):
     stock: str  # The name of the class, in torch or transformers, whose work `layer` does.
     layer: type[Patched]
 
-    def refusal(self, module: nn.Module) -> str | None:
+    def class_for(self, module: nn.Module, parent: nn.Module) -> type[Patched]:
+        kinds: list[type] = [self.layer, type(module), type(parent)]
+        return subclass(*kinds)
+
+    def refusal(self, module: nn.Module, parent: nn.Module) -> str | None:
         kind = type(module)
         if kind.__name__ != self.stock or not kind.__module__.startswith(("torch.nn.", "transformers.")):
             return f"it is a {kind.__module__}.{kind.__name__}, not the usual {self.stock}"
-        return "its forward has been replaced" if "forward" in vars(module) else self.layer.refusal(module)
+        if "forward" in vars(module):
+            return "its forward has been replaced"
+        return self.class_for(module, parent).refusal(module)
 
 
 Family = dict[str, Swap]  # By the name that a layer has in its parent.
@@ -29,7 +35,7 @@ def like_llama(prefix: str) -> Family:
     inner = "input_layernorm", "post_attention_layernorm", "q_norm", "k_norm"
     return {
         **dict.fromkeys(inner, Swap(f"{prefix}RMSNorm", layers.InnerRMSNorm)),
-        "norm": Swap(f"{prefix}RMSNorm", layers.RMSNorm),
+        "norm": Swap(f"{prefix}RMSNorm", layers.LastRMSNorm),
         "self_attn": Swap(f"{prefix}Attention", layers.RotaryAttention),
         "mlp": Swap(f"{prefix}MLP", layers.GatedMLP),
         "lm_head": Swap("Linear", layers.LargeDeferringHead),
@@ -44,6 +50,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3": like_llama("Qwen3"),
     "gpt2": {
         **dict.fromkeys(("ln_1", "ln_2", "ln_cross_attn"), Swap("LayerNorm", layers.InnerLayerNorm)),
+        "ln_f": Swap("LayerNorm", layers.LastLayerNorm),
         "act": Swap("NewGELUActivation", layers.TanhGELU),
         "lm_head": Swap("Linear", layers.LargeDeferringHead),
     },
@@ -61,7 +68,9 @@ def models_in(module: nn.Module) -> Iterator[tuple[Any, Family]]:
         yield from models_in(child)
 
 
-def places(model: nn.Module, family: Family) -> Iterator[tuple[str, nn.Module, Swap]]:
+def places(model: nn.Module, family: Family) -> Iterator[tuple[str, nn.Module, nn.Module]]:
+    """The name, the module and the parent of each layer that has a stand-in."""
     for path, module in model.named_modules():
-        if (name := path.rpartition(".")[2]) in family and not isinstance(module, Patched):
-            yield name, module, family[name]
+        parent, _, name = path.rpartition(".")
+        if name in family and not isinstance(module, Patched):
+            yield name, module, model.get_submodule(parent)

@@ -1,65 +1,58 @@
-"""Logits that are computed only if somebody reads them."""
+"""Logits that are computed only if somebody reads them, and likewise their gradient from the model's loss.
+
+Autograd's graph is the stock one: the head, its logits, the loss. So hooks and other uses of the logits meet the usual
+gradient. Only if that reaches the head unread is it worked out a slice of the classes at a time.
+"""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tritops.fused.rules import for_product
-from tritops.runtime import torch_private
-from tritops.runtime.torch_private import pytree
+from tritops.fused.losses import REDUCTIONS
+from tritops.fused.rules import for_product, refuse_second_derivative
+from tritops.patching.deferred import Deferred
+from tritops.runtime.torch_private import below_autograd
 
-Operands = tuple[Tensor, Tensor, Tensor | None]
+_ops: Any = torch.ops.tritops
 
 
-class DeferredLogits(Tensor):
-    """`linear(*operands)`. Autograd sees an ordinary result, and the first op that reaches its data computes that."""
+class Product(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
 
-    operands: Operands
+    def __call__(self) -> Tensor:
+        return torch.ops.aten.linear.default(*self)
+
+
+class DeferredLogits(Deferred):
+    compute: Product
+    head: object = None  # Stands for the call of the head that gave them. A copy has none.
+
+    def float(self) -> Tensor:
+        """Accelerate does this to every output under mixed precision."""
+        widens = self.is_deferred and self.dtype is not torch.float32 and self.requires_grad and torch.is_grad_enabled()
+        return _Float.apply(self) if widens else super().float()
+
+
+class DeferredGradient(Deferred):
+    head: object
+    of_operands: Callable[[list[bool]], tuple[Tensor | None, ...]]
+
+
+class _Float(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: DeferredLogits) -> Tensor:
+        return DeferredLogits(logits.shape, torch.float32, logits.device, logits.compute)
 
     @staticmethod
-    def __new__(cls: Any, operands: Operands, dtype: torch.dtype) -> DeferredLogits:
-        x, weight, _ = operands
-        logits = torch_private.without_memory(cls, (*x.shape[:-1], len(weight)), dtype, x.device)
-        logits.operands = operands
-        return logits
-
-    @property
-    def is_deferred(self) -> bool:
-        return "_computed" not in vars(self)
-
-    @functools.cached_property
-    def _computed(self) -> Tensor:
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            return nn.functional.linear(*self.operands).to(self.dtype)
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        if op is torch.ops.aten._to_copy.default and set(kwargs) == {"dtype"} and args[0].is_deferred:
-            if kwargs["dtype"] is torch.float32:  # Accelerate does this to every output under mixed precision.
-                return cls(args[0].operands, torch.float32)
-        if torch.Tag.inplace_view in op.tags:
-            raise RuntimeError(f"deferred logits cannot change shape in place, as {op} would; clone them first")
-        args, kwargs = pytree.tree_map_only(cls, lambda logits: logits._computed, (args, kwargs))
-        return op(*args, **kwargs)
-
-    # These read memory without going through the dispatcher.
-
-    def data_ptr(self) -> int:
-        return self._computed.data_ptr()
-
-    def tolist(self) -> Any:
-        return self._computed.tolist()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._computed.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self._computed)
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 class _Linear(torch.autograd.Function):
@@ -67,13 +60,20 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.set_materialize_grads(False)
-        return DeferredLogits((x, weight, bias), x.dtype)
+        product = Product(x.detach(), weight.detach(), None if bias is None else bias.detach())
+        logits = DeferredLogits((*x.shape[:-1], len(weight)), x.dtype, x.device, product)
+        ctx.head = logits.head = object()
+        return logits
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None
-        (x, weight), rows, wanted = ctx.saved_tensors, grad.flatten(0, -2), ctx.needs_input_grad
+        (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        if isinstance(grad, DeferredGradient) and grad.is_deferred and grad.head is ctx.head:
+            of_x, *rest = grad.of_operands(list(wanted))
+            return None if of_x is None else of_x.view(x.shape), *rest
+        rows = grad.flatten(0, -2)
         return (
             grad @ weight if wanted[0] else None,
             rows.t() @ x.flatten(0, -2) if wanted[1] else None,
@@ -81,6 +81,35 @@ class _Linear(torch.autograd.Function):
         )
 
 
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: DeferredLogits, target: Tensor, ignored: int, reduction: int) -> Tensor:
+        x, weight, bias = logits.compute
+        operands = x.flatten(0, -2), weight, bias, target.flatten()
+        loss, *summary = below_autograd(_ops.linear_cross_entropy.default, (*operands, ignored, 0.0, reduction))
+        ctx.save_for_backward(*operands, *summary)
+        ctx.head, ctx.shape, ctx.rules = logits.head, logits.shape, (ignored, 0.0)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("linear_cross_entropy")
+        (x, weight, bias, *rest), shape, rules = ctx.saved_tensors, ctx.shape, ctx.rules
+
+        def whole() -> Tensor:
+            logits = Product(x, weight, bias)()
+            return _ops.cross_entropy_backward.default(grad, logits, *rest, 0, len(weight), *rules).view(shape)
+
+        gradient = DeferredGradient(shape, x.dtype, x.device, whole)
+        gradient.head, sliced = ctx.head, _ops.linear_cross_entropy_backward.default
+        gradient.of_operands = functools.partial(sliced, grad, x, weight, bias, *rest, *rules)
+        return gradient, None, None, None
+
+
 def defer(*operands: Tensor | None) -> Tensor:
     """They are copied, as autocast would do anyway, so that logits read after the optimizer's step are still right."""
     return _Linear.apply(*(None if x is None else for_product(x, copy=True) for x in operands))
+
+
+def deferred_cross_entropy(logits: DeferredLogits, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
+    return _CrossEntropy.apply(logits, target, ignore_index, REDUCTIONS.index(reduction))

@@ -2,71 +2,109 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import sys
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tritops import fused
-from tritops.patching.classes import can_fuse
-from tritops.patching.logits import DeferredLogits
+from tritops.patching import notices
+from tritops.patching.classes import can_fuse, needs_stock_code
+from tritops.patching.logits import DeferredLogits, deferred_cross_entropy
+from tritops.patching.originals import Original, functional, replacement
 
 SLOT = "_loss_function"  # Where transformers keeps a loss that was assigned.
 
 
-@dataclass(frozen=True)
+@functools.cache
+def _originals() -> list[Original]:
+    names = "ForCausalLMLoss", "fixed_cross_entropy"
+    return [*(Original("transformers.loss.loss_utils", name, name) for name in names), functional("cross_entropy")]
+
+
+def _refusal(function: object) -> str | None:
+    loss, *inner = _originals()
+    return replacement(inner) if loss.matches(function) else "it is not the usual one"
+
+
+def _can_fuse(logits: Tensor, labels: Tensor, vocab_size: int) -> bool:
+    """Arguments that do not fit are left to the stock loss, and to its errors."""
+    if not (can_fuse(labels) if isinstance(logits, DeferredLogits) else can_fuse(logits, labels)):
+        return False
+    return (
+        labels.dtype is torch.int64 and logits.shape[-1] == vocab_size and labels.numel() == logits.shape[:-1].numel()
+    )
+
+
+def _next_token_loss(
+    stock: Callable[..., Tensor],
+    /,
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """The Trainer gives `num_items_in_batch`, the labels in all the batches whose gradients it accumulates."""
+    target = nn.functional.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
+    if not _can_fuse(logits, target := target.to(logits.device), vocab_size):
+        return stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+    target, reduction = target.reshape(logits.shape[:-1]), "mean" if num_items_in_batch is None else "sum"
+    if isinstance(logits, DeferredLogits) and logits.is_deferred and logits.head:
+        loss = deferred_cross_entropy(logits, target, ignore_index, reduction)
+    else:
+        # The backward pass reads the logits, and the caller is free to overwrite those that the model returns.
+        kept = logits.clone() if logits.requires_grad and torch.is_grad_enabled() else logits.detach()
+        loss = fused.cross_entropy(kept, target, ignore_index=ignore_index, reduction=reduction, class_dim=-1)
+    if isinstance(num_items_in_batch, Tensor):
+        num_items_in_batch = num_items_in_batch.to(loss.device)
+    return (loss if num_items_in_batch is None else loss / num_items_in_batch).float()
+
+
 class NextTokenLoss:
-    stock: Callable[..., Tensor]
+    def __init__(self, model: nn.Module, assigned: Callable[..., Tensor] | None) -> None:
+        self.model, self.assigned = weakref.ref(model), assigned  # A cycle would keep a dropped model on the device.
 
-    def __call__(
-        self,
-        logits: Tensor,
-        labels: Tensor,
-        vocab_size: int,
-        num_items_in_batch: Tensor | int | None = None,
-        ignore_index: int = -100,
-        shift_labels: Tensor | None = None,
-        **kwargs: Any,
-    ) -> Tensor:
-        """The Trainer gives `num_items_in_batch`, the labels in all the batches whose gradients it accumulates."""
-        if not (isinstance(logits, DeferredLogits) or can_fuse(logits)) or logits.shape[-1] != vocab_size:
-            return self.stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
-        if shift_labels is None:
-            shift_labels = nn.functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-        if shift_labels.numel() == logits.shape[:-1].numel():
-            shift_labels = shift_labels.reshape(logits.shape[:-1])
-        target = shift_labels.to(logits.device)
-        options: dict[str, Any] = {
-            "ignore_index": ignore_index,
-            "reduction": "mean" if num_items_in_batch is None else "sum",
-        }
-        if isinstance(logits, DeferredLogits) and logits.is_deferred and logits.requires_grad:
-            x, weight, bias = logits.operands
-            loss = fused.linear_cross_entropy(x, weight, target, bias, **options)
-        else:
-            loss = fused.cross_entropy(logits, target, **options)
-        if isinstance(num_items_in_batch, Tensor):
-            num_items_in_batch = num_items_in_batch.to(loss.device)
-        return (loss if num_items_in_batch is None else loss / num_items_in_batch).float()
+    def stock(self) -> Callable[..., Tensor]:
+        """The loss that the model would have now, had it not been patched."""
+        losses = sys.modules["transformers.modeling_utils"].LOSS_MAPPING
+        return self.assigned or losses.get(getattr(self.model(), "loss_type", None)) or losses["ForCausalLM"]
 
-    def __deepcopy__(self, memo: object) -> NextTokenLoss:
-        return self
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        stock = self.stock()
+        if not needs_stock_code():
+            notices.count_loss()
+            if (reason := _refusal(stock)) is None:
+                return _next_token_loss(stock, *args, **kwargs)
+            notices.left_alone(self, "loss_function", reason)
+        return stock(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NextTokenLoss:
+        twin = memo.get(id(self.model()))
+        return self if twin is None else NextTokenLoss(twin, self.assigned)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the stock loss, so that it opens without tritops."""
-        return operator.getitem, ((self.stock,), 0)
+        return operator.getitem, ((self.stock(),), 0)
 
 
-def is_stock(model: Any) -> bool:
-    return model.can_generate() and getattr(model.loss_function, "__name__", None) == "ForCausalLMLoss"
-
-
-def swap_in(model: Any) -> None:
-    model.loss_function = NextTokenLoss(model.loss_function)
+def swap_in(model: Any) -> str | None:
+    """Or else say why not."""
+    if reason := _refusal(model.loss_function):
+        return reason
+    setattr(model, SLOT, NextTokenLoss(model, vars(model).get(SLOT)))
+    return None
 
 
 def swap_out(module: nn.Module) -> None:
-    if isinstance(vars(module).get(SLOT), NextTokenLoss):
+    if isinstance(loss := vars(module).get(SLOT), NextTokenLoss):
         delattr(module, SLOT)
+        if loss.assigned:
+            setattr(module, SLOT, loss.assigned)

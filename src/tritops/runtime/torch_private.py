@@ -116,6 +116,21 @@ def without_memory(kind: Any, shape: Sequence[int], dtype: torch.dtype, device: 
     return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
+@functools.cache
+def before_data_is_taken(function: Callable[[torch.Tensor], None]) -> torch.library.Library:
+    """Have `x.data = y` call `function(y)` first if `y` may be such an instance, which otherwise gets no say."""
+    name, key = "_has_compatible_shallow_copy_type", "PythonTLSSnapshot"
+    stock, library = torch.library.get_kernel(f"aten::{name}", key), torch.library.Library("aten", "IMPL")
+
+    def kernel(keys: Any, x: torch.Tensor, y: torch.Tensor) -> Any:
+        function(y)
+        return stock.call_boxed(keys, x, y)
+
+    hide_from_compiler(kernel)
+    library.impl(name, kernel, key, with_keyset=True)
+    return library
+
+
 def is_transforming() -> bool:
     """Whether the program is being compiled or traced, or runs under torch.func or forward-mode autograd."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():

@@ -1,0 +1,134 @@
+"""Tells whether a name in torch or transformers still holds the code that a stand-in was written for.
+
+Names, modules and `__wrapped__` are easily copied, so it is the code that is compared: with the module's file, and for
+the maths of transformers, which people also edit in place, with a checksum.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import sys
+import textwrap
+import zlib
+from types import BuiltinFunctionType, CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+# What `checksum` gives in transformers 5.0 to 5.27.
+CHECKSUMS = {
+    "RMSNorm": 0xD63FAE08,
+    "MLP": 0x35F2A512,
+    "SiLUActivation": 0xB937F649,
+    "GELUActivation": 0xFE0F0D4E,
+    "GELUTanh": 0xFE0F0D4E,
+    "NewGELUActivation": 0xF86A6195,
+    "apply_rotary_pos_emb": 0x7771DA7D,
+    "rotate_half": 0xC79028AF,
+    "ForCausalLMLoss": 0x09D15E48,
+    "fixed_cross_entropy": 0x9AD969B4,
+}
+_NOTHING = object()
+
+
+@functools.cache
+def checksum(code: CodeType) -> int | None:
+    """Of a function's statements. Comments, layout and the docstring do not count."""
+    try:
+        function: Any = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
+    except (OSError, SyntaxError):
+        return None
+    nodes = [node for line in function.body[bool(ast.get_docstring(function)) :] for node in ast.walk(line)]
+    words = [(type(x).__name__, [v for _, v in ast.iter_fields(x) if isinstance(v, str | int | float)]) for x in nodes]
+    return zlib.crc32(repr(words).encode())
+
+
+@functools.cache
+def _code_in_file(module: str, path: str) -> CodeType | None:
+    """What the module's file defines under a dotted name."""
+    loader = getattr(sys.modules.get(module), "__loader__", None)
+    code = loader.get_code(module) if loader and hasattr(loader, "get_code") else None
+    for name in path.split("."):
+        code = code and {x.co_name: x for x in code.co_consts if isinstance(x, CodeType)}.get(name)
+    return code
+
+
+def _package(function: object) -> str:
+    return function.__globals__.get("__name__", "").partition(".")[0] if isinstance(function, FunctionType) else ""
+
+
+def is_builtin(function: object, name: str) -> bool:
+    return isinstance(function, BuiltinFunctionType) and function.__name__ == name
+
+
+def hub_modules(attention: nn.Module) -> list[nn.Module]:
+    """With `kernels` installed, transformers' rotary function is a module, and each attention layer may have a copy."""
+    return list(vars(attention).get("_kernel_funcs", {}).values())
+
+
+def _behind_hub(module: nn.Module) -> Any:
+    forward = type(module).forward
+    return inspect.getclosurevars(forward).nonlocals.get("func") if _package(forward) == "kernels" else None
+
+
+class Original:
+    """The function that `module` defines at `path`, which a model finds in `owner`, or else in that module.
+
+    Args:
+        maths: Its key in CHECKSUMS.
+        decorated: Whether transformers may have wrapped it.
+    """
+
+    def __init__(self, module: str, path: str, maths: str = "", owner: object = None, decorated: bool = False) -> None:
+        self.module, self.path, self.maths, self.decorated = module, path, maths, decorated
+        self.owner, self.name = owner or sys.modules[module], path.rpartition(".")[2]
+        self.accepted: tuple[object, Any, object] = (
+            _NOTHING,
+            None,
+            None,
+        )  # What last matched, its function and its code.
+
+    def matches(self, found: Any) -> bool:
+        accepted, function, code = self.accepted
+        if found is accepted and (function is None or function.__code__ is code):
+            return True
+        function = _behind_hub(found) if isinstance(found, nn.Module) else self._undecorated(found)
+        if not self._is_original(function):
+            return False
+        self.accepted = (found, function, function.__code__) if type(function) is FunctionType else (found, None, None)
+        return True
+
+    def _undecorated(self, found: Any) -> Any:
+        while self.decorated and _package(found) in ("transformers", "kernels") and hasattr(found, "__wrapped__"):
+            found = found.__wrapped__
+        return found
+
+    def _is_original(self, found: object) -> bool:
+        if not isinstance(found, FunctionType):
+            return self.module.startswith("torch") and is_builtin(found, self.name)
+        if found.__globals__ is not getattr(sys.modules.get(self.module), "__dict__", None):
+            return False
+        if found.__code__ != _code_in_file(self.module, self.path):
+            return False
+        return not self.maths or checksum(found.__code__) == CHECKSUMS[self.maths]
+
+
+def forward_of(kind: type, maths: str = "", decorated: bool = False) -> Original:
+    return Original(kind.__module__, f"{kind.__name__}.forward", maths, kind, decorated)
+
+
+def functional(name: str) -> Original:
+    return Original("torch.nn.functional", name)
+
+
+def replacement(originals: list[Original]) -> str | None:
+    """Says which of them is not in place, if any. Every call of a layer runs this."""
+    for original in originals:
+        found, (accepted, function, code) = getattr(original.owner, original.name, None), original.accepted
+        if found is accepted and (function is None or function.__code__ is code):
+            continue  # As `matches` would find, without the cost of calling it.
+        if not original.matches(found):
+            return f"{original.path} has been replaced or edited"
+    return None
