@@ -13,6 +13,7 @@ import torch
 from torch._library.utils import RegistrationHandle
 from torch.amp.grad_scaler import OptState
 from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode", "pytree"]
@@ -125,6 +126,21 @@ def without_memory(kind: Any, shape: Sequence[int], dtype: torch.dtype, device: 
     return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
+@functools.cache
+def before_data_is_taken(function: Callable[[torch.Tensor], None]) -> torch.library.Library:
+    """Have `x.data = y` call `function(y)` first if `y` may be such an instance, which otherwise gets no say."""
+    name, key = "_has_compatible_shallow_copy_type", "PythonTLSSnapshot"
+    stock, library = torch.library.get_kernel(f"aten::{name}", key), torch.library.Library("aten", "IMPL")
+
+    def kernel(keys: Any, x: torch.Tensor, y: torch.Tensor) -> Any:
+        function(y)
+        return stock.call_boxed(keys, x, y)
+
+    hide_from_compiler(kernel)
+    library.impl(name, kernel, key, with_keyset=True)
+    return library
+
+
 def is_transforming() -> bool:
     """Whether the program is being compiled or traced, or runs under torch.func or forward-mode autograd."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
@@ -151,9 +167,18 @@ def below_autograd(op: Callable[..., Any], arguments: Sequence[Any]) -> Any:
 
 
 def is_observed(module: torch.nn.Module) -> bool:
-    """Whether a hook or a wrapper sees the module's calls."""
+    """Whether a hook, its own or a global one, or a wrapper sees the module's calls."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(hooks) or "forward" in module.__dict__
+    if hooks or torch.nn.modules.module._has_any_global_hook():
+        return True
+    return "forward" in module.__dict__ or type(module).__call__ is not torch.nn.Module._wrapped_call_impl
+
+
+def functions_are_intercepted() -> bool:
+    """Whether a TorchFunctionMode is on, other than the one that sets the default device."""
+    return _C._is_torch_function_mode_enabled() and any(
+        type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack()
+    )
 
 
 _PYTHON_KERNEL = "tritops in Python"
