@@ -1,11 +1,13 @@
 """`info` and `ops`: what the library is on this machine."""
 
 import collections
+import contextlib
 
 import typer
 
 from tritops.cli.common import FAILURE, Backend, Json, Ops, reading_arguments, show, show_json
 from tritops.reports.document import Document, Table
+from tritops.runtime.errors import HandBack
 
 
 def info(backend: Backend = None, json: Json = False) -> None:
@@ -36,8 +38,10 @@ def ops(patterns: Ops = None, backend: Backend = None, json: Json = False) -> No
     forms = collections.defaultdict(list)
     for op in chosen:
         forms[op.name].append(op.schema.overload_name or "default")
-    device = None if record is None else record.typical if record.absence() else record.describe(0)
-
+    device = None
+    with contextlib.suppress(HandBack):  # The device is too old.
+        if record:
+            device = record.typical if record.absence() else record.describe(0)
     off = backends.connect(record, bool(record.absence())).left_off() if record else set()
 
     def state(name: str) -> str:
