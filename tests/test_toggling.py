@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import itertools
 import os
@@ -104,7 +105,9 @@ def test_a_signal_during_planning_reaches_the_program(handler, error, executor, 
     assert tritops.stats()["neg"] == tritops.OpStats(1)
 
 
-def test_no_alarm_is_lost_wherever_it_lands(executor):
+def test_no_alarm_is_lost_wherever_it_lands(executor, request):
+    gc.disable()  # Python itself drops an exception that lands in a collector's callback, and Hypothesis has one.
+    request.addfinalizer(gc.enable)
     with on("exp"), handling(signal.SIGVTALRM, ring):
         for attempt in range(40):
             with pytest.raises(Alarm):
@@ -164,7 +167,7 @@ def test_ctrl_c_at_any_point_leaves_all_or_nothing(executor):
             assert kernels() == stock
             if finished:
                 break
-        assert step > 20
+        assert step > 10  # Python's release decides how many there are.
 
 
 def test_a_failed_install_restores_the_setting_before():

@@ -328,7 +328,8 @@ INVALID += [
 def test_invalid_probabilities_are_errors(call):
     """An assertion on a GPU ends its process's use of it, as PyTorch's own do."""
     if ON_GPU:
-        code = "import pytest, torch, tritops; tritops.enable(everything=True); x = lambda p: torch.Tensor(p).cuda()\n"
+        code = "import pytest, torch, tritops; x = lambda p: torch.Tensor(p).cuda()\n"
+        code += "tritops.enable(['bernoulli', 'multinomial'], everything=True)\n"
         assert "invalid probabilities" in run_python(f"{code}with pytest.raises(RuntimeError): {call}.cpu()")
     else:
         with on(), pytest.raises(RuntimeError, match="invalid probabilities"):

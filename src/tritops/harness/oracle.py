@@ -91,7 +91,9 @@ def check(setting: switch.Setting, overload: Any, arguments: Arguments, on_cpu: 
 
     With `on_cpu` the reference runs there, for a device whose own kernels are missing or not to be trusted.
     """
-    name, home = OPS[overload.name()].name, "cpu" if on_cpu else None
+    name = OPS[overload.name()].name
+    on_cpu = on_cpu or recipe_for(name).misleads(arguments)
+    home = "cpu" if on_cpu else None
     mine, theirs = replicate(arguments), replicate(arguments, home)
     tritops.reset_stats()
     with switch.applied(setting.only(name)):

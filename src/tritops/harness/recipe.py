@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritops.harness.agreement import Arguments, Reconcile
+from tritops.harness.agreement import Arguments, Reconcile, tensors_in
 from tritops.runtime.registry import Op
 from tritops.runtime.specs import Shape
 
@@ -108,9 +108,15 @@ class Recipe:
     unwritten: tuple[str, ...] = ()  # Arguments that the schema lets it write, although this call does not.
     reconcile: Reconcile | None = None  # For an op with many right answers.
     comparable: Callable[[Arguments], bool] = lambda arguments: True
+    # Whether CUDA's own kernel is known to be wrong for this call, so that the CPU's must be the reference.
+    wrong_on_cuda: Callable[[Arguments], bool] = lambda arguments: False
     tf32: Callable[[Arguments], bool] = lambda arguments: False  # Whether this call may round its operands to TF32.
     # A further error that a result may have, where terms cancel inside the op whatever its arguments are.
     slack: Callable[[Arguments, Tensor], Tensor | float] | None = None
+
+    def misleads(self, arguments: Arguments) -> bool:
+        """Whether PyTorch's kernel on the arguments' own device is no reference."""
+        return any(x.is_cuda for x in tensors_in(arguments)) and self.wrong_on_cuda(arguments)
 
 
 _RECIPES: dict[str, Recipe] = {}

@@ -53,7 +53,8 @@ class Verifier:
 
     def __call__(self, call: Served) -> object:
         name, arguments = call.op.name, (call.args, call.kwargs)
-        comparable = call.op.comparable and recipe_for(name).comparable(arguments)
+        recipe = recipe_for(name)
+        comparable = call.op.comparable and recipe.comparable(arguments) and not recipe.misleads(arguments)
         if not comparable or call.target.platform.capturing():
             self.unchecked[name] += 1
             return call.serve()
@@ -73,7 +74,7 @@ class Verifier:
         reference = Reference(original, before, call.op)
         runs = Run(_meaningful(name, result), arguments), stock, None if call.plan.random else reference.exact
         try:
-            assert_agree(*runs, recipe_for(name).reconcile, not call.op.composite, reference.rounding())
+            assert_agree(*runs, recipe.reconcile, not call.op.composite, reference.rounding())
         except AssertionError as error:
             lines = (
                 f"{call.op.qualified_name} disagrees with PyTorch",

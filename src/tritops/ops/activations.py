@@ -161,8 +161,9 @@ def mish(x: Tile) -> Tile:
 
 @formula(dtypes=FLOATS)
 def mish_backward(grad: Tile, x: Tile) -> Tile:
-    gate = _mish_gate(x)
-    return grad * (gate + x * sigmoid(x) * (1 - gate * gate))
+    """`1 - gate` would cancel where the gate is near 1, so it is taken as 2 / (n + 2)."""
+    gate, grown = _mish_gate(x), libdevice.exp(x)
+    return grad * (gate + x * sigmoid(x) * (1 + gate) * (2 / (grown * (grown + 2) + 2)))
 
 
 @formula(**ON_FLOATS, layout=torch.preserve_format)

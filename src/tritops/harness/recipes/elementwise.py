@@ -24,7 +24,19 @@ def _cancelled_tail(arguments: Arguments, result: Tensor) -> Tensor:
     return 2 * epsilon(result.dtype) * (others[0] * (1 + x.clamp(max=6) ** 3 / 8) if others else x.clamp(max=9))
 
 
+def _cancelled_gate(arguments: Arguments, result: Tensor) -> Tensor | float:
+    """The same tail, times the other operands of a gated activation or of its backward."""
+    *grads, gate, value, activation = arguments[0]
+    if activation == "silu":
+        return 0
+    tail = _cancelled_tail(((gate,), {}), result)
+    if not grads:
+        return tail * value.abs().to(tail)
+    return tail * grads[0].abs().to(tail) + _cancelled_tail(((grads[0] * value, gate), {}), result)
+
+
 add("gelu", "gelu_", "gelu_backward", slack=_cancelled_tail)
+add("gated", "gated_backward", slack=_cancelled_gate)
 
 
 @recipe("_to_copy", entries=("double",))

@@ -106,7 +106,13 @@ def group_norm(make: Inputs) -> dict[str, Any]:
     return {"N": batch, "C": channels, "HxW": math.prod(sizes), "group": groups, **statistics, **parameters}
 
 
-@recipe("_weight_norm_interface*", shapes=WEIGHTS)
+def _takes_an_fp32_root(arguments: Arguments) -> bool:
+    """CUDA's forward calls `sqrtf` even in fp64."""
+    return arguments[0][0].dtype is torch.float64
+
+
+@recipe("_weight_norm_interface", shapes=WEIGHTS, wrong_on_cuda=_takes_an_fp32_root)
+@recipe("_weight_norm_interface_backward", shapes=WEIGHTS)
 def weight_norm(make: Inputs) -> dict[str, Any]:
     slices = make.shape[0], *[1] * (len(make.shape) - 1)
     lengths = {name: make.terms(*slices) for name in ("g", "saved_g")}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritops.harness.agreement import Run, expect, replicate
+from tritops.harness.agreement import Arguments, Run, expect, replicate
 from tritops.harness.recipe import Inputs, Shapes, add, recipe
 
 SORTED = Shapes(((3, 5), (520, 64), (2, 2500)), ((32, 128), (4096, 1024), (64, 50257), (1, 1 << 24)))
@@ -79,7 +79,13 @@ def isin(make: Inputs) -> dict[str, Any]:
     return {"elements": _tokens(make, *make.shape), "test_elements": _tokens(make, make.shape[-1])}
 
 
-@recipe("nonzero", shapes=MASKS, dtypes=(torch.bool, torch.float32))
+def _transposes_its_out(arguments: Arguments) -> bool:
+    """CUDA resizes a column-major `out=` to its transpose and transposes it back, so a square one ends up turned."""
+    out, rank = arguments[1].get("out"), arguments[0][0].ndim
+    return out is not None and out.shape == (rank, rank) and not out.is_contiguous()
+
+
+@recipe("nonzero", shapes=MASKS, dtypes=(torch.bool, torch.float32), wrong_on_cuda=_transposes_its_out)
 def nonzero(make: Inputs) -> dict[str, Any]:
     return {"self": make.values(*make.shape, dtype=torch.bool).to(make.dtype)}
 
