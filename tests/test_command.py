@@ -154,7 +154,7 @@ PROGRAM = """
     import sys, torch, tritops
     print(sys.argv[1:], __name__, tritops.__file__)
     x = torch.linspace(0, 1, 12, device=DEVICE).view(3, 4).t().requires_grad_()
-    torch.native_dropout(x[0].tanh() * 2, 0.5, True)[0].sum().backward()
+    (x[0].tanh() * 2).relu().sum().backward()
     x.detach().cfloat() * 2
     y = x.tanh()
     sys.exit(3)

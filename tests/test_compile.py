@@ -190,6 +190,7 @@ def test_every_kernel(any_target, request):
     for backend in map(backends.choose, ("metax", "mthreads")):
         for call in [*calls, (aten.adaptive_max_pool3d_backward.default, pooled, volume, pooled.long())]:
             variants += [launch.variant for launch in plan_for(backend, backend.typical, *call).launches]
+    variants += variants_for("sm_90", aten.uniform_.default, volume)  # Only NVIDIA's plans follow PyTorch's layout.
     compiled = collections.Counter()
     for variant in dict.fromkeys(variants):
         turn = compiled[variant.kernel]
