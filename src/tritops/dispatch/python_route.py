@@ -103,4 +103,13 @@ def install(
                     _thread.replaying = False
         return override.hand_back(keys, *args, **kwargs)
 
-    return override.install(route)
+    def timed_route(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if not counters.timing.value or _thread.replaying:
+            return route(keys, *args, **kwargs)
+        began = counters.clock()
+        try:
+            return route(keys, *args, **kwargs)
+        finally:
+            counters.add_time(counters.counter_for(op.name), began)
+
+    return override.install(timed_route)

@@ -16,6 +16,7 @@ from tritops.engines.gathered import Bound, Stack
 from tritops.engines.layout import SMALL, ceil_div, power_of_two
 from tritops.runtime.builder import Builder
 from tritops.runtime.dtypes import HALVES
+from tritops.runtime.sizes import gcd
 from tritops.runtime.specs import VECTOR_BYTES, Tensor, dense_strides
 
 THIN = 4  # Up to this many pairs of channels in a group, as in a depthwise convolution, `tl.dot` is nearly all padding.
@@ -39,7 +40,7 @@ class _Phase(NamedTuple):
 
 def _phases(axis: Axis, size: int, taps: int) -> list[_Phase]:
     """The transpose of a strided convolution is an unstrided one for each phase, so no inserted zero is multiplied."""
-    common, phases = math.gcd(axis.stride, axis.dilation), []
+    common, phases = gcd(axis.stride, axis.dilation), []
     for tap in range(min(taps, axis.stride // common)):
         window, place = divmod(tap * axis.dilation - axis.padding, axis.stride)
         backwards = Axis(1, window, -axis.dilation // common)
@@ -71,7 +72,7 @@ def _places(image: Tensor) -> Stack:
 def _is_vectorised(tensor: Tensor) -> bool:
     vector = min(VECTOR_BYTES // tensor.dtype.itemsize, power_of_two(tensor.shape[-1]))
     strides = [stride for size, stride in zip(tensor.shape, tensor.strides[:-1]) if size > 1]
-    whole = math.gcd(tensor.alignment // tensor.dtype.itemsize, tensor.shape[-1], *strides) >= vector
+    whole = gcd(tensor.alignment // tensor.dtype.itemsize, tensor.shape[-1], *strides) >= vector
     return whole and (tensor.strides[-1] == 1 or vector == 1)
 
 

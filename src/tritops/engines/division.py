@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-
 import triton
 import triton.language as tl
 
@@ -16,7 +14,7 @@ from tritops.runtime.variants import word
 def reciprocal(size: int) -> tuple[Argument, int]:
     """The multiplier and the shift that divide any number below 2^31 by `size`."""
     shift = (size - 1).bit_length()
-    multiplier = ctypes.c_int32(2**32 * (2**shift - size) // size + 1).value
+    multiplier = (2**32 * ((1 << shift) - size) // size + 1 + 2**31) % 2**32 - 2**31  # As a signed 32-bit word.
     return Argument(word("i32", 1), (CONSTANT, 0, multiplier)), shift
 
 

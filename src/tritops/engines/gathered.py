@@ -18,6 +18,7 @@ from tritops.engines.language import Mask, Tile, Tuple, offset_of
 from tritops.engines.layout import merge
 from tritops.runtime.builder import INT32_LIMIT, integer, pointer
 from tritops.runtime.errors import require
+from tritops.runtime.sizes import gcd
 from tritops.runtime.specs import Shape, Tensor
 from tritops.runtime.variants import const
 
@@ -115,7 +116,7 @@ class Stack:
             if [steps[0] for steps in side.steps] == [1, *[0] * len(self.bounds)]:
                 strides = [stride for other in sides for stride in other.steps[0][other is side :]]
                 aligned = self.tensor.alignment // self.tensor.dtype.itemsize
-                return along, math.gcd(aligned, self.start, side.sizes[0], *strides)
+                return along, gcd(aligned, self.start, side.sizes[0], *strides)
         return None, 1
 
     def operand(self, tile: Sequence[int], small: bool, broadcast: bool = False) -> tuple[Any, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ import torch
 
 from tritops.runtime.builder import INT32_LIMIT, Argument, bind, integer
 from tritops.runtime.errors import HandBack, require
+from tritops.runtime.sizes import greatest
 from tritops.runtime.specs import Shape, Tensor, dense_strides
 from tritops.runtime.variants import const
 
@@ -23,7 +23,7 @@ def ceil_div(a: int, b: int) -> int:
 
 def power_of_two(n: int) -> int:
     """The least power of two that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()
+    return 1 << greatest(n - 1, 0).bit_length()
 
 
 def wrap_dim(dim: int, ndim: int) -> int:
@@ -132,17 +132,12 @@ def merge(shape: Shape, operands: Sequence[Shape], dims: Sequence[int]) -> tuple
     return sizes or [1], [[strides[dim] for dim in kept] or [1] for strides in operands]
 
 
-@functools.lru_cache(1024)
-def _stride_arguments(strides: Shape, vector: int, inner: int | None) -> Argument:
-    return bind(
-        const(stride) if stride == 0 or (stride == 1 and dim == inner) else integer(stride, vector)
-        for dim, stride in enumerate(strides)
-    )
-
-
 def stride_arguments(strides: Sequence[int], vector: int, inner: int | None = 0) -> Argument:
     """Strides with the hints that allow whole vectors: a unit `inner` stride, and others that `vector` divides."""
-    return _stride_arguments(tuple(strides), vector, inner)
+    return bind(
+        const(stride) if stride == 0 or (dim == inner and stride == 1) else integer(stride, vector)
+        for dim, stride in enumerate(strides)
+    )
 
 
 def needs_wide(*tensors: Tensor) -> bool:

@@ -6,7 +6,6 @@ the reduce engine adds their parts. A product with a vector is that engine's wor
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +31,7 @@ from tritops.engines.language import (
 from tritops.engines.layout import SMALL, ceil_div, needs_wide, power_of_two, stride_arguments
 from tritops.runtime.builder import Argument, Builder, constants, integer, pointer
 from tritops.runtime.dtypes import HALVES, opmath
+from tritops.runtime.sizes import gcd
 from tritops.runtime.specs import VECTOR_BYTES, Tensor
 from tritops.runtime.tuning import Tunable
 from tritops.runtime.variants import const
@@ -175,7 +175,7 @@ def alignment(matrices: Tensor) -> int:
     """The widest access, in elements, that suits every row."""
     inner = _inner(matrices)
     steps = [stride for dim, stride in enumerate(matrices.strides) if dim != inner and matrices.shape[dim] > 1]
-    return math.gcd(matrices.alignment // matrices.dtype.itemsize, matrices.shape[inner], *steps)
+    return gcd(matrices.alignment // matrices.dtype.itemsize, matrices.shape[inner], *steps)
 
 
 def _operand(matrices: Tensor, hinted: bool = True) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ import triton.language as tl
 from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, offset_of, unravel, widen
 from tritops.engines.layout import SMALL, merge, needs_wide, power_of_two, stride_arguments
 from tritops.runtime.builder import Argument, integer, pointer
+from tritops.runtime.sizes import gcd
 from tritops.runtime.specs import VECTOR_BYTES, Tensor
 
 
@@ -87,10 +88,7 @@ class Matrix:
         )
         # Whether the first tensor can be read in whole vectors.
         self.on_grid = (
-            step == 1
-            and not self.small
-            and lead.alignment == VECTOR_BYTES
-            and math.gcd(run, *others) % self.vector == 0
+            step == 1 and not self.small and lead.alignment == VECTOR_BYTES and gcd(run, *others) % self.vector == 0
         )
 
     def traits(self) -> tuple[object, ...]:

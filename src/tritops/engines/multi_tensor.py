@@ -7,11 +7,11 @@ A device that cannot follow addresses from a table gets a launch for each member
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -196,17 +196,20 @@ def chunk_size(plan: Builder) -> int:
     return plan.device.block(4, 8)
 
 
-def first_chunks(plan: Builder, tensors: Sequence[Tensor]) -> np.ndarray:
+def first_chunks(plan: Builder, tensors: Sequence[Tensor]) -> list[int]:
     """Where each member's chunks begin, and last of all how many chunks there are."""
     chunk = chunk_size(plan)
-    return np.cumsum([0, *(-(-tensor.numel // chunk) for tensor in tensors)], dtype=np.int64)
+    return [0, *itertools.accumulate(ceil_div(tensor.numel, chunk) for tensor in tensors)]
 
 
-def layout_table(plan: Builder, tensors: Sequence[Tensor], first: np.ndarray) -> Argument:
+def chunk_counts(first: Sequence[int]) -> list[int]:
+    return [stop - start for start, stop in itertools.pairwise(first)]
+
+
+def layout_table(plan: Builder, tensors: Sequence[Tensor], first: Sequence[int]) -> Argument:
     """Each member's size and first chunk, then each chunk's member as int32."""
-    spans = np.column_stack([[tensor.numel for tensor in tensors], first[:-1]])
-    owners = np.repeat(np.arange(len(tensors), dtype=np.int32), np.diff(first))
-    return plan.table(spans.tobytes() + owners.tobytes())
+    spans = [word for tensor, start in zip(tensors, first) for word in (tensor.numel, start)]
+    return plan.table(spans, runs=chunk_counts(first))
 
 
 def group_by_dtype(*lists: Sequence[Tensor]) -> list[list[int]]:
@@ -268,7 +271,7 @@ def apply(
     restore = _stage(plan, list(tiles.values()), {tensor for output in outputs for tensor in output or ()})
     members, chunk = next(iter(tiles.values())), chunk_size(plan)
     first = first_chunks(plan, members)
-    [warps] = plan.choose(WRITING if outputs else READING, members[0].dtype, int(first[-1]) * chunk)
+    [warps] = plan.choose(WRITING if outputs else READING, members[0].dtype, first[-1] * chunk)
     rest = maths.constants, sink.targets if sink else (), skip
     named = {"warps": warps, "FORMULA": maths.formula, "SINK": sink.function if sink else None}
     columns: list[list[Argument]] = []
@@ -294,7 +297,7 @@ def apply(
 
     if not plan.device.pointer_tables:
         for index, tensor in enumerate(members):
-            arguments = int(first[index]), integer(tensor.numel, 16), *places(index), *rest
+            arguments = first[index], integer(tensor.numel, 16), *places(index), *rest
             chunks = ceil_div(tensor.numel, chunk)
             plan.launch(one_member, chunks, *arguments, **named, CHUNK=chunk, WIDE=needs_wide(tensor))
     elif first[-1]:
@@ -302,6 +305,6 @@ def apply(
         found, layout = places(), layout_table(plan, members, first)
         rows = plan.table(arguments=[word for row in zip(*columns) for word in row])
         tables = layout, rows, len(members)
-        plan.launch(lists, int(first[-1]), *tables, *found, *rest, **named, COLUMNS=len(columns), CHUNK=chunk)
+        plan.launch(lists, first[-1], *tables, *found, *rest, **named, COLUMNS=len(columns), CHUNK=chunk)
     for original, staged in restore:
         pointwise.copy(plan, original, staged)

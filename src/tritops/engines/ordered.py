@@ -7,7 +7,6 @@ slices that meet have one key and form one run, which a single program adds up. 
 from __future__ import annotations
 
 import dataclasses
-import math
 
 import torch
 import triton.language as tl
@@ -20,6 +19,7 @@ from tritops.engines.segments import SEGMENT, rank_keys
 from tritops.engines.walks import WARPS, visit
 from tritops.runtime.builder import INT32_LIMIT, Argument, Builder, integer, pointer
 from tritops.runtime.errors import require
+from tritops.runtime.sizes import gcd
 from tritops.runtime.specs import VECTOR_BYTES, Number, Tensor
 
 MOST_SLICES = 1 << 20  # Comparing all pairs of these takes a good part of a second.
@@ -104,7 +104,7 @@ def slices(selection: Selection) -> Selection:
 def _keys(plan: Builder, target: Tensor, starts: Selection) -> tuple[Tensor, int]:
     origins, keys = starts.origins(target), plan.empty((starts.numel,), torch.int32)
     steps = [stride for size, stride in zip(origins.shape, origins.strides) if size > 1]
-    unit = math.gcd(*steps, *[at_least_1d(target).strides[dim] for dim in starts.indices]) or 1
+    unit = gcd(*steps, *[at_least_1d(target).strides[dim] for dim in starts.indices]) or 1
     require(target.extent // unit < INT32_LIMIT, "too many rows")
     walk, indices = starts.walk(target, range(len(starts.shape)), [], counters=[origins])
     walk.launch(plan, slice_keys, keys, walk.steps(origins), indices, unit, WIDE=starts.needs_wide(target))

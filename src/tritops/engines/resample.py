@@ -22,6 +22,7 @@ from tritops.runtime.builder import Argument, Builder, constants, integer, point
 from tritops.runtime.device import Device
 from tritops.runtime.dtypes import TRITON_NAMES, dtype_name
 from tritops.runtime.errors import require
+from tritops.runtime.sizes import gcd
 from tritops.runtime.specs import VECTOR_BYTES, Tensor, dense_strides
 from tritops.runtime.variants import const, word
 
@@ -175,7 +176,7 @@ def apply(plan: Builder, result: Tensor, source: Tensor, bands: Sequence[Band]) 
     planes = result.shape[1] if deep else math.prod(result.shape[:-rank])
     positions, wide = result.numel // planes, needs_wide(result, source)
     small = max(result.numel, source.numel) <= SMALL
-    vector = math.gcd(planes, VECTOR_BYTES // result.dtype.itemsize) if deep and not small else 1
+    vector = gcd(planes, VECTOR_BYTES // result.dtype.itemsize) if deep and not small else 1
 
     def stride(step: int, unit: bool = False) -> object:
         return const(1) if unit and not small else integer(step, vector, wide)

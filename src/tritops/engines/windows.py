@@ -28,6 +28,7 @@ from tritops.engines.language import (
 from tritops.engines.layout import SMALL, ceil_div, channels_last, needs_wide, stride_arguments
 from tritops.runtime.builder import INT32_LIMIT, Builder, constants, integer, pointer
 from tritops.runtime.errors import require
+from tritops.runtime.sizes import gcd
 from tritops.runtime.specs import VECTOR_BYTES, Tensor
 from tritops.runtime.variants import const
 
@@ -53,7 +54,7 @@ class Axis(NamedTuple):
         """At least as many elements as any window has."""
         if self.taps:
             return self.taps
-        step = math.gcd(self.size, self.windows)
+        step = gcd(self.size, self.windows)
         return ceil_div(self.size + self.windows - step, self.windows)
 
     @property

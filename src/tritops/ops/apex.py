@@ -93,18 +93,18 @@ def plan_l2norm(
 ) -> tuple[Tensor, Tensor]:
     require(_groups(flag, tensors) and (factor is None or factor.numel == 1))
     first = multi_tensor.first_chunks(plan, tensors)
-    partials, done = plan.empty((int(first[-1]),), torch.float32), 0
+    partials, done = plan.empty((first[-1],), torch.float32), 0
     for _, run in itertools.groupby(
         tensors, lambda tensor: tensor.dtype
     ):  # Runs keep the partials in the list's order.
         members = list(run)
-        sink = multi_tensor.Sink(_keep_and_flag, (pointer(partials.narrow(0, int(first[done]), 1), 1), flag))
+        sink = multi_tensor.Sink(_keep_and_flag, (pointer(partials.narrow(0, first[done], 1), 1), flag))
         multi_tensor.apply(
             plan, uniform(list_norms.norm_term, 2, torch.float32, "2"), [], [members, factor or 1.0], sink
         )
         done += len(members)
     total, norms = plan.empty((1,), torch.float32), plan.empty((len(tensors) * each,), torch.float32)
-    list_norms.fold_members(plan, total, partials, first[[0, -1]], "2")
+    list_norms.fold_members(plan, total, partials, [0, first[-1]], "2")
     list_norms.fold_members(plan, norms, partials, first, "2")
     return total, norms
 

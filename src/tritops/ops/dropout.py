@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 import triton
 
@@ -15,6 +13,7 @@ from tritops.runtime.builder import Builder, number
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.registry import op
+from tritops.runtime.sizes import gcd
 from tritops.runtime.specs import VECTOR_BYTES, Number, Tensor
 
 
@@ -25,7 +24,7 @@ def dropout(x: Tile, keep: Scalar, u: Tile) -> Tuple:
 
 def _layout(plan: Builder, x: Tensor, result: Tensor) -> noise.Layout:
     """PyTorch takes a dense tensor in the widest vectors that divide it, and any other by its logical index."""
-    vector = math.gcd(x.numel, VECTOR_BYTES // x.dtype.itemsize) if x.is_dense() else 1
+    vector = gcd(x.numel, VECTOR_BYTES // x.dtype.itemsize) if x.is_dense() else 1
     # A signature does not tell which narrower vectors a misaligned address allows.
     noise.require_match(plan, x.aligned if vector > 1 else result.is_contiguous())
     return noise.grid_stride(plan, x.numel, torch.float32, vector)

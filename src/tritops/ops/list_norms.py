@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -30,6 +30,7 @@ from tritops.runtime.builder import Builder, pointer
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.registry import op
+from tritops.runtime.sizes import greatest
 from tritops.runtime.specs import Number, Tensor
 
 FOLD_PER_THREAD = 16  # The largest member's partials are folded by one program, so it takes them in long strides.
@@ -100,15 +101,16 @@ def norm_fold(
     store(norm, fold_range(partials, start, stop, ORDER, BLOCK), None)
 
 
-def fold_members(plan: Builder, norms: Tensor, partials: Tensor, first: np.ndarray, order: str) -> None:
-    warps = 8 if np.diff(first).max() > 4 * plan.device.lanes * FOLD_PER_THREAD else 1
+def fold_members(plan: Builder, norms: Tensor, partials: Tensor, first: Sequence[int], order: str) -> None:
+    longest = functools.reduce(greatest, multi_tensor.chunk_counts(first))
+    warps = 8 if longest > 4 * plan.device.lanes * FOLD_PER_THREAD else 1
     named: dict[str, Any] = {"warps": warps, "ORDER": order, "BLOCK": plan.device.block(warps, FOLD_PER_THREAD)}
     if plan.device.pointer_tables:
-        plan.launch(foreach_norm_fold, norms.numel, norms, partials, plan.table(first.tobytes()), **named)
+        plan.launch(foreach_norm_fold, norms.numel, norms, partials, plan.table(first), **named)
         return
     for member in range(norms.numel):
         norm = pointer(norms.narrow(0, member, 1), 1)
-        plan.launch(norm_fold, 1, norm, partials, int(first[member]), int(first[member + 1]), **named)
+        plan.launch(norm_fold, 1, norm, partials, first[member], first[member + 1], **named)
 
 
 def _each(plan: Builder, tensors: Sequence[Tensor], order: str, dtype: torch.dtype | None) -> list[Tensor]:
@@ -122,7 +124,7 @@ def _each(plan: Builder, tensors: Sequence[Tensor], order: str, dtype: torch.dty
         norms = plan.empty((len(group),), dtype or members[0].dtype)
         require(torch.promote_types(members[0].dtype, norms.dtype) is norms.dtype)
         first = multi_tensor.first_chunks(plan, members)
-        partials = plan.empty((int(first[-1]),), opmath(norms.dtype))
+        partials = plan.empty((first[-1],), opmath(norms.dtype))
         sink = multi_tensor.Sink(keep_partial, (partials, order))
         multi_tensor.apply(plan, uniform(norm_term, 2, partials.dtype, order), [], [members, 1.0], sink)
         fold_members(plan, norms, partials, first, order)

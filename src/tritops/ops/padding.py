@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from tritops.runtime.builder import Builder, integer, number, pointer
 from tritops.runtime.dtypes import opmath
 from tritops.runtime.errors import require
 from tritops.runtime.registry import op
+from tritops.runtime.sizes import gcd
 from tritops.runtime.specs import Number, Tensor, dense_strides
 
 WARPS = 4
@@ -95,9 +95,9 @@ def _launch(plan: Builder, result: Tensor, x: Tensor, margins: Sequence[int], va
     if small:
         dimensions += [_Dimension(1)] * (-len(dimensions) % pointwise.SMALL_RANK)
     (*inner, step), strides = dimensions[0], [dimension.stride for dimension in dimensions]
-    whole = math.gcd(x.alignment // x.dtype.itemsize, *inner, *strides[1:])
+    whole = gcd(x.alignment // x.dtype.itemsize, *inner, *strides[1:])
     vector = 1 if small or step != 1 else whole
-    slabs = 1 if small or vector > 1 or len(dimensions) == 1 else math.gcd(dimensions[-1].size, PER_THREAD)
+    slabs = 1 if small or vector > 1 or len(dimensions) == 1 else gcd(dimensions[-1].size, PER_THREAD)
     block, wide = plan.device.block(WARPS, max(2 * vector, PER_THREAD) // slabs), needs_wide(result, x)
     kind = torch.float64 if x.dtype is torch.bool and value.kind is float else opmath(x.dtype)
     plan.launch(

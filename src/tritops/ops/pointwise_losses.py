@@ -18,7 +18,7 @@ from tritops.engines.layout import broadcast, result_strides, strides_like
 from tritops.engines.pointwise import uniform
 from tritops.engines.reduce import Reduction
 from tritops.ops.losses import MEAN, NONE
-from tritops.runtime.builder import Builder, number
+from tritops.runtime.builder import Builder, number, ratio
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.registry import op
@@ -105,8 +105,8 @@ def _gradient(plan: Builder, formula: Any, inputs: Sequence[Tensor], reduction: 
     """The inputs begin with the loss's gradient and the prediction."""
     x, compute = inputs[1], opmath(inputs[1].dtype)
     require(all(other.dtype is x.dtype for other in inputs), "dtypes differ")
-    result, share = plan.output(x.shape, x.dtype, strides), 1 / x.numel if reduction == MEAN.value else 1.0
-    pointwise.apply(plan, uniform(formula, len(inputs) + 1, compute), [result], [number(share, compute), *inputs])
+    result, share = plan.output(x.shape, x.dtype, strides), ratio(1, x.numel if reduction == MEAN.value else 1, compute)
+    pointwise.apply(plan, uniform(formula, len(inputs) + 1, compute), [result], [share, *inputs])
     return result
 
 

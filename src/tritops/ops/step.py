@@ -77,12 +77,12 @@ def measure_total(measured: Pointer, partials: Pointer, count: Scalar, BLOCK: tl
 def plan_measure(plan: Builder, grads: list[Tensor], scale: Tensor | None) -> Tensor:
     require(grads and all(grad.dtype in FLOATS for grad in grads) and (scale is None or is_single(scale)))
     dtype = torch.float64 if any(grad.dtype is torch.float64 for grad in grads) else torch.float32
-    partials, done = plan.empty((int(multi_tensor.first_chunks(plan, grads)[-1]),), dtype), 0
+    partials, done = plan.empty((multi_tensor.first_chunks(plan, grads)[-1],), dtype), 0
     for group in multi_tensor.group_by_dtype(grads):
         members = [grads[index] for index in group]
         sink = multi_tensor.Sink(_keep_energy, (pointer(partials.narrow(0, done, 1), 1),))
         multi_tensor.apply(plan, uniform(measure, 2, opmath(members[0].dtype)), [], [members, scale or 1.0], sink)
-        done += int(multi_tensor.first_chunks(plan, members)[-1])
+        done += multi_tensor.first_chunks(plan, members)[-1]
     measured, block = plan.empty((2,), dtype), plan.device.block(TOTAL_WARPS, TOTAL_PER_THREAD * 4 // dtype.itemsize)
     plan.launch(measure_total, 1, measured, partials, done, warps=TOTAL_WARPS, BLOCK=min(block, 1 << 14))
     return measured

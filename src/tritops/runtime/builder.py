@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +27,8 @@ from tritops.runtime.plan import (
     Plan,
     Table,
 )
-from tritops.runtime.signature import Flags, float_bits
+from tritops.runtime.signature import Flags
+from tritops.runtime.sizes import Opcode, Size, compute, float32_bits, float_bits
 from tritops.runtime.specs import VECTOR_BYTES, Number, Shape, Tensor, dense_strides
 from tritops.runtime.tuning import UNTUNED, Config, Tunable, Tuning
 from tritops.runtime.variants import Const, const, variant_of, word
@@ -66,18 +67,23 @@ def number(value: Number | float, dtype: torch.dtype, complement: bool = False) 
     kind, slot = _NUMBER_SLOTS.get(dtype, (_INT64, INT64))
     if isinstance(value, Number):
         return Argument(kind, (slot, value.register, complement))
-    return Argument(kind, (CONSTANT, 0, number_bits(slot, 1 - value if complement else value)))
+    value = 1 - value if complement else value
+    if type(value) is Size:
+        return Argument(kind, (CONSTANT, 0, value)) if slot == INT64 else ratio(value, 1, dtype)
+    return Argument(kind, (CONSTANT, 0, number_bits(slot, value)))
+
+
+def ratio(numerator: int, denominator: int, dtype: torch.dtype) -> Argument:
+    """A quotient of sizes as fp32 or fp64. Dividing them in the planner would limit the plan to their values."""
+    opcode = Opcode.FLOAT32_RATIO if dtype is torch.float32 else Opcode.FLOAT64_RATIO
+    return Argument(_NUMBER_SLOTS[dtype][0], (CONSTANT, 0, compute(opcode, numerator, denominator)))
 
 
 def number_bits(kind: int, value: float) -> int:
     """The word that holds `value` in a slot of this kind."""
     if kind == FLOAT32:
-        return _float32_bits(value)
+        return float32_bits(value)
     return float_bits(value) if kind == FLOAT64 else int(value)
-
-
-def _float32_bits(value: float) -> int:
-    return ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value
 
 
 def bind(values: Iterable[Any]) -> Argument:
@@ -100,7 +106,7 @@ def _bind(values: Iterable[Any], slots: list[int]) -> tuple[Any, ...]:
         kind = type(value)
         if kind is tuple or kind is list:
             words.append(_bind(value, slots) if value else ())
-        elif kind is Argument or kind is Tensor or kind is int:
+        elif kind is Argument or kind is Tensor or kind is int or kind is Size:
             bound = value if kind is Argument else pointer(value) if kind is Tensor else integer(value)
             slots += bound.slots
             words.append(bound.word)
@@ -178,10 +184,13 @@ class Builder:
         register = self._allocate(view.dtype, view.shape, view.strides, view.register, view.offset)
         return Tensor(view.dtype, view.shape, view.strides, register, view.alignment == VECTOR_BYTES)
 
-    def table(self, data: bytes = b"", arguments: Iterable[Argument] = ()) -> Argument:
-        """A pointer to int64 words on the device. They are uploaded again only when they change."""
+    def table(
+        self, data: bytes | Sequence[int] = (), arguments: Iterable[Argument] = (), runs: Sequence[int] = ()
+    ) -> Argument:
+        """A pointer to int64 words on the device, laid out as in `Table`. They are uploaded only when they change."""
         slots = [part for argument in arguments for part in argument.slots]
-        self._tables.append(Table(data + bytes(-len(data) % 8), slots))
+        words = array("q", data + bytes(-len(data) % 8)) if isinstance(data, bytes) else data
+        self._tables.append(Table(words, slots, runs))
         return Argument(word("*i64", VECTOR_BYTES), (TABLE, len(self._tables) - 1, 0))
 
     def random_state(self, increment: int = 4) -> tuple[Argument, ...]:

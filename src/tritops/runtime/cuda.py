@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tritops.runtime import counters
 from tritops.runtime.backend import Backend
 from tritops.runtime.errors import warn_once
 from tritops.runtime.platform import Accelerator, Handle
@@ -94,7 +95,8 @@ class Cuda(Accelerator):
 
     def handle(self, variant: Variant, index: int) -> Handle:
         if (handle := self._handles.get((variant.id, index))) is None:
-            handle = self._handles[variant.id, index] = uninterrupted(lambda: self._load(variant, index))
+            with counters.compiling(0):
+                handle = self._handles[variant.id, index] = uninterrupted(lambda: self._load(variant, index))
         return handle
 
     def _load(self, variant: Variant, index: int) -> Handle:

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from tritops.runtime.builder import number_bits
 from tritops.runtime.dtypes import COPIED_BY_CODE
+from tritops.runtime.families import Families
 from tritops.runtime.locks import fork_safe_lock
-from tritops.runtime.plan import ADDRESS, CONSTANT, RANDOM, TABLE, Plan, Slots
+from tritops.runtime.plan import ADDRESS, CONSTANT, RANDOM, TABLE, Plan, Slots, Table
 from tritops.runtime.planning import CACHE_WORDS, Target
 from tritops.runtime.registry import Op
 from tritops.runtime.signature import Call
@@ -37,7 +39,7 @@ class Entry:
 
 class Executor:
     def __init__(self, target: Target) -> None:
-        self._target, self._platform = target, target.platform
+        self._families, self._platform = Families(target), target.platform
         self._young: dict[tuple[Any, ...], Entry] = {}
         self._old: dict[tuple[Any, ...], Entry] = {}
         self._weight = 0
@@ -47,8 +49,8 @@ class Executor:
         key = (op, *call.words)
         if (entry := self._young.get(key)) is None:
             if (entry := self._old.get(key)) is None:
-                plan = self._target.plan(op, call.words)
-                entry = Entry(plan, plan.weight + len(key))
+                plan = self._families.find(op, call.words).plan
+                entry = Entry(plan, plan.weight + len(key) + sum(sum(table.runs) for table in plan.tables) // 2)
             with _lock:
                 if self._weight > CACHE_WORDS:
                     self._old, self._young, self._weight = self._young, {}, 0
@@ -91,15 +93,15 @@ class Executor:
 
     def _place(self, entry: Entry, index: int, call: Call, stream: int) -> int:
         """The device address of a table that holds this call's words."""
-        data, slots = entry.plan.tables[index]
-        words = _evaluate(slots, call, (), ())
+        table = entry.plan.tables[index]
+        words = _evaluate(table.slots, call, (), ())
         if self._platform.capturing():
-            return self._platform.keep(data + words, call.device)
+            return self._platform.keep(_fixed_part(table) + words, call.device)
         with _lock:
             copies = entry.copies.setdefault(index, {})
             copy = copies.pop((stream, words), None)
         if copy is None:
-            copy = self._platform.upload(data + words, call.device)
+            copy = self._platform.upload(_fixed_part(table) + words, call.device)
         with _lock:
             copies[stream, words] = copy
             if len(copies) > COPIES_PER_TABLE:
@@ -118,6 +120,11 @@ class Executor:
             offset = generator.get_offset()
             generator.set_offset(offset + increment)
         return _signed(generator.initial_seed()), _signed(offset), 0, 0
+
+
+def _fixed_part(table: Table) -> bytes:
+    runs = np.repeat(np.arange(len(table.runs), dtype=np.int32), table.runs).tobytes()
+    return array("q", table.data).tobytes() + runs + bytes(-len(runs) % 8)
 
 
 def _signed(word: int) -> int:

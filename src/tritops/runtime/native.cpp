@@ -21,16 +21,16 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <chrono>
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <string_view>
 #include <unordered_map>
 
-namespace {
+#include "generic.h"
 
-using Word = int64_t;
-using Words = std::vector<Word>;
+namespace {
 
 enum Tag : Word { NONE, TENSOR, NUMBER, EXACT, INTEGER, LIST, STRING, DEVICE, REFUSED };
 enum Refusal : Word { ACCEPTED = -1, BAD_ARGUMENT, BAD_DTYPE, NOT_PLAIN, DEVICES_DIFFER, OVERLAP };
@@ -40,7 +40,7 @@ enum Slot : Word { CONSTANT, ADDRESS, TABLE, INT64, FLOAT32, FLOAT64, RANDOM };
 
 // What native.py provides. The driver's functions are null until a CUDA op is registered.
 struct Host {
-  Word* counts;
+  Word *counts, *nanoseconds, *timing;
   const double* landmarks;
   Word landmark_count, dtype_mask, copied_mask, cache_words, copies_per_table;
   int (*current_stream)(int device, void** stream);
@@ -84,13 +84,6 @@ struct Python {
 const Python* python;
 
 void check_driver(int status) { TORCH_CHECK(status == 0, "tritops: CUDA driver error ", status); }
-
-template <class Float>
-Word bits_of(Float value) {
-  Word word = 0;
-  std::memcpy(&word, &value, sizeof value);
-  return word;
-}
 
 size_t scatter(uint64_t address) { return address * 0x9E3779B97F4A7C15 >> 32; }
 
@@ -143,16 +136,6 @@ TablePool& table_pool = *new TablePool;
 
 // ---- Plans
 
-struct Reader {
-  const Word* next;
-  Word word() { return *next++; }
-  Words words() {
-    Word length = word();
-    next += length;
-    return Words(next - length, next);
-  }
-};
-
 struct Allocation { Word dtype, base, offset; Words shape, strides; };
 struct Launch { Word variant, programs, function, context, threads, shared_bytes, scratch_pointers; Words slots; };
 struct Result { Word is_list; Words registers; };
@@ -164,7 +147,22 @@ struct TableCopy {
   Word address;
   ~TableCopy() { table_pool.give_back(bin, address); }
 };
-struct Table { Words data, slots; std::vector<std::shared_ptr<TableCopy>> recent; };
+struct Table {
+  Words data, slots, runs;
+  std::vector<std::shared_ptr<TableCopy>> recent;
+
+  Word run_words() const { return (std::accumulate(runs.begin(), runs.end(), Word(0)) + 1) / 2; }
+
+  Words content(const Words& evaluated) const {
+    Words words = data;
+    words.resize(data.size() + run_words());
+    auto* next = reinterpret_cast<char*>(words.data() + data.size());
+    for (int32_t k = 0; k < Word(runs.size()); k++)
+      for (Word n = runs[k]; n--; next += sizeof k) std::memcpy(next, &k, sizeof k);
+    words.insert(words.end(), evaluated.begin(), evaluated.end());
+    return words;
+  }
+};
 
 struct Plan {
   Words signature;
@@ -177,7 +175,7 @@ struct Plan {
 
   Plan(Reader in, Word length) : weight(64 + length), counter(in.word()), served(in.word()), random(in.word()) {
     for (Word n = in.word(); n--;) allocations.push_back({in.word(), in.word(), in.word(), in.words(), in.words()});
-    for (Word n = in.word(); n--;) tables.push_back({in.words(), in.words(), {}});
+    for (Word n = in.word(); n--;) weight += tables.emplace_back(Table{in.words(), in.words(), in.words(), {}}).run_words();
     for (Word n = in.word(); n--;)
       launches.push_back({in.word(), in.word(), in.word(), in.word(), in.word(), in.word(), in.word(), in.words()});
     for (Word n = in.word(); n--;) results.push_back({in.word(), in.words()});
@@ -200,6 +198,7 @@ struct Op {
 };
 
 using Plans = std::unordered_map<std::string_view, std::shared_ptr<Plan>>;
+using Families = std::unordered_map<std::string_view, std::shared_ptr<const Family>>;
 
 struct State {
   static constexpr size_t OPS = 1 << 14;
@@ -207,7 +206,9 @@ struct State {
   std::unordered_map<Word, Op*> installed;
   std::mutex registering, mutex;  // Taken in this order.
   Plans young, old;  // Plans that go unused for a whole generation are dropped, which bounds memory.
-  Word weight = 0;
+  Families families;  // All are dropped when they outgrow one generation.
+  Word weight = 0, family_weight = 0;
+  size_t seen_once[1 << 12] = {};  // The hashes of recent signatures that a generic plan has served.
 
   std::atomic<Op*>& entry(const c10::OperatorHandle& handle, bool cuda) {
     for (size_t at = scatter(std::hash<c10::OperatorHandle>()(handle));; at++)
@@ -216,20 +217,80 @@ struct State {
 };
 State& state = *new State;
 
-std::shared_ptr<Plan> make_plan(const Words& signature) {
+// Adds a call's time on the host to its counter, if Python has asked for that.
+struct Stopwatch {
+  Word began = now(), counter = -1;
+
+  static Word now() { return *host->timing ? std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count() : 0; }
+
+  ~Stopwatch() {
+    if (Word ended = began ? now() : 0; ended && counter >= 0) std::atomic_ref(host->nanoseconds[counter]) += ended - began;
+  }
+};
+
+// The signature with zeros where `size_positions` in signature.py says. Here it begins with the op.
+void family_key(const Op& op, const Words& signature, Words& key) {
+  key = signature;
+  for (size_t at = 3, remaining = op.roles.size(); remaining-- && at < key.size();) {
+    Word word = key[at++], tag = word & 0xFF, length = word >> 8;
+    Word following = tag == TENSOR ? 2 * (word >> 24) : tag == STRING ? length : tag == INTEGER || tag == EXACT;
+    if (tag == TENSOR || tag == INTEGER || (tag == EXACT && length == KIND_INT)) std::fill_n(key.begin() + at, following, 0);
+    at += following;
+    if (tag == LIST) remaining += length;
+  }
+}
+
+// Needs the mutex.
+std::shared_ptr<Plan> from_generic_plan(const Op& op, const Words& signature) {
+  static Words &key = *new Words, &registers = *new Words, &flat = *new Words;
+  family_key(op, signature, key);
+  auto found = state.families.find(bytes_of(key));
+  if (found == state.families.end() || !found->second->instantiate(signature.data() + 1, registers, flat)) return nullptr;
+  return std::make_shared<Plan>(Reader{flat.data()}, flat.size());
+}
+
+// Needs the mutex. A shape that never comes again is not worth a place among the exact plans.
+bool was_seen_before(const Words& signature) {
+  size_t hash = std::hash<std::string_view>()(bytes_of(signature));
+  return std::exchange(state.seen_once[hash % std::size(state.seen_once)], hash) == hash;
+}
+
+struct Reply {
   std::shared_ptr<Plan> plan;
-  Plans dropped;
-  std::unique_lock lock(state.mutex);
+  std::shared_ptr<Family> family;  // Null unless one of its generic plans covers the signature.
+};
+
+// Needs the mutex.
+void replace_family(const Op& op, const Words& signature, std::shared_ptr<Family> family) {
+  family_key(op, signature, family->key);
+  if (auto old = state.families.find(bytes_of(family->key)); old != state.families.end()) {
+    state.family_weight -= old->second->weight + signature.size();
+    state.families.erase(old);
+  }
+  if (state.family_weight > host->cache_words) state.families.clear(), state.family_weight = 0;
+  state.family_weight += family->weight + signature.size();
+  state.families.emplace(bytes_of(family->key), family);
+}
+
+// For a signature that has no young plan. The mutex is released while Python plans.
+std::shared_ptr<Plan> find_plan(const Op& op, const Words& signature, std::unique_lock<std::mutex>& lock, Stopwatch& stopwatch) {
+  std::shared_ptr<Plan> plan;
   if (auto hit = state.old.find(bytes_of(signature)); hit != state.old.end()) {
     plan = hit->second;
-  } else {
-    lock.unlock();
-    python->plan(signature[0], signature.data() + 1, signature.size() - 1, &plan);
+  } else if ((plan = from_generic_plan(op, signature))) {
+    if (!was_seen_before(signature)) return plan;
     plan->signature = signature;
+  } else {
+    Reply reply;
+    lock.unlock();
+    python->plan(signature[0], signature.data() + 1, signature.size() - 1, &reply);
+    stopwatch.began = Stopwatch::now();
+    (plan = reply.plan)->signature = signature;
     lock.lock();
+    if (reply.family) replace_family(op, signature, std::move(reply.family));
   }
   if (state.weight > host->cache_words) {
-    dropped = std::exchange(state.old, std::exchange(state.young, {}));
+    state.old = std::exchange(state.young, {});
     state.weight = 0;
   }
   state.weight += plan->weight + signature.size();
@@ -237,19 +298,13 @@ std::shared_ptr<Plan> make_plan(const Words& signature) {
 }
 
 // A plan to replay, or else the kernel to hand the call back to. Either way the call is counted, unless the op is off.
-std::pair<std::shared_ptr<Plan>, Original> look_up(const Op& op, const Words& signature) {
-  std::shared_ptr<Plan> made;
+std::pair<std::shared_ptr<Plan>, Original> look_up(const Op& op, const Words& signature, Stopwatch& stopwatch) {
   std::unique_lock lock(state.mutex);
   if (signature[0] == OFF) return {nullptr, op.original};
   auto hit = state.young.find(bytes_of(signature));
-  const auto& plan = hit != state.young.end() ? hit->second : made;
-  if (!plan) {
-    lock.unlock();
-    made = make_plan(signature);
-    lock.lock();
-  }
-  host->counts[plan->counter]++;
-  if (plan->served) return {plan, nullptr};
+  auto plan = hit != state.young.end() ? hit->second : find_plan(op, signature, lock, stopwatch);
+  host->counts[stopwatch.counter = plan->counter]++;
+  if (plan->served) return {std::move(plan), nullptr};
   return {nullptr, op.original};
 }
 
@@ -560,8 +615,7 @@ struct Replay {
         return copies.emplace_back(table.recent[0])->address;
       }
     }
-    Words content = table.data;
-    content.insert(content.end(), words.begin(), words.end());
+    Words content = table.content(words);
     if (captured) return python->keep(call.words[0], call.device, content.data(), content.size());
     auto bin = TablePool::bin({cuda, call.device}, stream, bytes_of(content).size());
     auto copy = copies.emplace_back(new TableCopy{words, bin, table_pool.take(call.words[0], bin)});
@@ -618,8 +672,9 @@ void kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::
   Op& op = *state.entry(handle, TYPE == c10::kCUDA);
   std::optional<Lease> lease(std::in_place);
   Call& call = *lease->call;
+  Stopwatch stopwatch;
   call.encode(op, torch::jit::last(*stack, op.roles.size()), TYPE);
-  auto [plan, original] = look_up(op, call.words);
+  auto [plan, original] = look_up(op, call.words, stopwatch);
   if (!plan) {
     lease.reset();
     return hand_back(op, std::move(original), keys, stack);
@@ -702,8 +757,10 @@ void tritops_connect(const Host* provided) {
   pthread_atfork([] { state.registering.lock(), state.mutex.lock(), table_pool.mutex.lock(); }, unlock, unlock);
 }
 
-void tritops_reply(void* reply, const Word* words, Word length) {
-  *static_cast<std::shared_ptr<Plan>*>(reply) = std::make_shared<Plan>(Reader{words}, length);
+void tritops_reply(void* address, const Word* plan, Word plan_length, const Word* family, Word family_length) {
+  auto& reply = *static_cast<Reply*>(address);
+  reply.plan = std::make_shared<Plan>(Reader{plan}, plan_length);
+  if (family_length) reply.family = std::make_shared<Family>(Reader{family}, family_length);
 }
 
 // Returns null, or what went wrong.

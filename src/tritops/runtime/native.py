@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+from array import array
 from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_int64, c_void_p
 from pathlib import Path
@@ -13,6 +15,8 @@ import torch
 from tritops.runtime import counters, cuda, native_build, torch_private
 from tritops.runtime.dtypes import BY_CODE, COPIED_BY_CODE
 from tritops.runtime.executor import COPIES_PER_TABLE
+from tritops.runtime.families import Families
+from tritops.runtime.plan import Plan
 from tritops.runtime.planning import CACHE_WORDS, Target
 from tritops.runtime.platform import Platform
 from tritops.runtime.registry import Op
@@ -36,7 +40,7 @@ class _Host(ctypes.Structure):
     """`struct Host` in native.cpp."""
 
     _fields_ = (
-        ("counts", _Words),
+        *((name, _Words) for name in ("counts", "nanoseconds", "timing")),
         ("landmarks", POINTER(c_double)),
         *((name, c_int64) for name in ("landmark_count", "dtype_mask", "copied_mask", "cache_words")),
         ("copies_per_table", c_int64),
@@ -48,14 +52,17 @@ class Native:
     def __init__(self) -> None:
         # PyDLL keeps the GIL, which spares a miss two handovers. None of these functions waits for anything.
         self._library = library = ctypes.PyDLL(str(native_build.library_path()))
-        library.tritops_reply.argtypes = (c_void_p, c_void_p, c_int64)
+        library.tritops_reply.argtypes = (c_void_p, c_void_p, c_int64, c_void_p, c_int64)
         library.tritops_install.argtypes = (c_int64, c_char_p, c_char_p, _Words, c_int64, c_bool, c_bool, c_bool)
         library.tritops_install.restype = c_char_p
         library.tritops_remove.argtypes = (c_int64,)
         self._ids: dict[tuple[Target, Op], int] = {}
         self._entries: list[tuple[Target, Op]] = []
+        self._families = functools.cache(Families)
         self._host = _Host(
             counters.native_counts,
+            counters.nanoseconds,
+            ctypes.pointer(counters.timing),
             (c_double * len(LANDMARKS))(*LANDMARKS),
             len(LANDMARKS),
             sum(1 << code for code in BY_CODE),
@@ -101,9 +108,13 @@ class Native:
     def _plan(self, keys: Any, identity: int, words: int, length: int, reply: int) -> None:
         target, op = self._entries[identity]
         signature = _Words.from_buffer(c_void_p(words))[:length]
-        plan = target.plan(op, signature)
-        flat = plan.flatten([target.platform.handle(launch.variant, signature[1]) for launch in plan.launches])
-        self._library.tritops_reply(reply, *flat.buffer_info())
+
+        def flatten(plan: Plan) -> list[int]:
+            return plan.flatten([target.platform.handle(launch.variant, signature[1]) for launch in plan.launches])
+
+        plan, family = self._families(target).find(op, signature)
+        exact, generic = array("q", flatten(plan)), family.flatten(flatten) if family else array("q")
+        self._library.tritops_reply(reply, *exact.buffer_info(), *generic.buffer_info())
 
     def _launch(
         self, keys: Any, identity: int, variant: int, index: int, programs: int, words: int, length: int, stream: int

@@ -29,7 +29,8 @@ def _digest(data: bytes) -> str:
 
 
 def _folder() -> Path:
-    build = _digest(SOURCE.read_bytes() + f"{torch.version.git_version} {platform.machine()}".encode())
+    sources = b"".join(path.read_bytes() for path in (SOURCE, *sorted(SOURCE.parent.glob("*.h"))))
+    build = _digest(sources + f"{torch.version.git_version} {platform.machine()}".encode())
     return storage.cache_folder() / f"torch-{torch.__version__}-{sys.implementation.cache_tag}-{build}"
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from tritops.runtime.variants import Variant
 
@@ -30,10 +29,11 @@ class Allocation(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Words that a kernel reads from device memory: fixed data, then slots that are evaluated on every call."""
+    """Words that a kernel reads from device memory: fixed data, the runs, then slots that are evaluated on every call."""
 
-    data: bytes
+    data: Sequence[int]
     slots: Slots
+    runs: Sequence[int] = ()  # Run k is so many int32 copies of k. The last word is filled up with zero.
 
 
 class Launch(NamedTuple):
@@ -56,17 +56,33 @@ class Plan(NamedTuple):
     @property
     def weight(self) -> int:
         """Roughly the words that the plan holds, for bounding a cache."""
-        tables = sum(len(table.data) // 8 + len(table.slots) for table in self.tables)
+        tables = sum(len(table.data) + len(table.slots) + len(table.runs) for table in self.tables)
         return 64 + 8 * len(self.allocations) + tables + sum(len(launch.slots) for launch in self.launches)
 
-    def flatten(self, handles: Sequence[Sequence[int]]) -> array[int]:
+    def map(self, convert: Callable[[Any], Any]) -> Plan:
+        """The same plan with `convert` applied to every integer that can depend on a size."""
+
+        def each(words: Sequence[int]) -> tuple[int, ...]:
+            return tuple(map(convert, words))
+
+        return self._replace(
+            random=convert(self.random),
+            allocations=[
+                Allocation(dtype, each(shape), each(strides), base, convert(offset))
+                for dtype, shape, strides, base, offset in self.allocations
+            ],
+            tables=[Table(*map(each, table)) for table in self.tables],
+            launches=[Launch(variant, convert(programs), each(slots)) for variant, programs, slots in self.launches],
+        )
+
+    def flatten(self, handles: Sequence[Sequence[int]]) -> list[int]:
         """The plan as `Plan::Plan` in native.cpp reads it, given how to start each launch's kernel."""
         words = [self.counter, self.served, self.random, len(self.allocations)]
         for dtype, shape, strides, base, offset in self.allocations:
             words += (dtype, base, offset, len(shape), *shape, len(strides), *strides)
         words.append(len(self.tables))
-        for data, slots in self.tables:
-            words += (len(data) // 8, *array("q", data), len(slots), *slots)
+        for data, slots, runs in self.tables:
+            words += (len(data), *data, len(slots), *slots, len(runs), *runs)
         words.append(len(self.launches))
         for launch, handle in zip(self.launches, handles):
             words += (launch.variant.id, launch.programs, *handle, len(launch.slots), *launch.slots)
@@ -74,4 +90,4 @@ class Plan(NamedTuple):
         for result in self.results:
             words += (False, 1, result) if isinstance(result, int) else (True, len(result), *result)
         words += (len(self.bumps), *self.bumps)
-        return array("q", words)
+        return words

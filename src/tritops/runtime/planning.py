@@ -21,6 +21,10 @@ CACHE_WORDS = 1 << 21  # Each of a plan cache's two generations holds this many 
 log = logging.getLogger("tritops")
 
 
+def _handed_back(op: Op, refusal: HandBack) -> Plan:
+    return Plan(counter_for(op.counted_as, refusal.args[0]))
+
+
 @dataclass(frozen=True)
 class Target:
     """Where plans run, whether calls that PyTorch runs faster are served too, and which tiles were tuned."""
@@ -36,7 +40,7 @@ class Target:
             plan = self._first_plan(op, signature)
         except HandBack as refusal:
             log.debug("%s: handed back, %s", op.qualified_name, refusal.args[0])
-            return Plan(counter_for(op.counted_as, refusal.args[0]))
+            return _handed_back(op, refusal)
         except Exception as error:
             raise_if_from_handler(error)
             if self.platform.rehearsing and isinstance(error, limits.LimitError):
@@ -46,6 +50,13 @@ class Target:
         if log.isEnabledFor(logging.DEBUG):
             log.debug("%s", self.describe(op, plan))
         return plan
+
+    def plan_or_raise(self, op: Op, signature: Sequence[int]) -> Plan:
+        """As `plan`, for a call that no user made: nothing is reported, and a planner's fault is the caller's."""
+        try:
+            return self._first_plan(op, signature)
+        except HandBack as refusal:
+            return _handed_back(op, refusal)
 
     def describe(self, op: Op, plan: Plan) -> str:
         kernels = ", ".join(dict.fromkeys(launch.variant.name for launch in plan.launches)) or "no launch"

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from tritops.runtime import interpreter, triton_private
+from tritops.runtime import counters, interpreter, triton_private
 from tritops.runtime.backend import RANDOM_INDICES, RANDOM_VALUES, Backend
 from tritops.runtime.device import Device
 from tritops.runtime.errors import CompileError
@@ -123,7 +123,7 @@ class Accelerator(Platform):
             real = self.host.describe(index)
             # A rehearsal keeps the number of threads, so that a wide warp's tile does not land on a narrow one.
             warps = min(max(variant.warps * self.describe(index).lanes // real.lanes, 1), real.max_warps)
-            with self.guard(index):
+            with self.guard(index), counters.compiling(1):
                 target = triton_private.current_target()
                 compiled = uninterrupted(lambda: triton_private.compile_variant(variant, target, self.host.math, warps))
             if (shared := getattr(compiled.metadata, "shared", 0)) > real.shared_bytes:

@@ -20,6 +20,7 @@ from tritops.runtime import settings, torch_private
 from tritops.runtime.dtypes import BY_CODE, CODES, COPIED_BY_CODE, COPIED_CODES
 from tritops.runtime.errors import HandBack, require
 from tritops.runtime.registry import Op, Role
+from tritops.runtime.sizes import float_bits
 from tritops.runtime.specs import VECTOR_BYTES, Number, Tensor, place_of
 
 NONE = 0  # Or a generator, which changes no plan.
@@ -65,10 +66,6 @@ class Flags(NamedTuple):
 def convolves(op: Op) -> bool:
     """Reading a precision takes 30 ns, which other ops are spared."""
     return "conv" in op.name
-
-
-def float_bits(value: float) -> int:
-    return struct.unpack("q", struct.pack("d", value))[0]
 
 
 @dataclass(slots=True)
@@ -194,6 +191,21 @@ def encode(op: Op, arguments: Sequence[Any], device_type: str) -> Call:
     return call
 
 
+def size_positions(op: Op, signature: Sequence[int]) -> list[int]:
+    """Where a signature has sizes, strides and integer arguments: the words that a generic plan may leave open."""
+    positions: list[int] = []
+    position, remaining = 2, len(op.roles)
+    while remaining and position < len(signature):
+        word = signature[position]
+        tag, length = word & 0xFF, word >> 8
+        following = 2 * (word >> 24) if tag == TENSOR else length if tag == STRING else tag in (INTEGER, EXACT)
+        if tag in (TENSOR, INTEGER) or (tag == EXACT and KINDS[length] is int):
+            positions += range(position + 1, position + 1 + following)
+        position += 1 + following
+        remaining += (length if tag == LIST else 0) - 1
+    return positions
+
+
 class Decoder:
     """Turns the words after the flags and the device back into arguments for a planner."""
 
@@ -229,7 +241,9 @@ class Decoder:
             return [self._next(kind) for _ in range(word >> 8)]
         if tag == EXACT:
             bits = next(words)
-            return struct.unpack("d", struct.pack("q", bits))[0] if KINDS[low] is float else KINDS[low](bits)
+            if KINDS[low] is float:
+                return struct.unpack("d", struct.pack("q", bits))[0]
+            return bits if KINDS[low] is int else bool(bits)
         if tag == STRING:
             return bytes(islice(words, word >> 8)).decode()
         if tag == REFUSED:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from tritops.runtime.dtypes import FLOATS, LIMITS
+from tritops.runtime.sizes import gcd
 
 VECTOR_BYTES = 16  # The widest memory access of one thread, and so the alignment that a signature records.
 
@@ -60,7 +61,7 @@ class Tensor:
     def alignment(self) -> int:
         """A power of two that divides the address, in bytes."""
         itemsize = self.dtype.itemsize
-        return math.gcd(self.offset * itemsize, VECTOR_BYTES) if self.aligned else itemsize
+        return gcd(self.offset * itemsize, VECTOR_BYTES) if self.aligned else itemsize
 
     def is_contiguous(self, order: Sequence[int] | None = None) -> bool:
         step = 1

@@ -43,7 +43,9 @@ class Tunable:
 def size_class(*traits: object) -> str:
     """Sizes round up to a power of four. Any other trait counts as it is."""
     return " ".join(
-        f"4^{(max(trait - 1, 0).bit_length() + 1) // 2}" if type(trait) is int else str(trait).removeprefix("torch.")
+        f"4^{(max(trait - 1, 0).bit_length() + 1) // 2}"
+        if isinstance(trait, int) and not isinstance(trait, bool)
+        else str(trait).removeprefix("torch.")
         for trait in traits
     )
 
@@ -83,7 +85,11 @@ class Tuning:
         return {(winner.kernel, winner.size_class): winner.config for winner in current}
 
     def find(self, device: Device, tunable: Tunable, traits: Sequence[object]) -> Config | None:
-        return self.usable(device.name).get((tunable.name, size_class(*traits))) if self.winners else None
+        usable = self.usable(device.name) if self.winners else {}
+        # Finding a size class limits a generic plan to it, which a kernel without winners is spared.
+        if any(kernel == tunable.name for kernel, _ in usable):
+            return usable.get((tunable.name, size_class(*traits)))
+        return None
 
 
 UNTUNED = Tuning()

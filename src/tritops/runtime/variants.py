@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tritops.runtime.sizes import Size
+
 
 # Both kinds of leaf are interned and hash by identity, which makes finding a variant a matter of comparing pointers.
 @dataclass(frozen=True, eq=False, slots=True)
@@ -31,6 +33,7 @@ _constants: dict[Any, Const] = {}
 
 
 def const(value: Any) -> Const:
+    value = int(value) if type(value) is Size else value
     kind = type(value)
     key = (kind, value) if kind is int or kind is str or kind is float else id(value)
     return _constants.get(key) or _constants.setdefault(key, Const(value))

@@ -63,7 +63,7 @@ def unscale_by_exponent(
 def _launch(plan: Builder, grads: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     dtype, first = grads[0].dtype, multi_tensor.first_chunks(plan, grads)
     require(dtype in EXPONENTS and all(grad.is_dense() for grad in grads), "not dense fp16, bf16 or fp32")
-    if chunks := int(first[-1]):
+    if chunks := first[-1]:
         plan.launch(
             unscale_by_exponent,
             min(chunks, plan.device.cores * PROGRAMS_PER_CORE),
