@@ -171,12 +171,8 @@ def plan_arange(plan: Builder, *arguments: Any) -> Tensor:
     start, end, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     whole = all(isinstance(bound, int) for bound in bounds)
     dtype = dtype or (torch.int64 if whole else plan.flags.default_dtype)
-    require(
-        dtype in NUMERIC
-        and not pin_memory
-        and all(abs(bound) < math.inf for bound in bounds)
-        and (end - start) * step > 0
-    )
+    require(dtype in NUMERIC and not pin_memory and all(abs(bound) < math.inf for bound in bounds))
+    require((end - start) * step > 0)
     require(whole or dtype in FLOATS, "fractional bounds")
     require(all(LIMITS[dtype][0] <= bound <= LIMITS[dtype][1] for bound in (start, end)), "scalar out of range")
     exactly = dtype is torch.int64 or (whole and abs(end - start) < 2**53)  # Otherwise PyTorch's doubles may round.

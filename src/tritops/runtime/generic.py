@@ -1,6 +1,6 @@
 """Generic plans: one plan for all the sizes on which a planner takes the same path.
 
-Signatures that differ only in sizes, strides and integer arguments are a family. Its first signature is planned exactly.
+Signatures that differ only in sizes, strides and integer arguments are a family. The first is planned exactly.
 From the second on, the words that have been seen to vary are traced, and each trace joins the family's decision tree.
 generic.h walks the same tree natively.
 """
@@ -32,7 +32,7 @@ class Computed:
 class GenericPlan:
     instructions: Sequence[Instruction]
     template: Plan
-    # The plan with which to go on when the guard at a position finds another value. Up to there its instructions are ours.
+    # The plan that goes on when the guard at a position finds another value. Up to there it has the same instructions.
     branches: dict[int, dict[int, GenericPlan]] = field(default_factory=dict)
     flat: array[int] | None = None
 
@@ -120,7 +120,7 @@ class Family:
         return bool(self.varying) and has_room and (missed is None or missed.can_branch)
 
     def add(self, new: GenericPlan, signature: Sequence[int]) -> bool:
-        """A planner is deterministic, so the new trace follows an old one as far as the guard that `signature` failed."""
+        """A planner is deterministic, so the new trace follows an old one up to the guard that `signature` failed."""
         if missed := self.walk(signature):
             if missed.accepted or not missed.can_branch:
                 return False

@@ -29,7 +29,7 @@ class Allocation(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Words that a kernel reads from device memory: fixed data, the runs, then slots that are evaluated on every call."""
+    """Words that a kernel reads from device memory: fixed data, the runs, then slots that each call evaluates."""
 
     data: Sequence[int]
     slots: Slots

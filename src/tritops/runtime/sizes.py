@@ -192,7 +192,7 @@ class Size:
         self.trace, self.register, self.value = trace, register, value
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """So that `isinstance(size, int)` holds."""
         return int
 
@@ -226,7 +226,7 @@ class Size:
         return 0 - self
 
     def __abs__(self) -> Any:
-        return greatest(self, -self)
+        return compute(Opcode.MAXIMUM, self, -self)
 
     def __floor__(self) -> Size:
         return self
