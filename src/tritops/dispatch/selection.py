@@ -43,7 +43,10 @@ def select(include: Patterns, exclude: Patterns) -> list[Op]:
     """A name or glob covers its in-place and out forms. A composite op's name stands for the leaves that it calls."""
     ops = aten_ops()
     names = {op.name for op in ops}
-    chosen = (names if include is None else _matching(include, names)) - _matching(exclude or (), names)
+    excluded = _matching(exclude or (), names)
+    if "scaled_dot_product_attention" in excluded:  # It is an op of ours, and PyTorch's own goes on to two more.
+        excluded |= _matching("_scaled_dot_product_*", names)
+    chosen = (names if include is None else _matching(include, names)) - excluded
     return [op for op in ops if op.name in chosen]
 
 

@@ -3,6 +3,7 @@
 An operand is a pointer, its strides by batch, head, position and feature, then its length and its width, or None if
 that fills the tile. `saved` holds for each query what the backward needs to make its weights again: the base-2
 logarithm of their sum, then its largest score if there is a mask to add, then its dropout key if there is dropout.
+In place of cuDNN it holds only what cuDNN saves, the natural logarithm of the sum.
 """
 
 from __future__ import annotations
@@ -41,6 +42,7 @@ from tritops.runtime.tuning import Tunable
 from tritops.runtime.variants import const
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+LN_2 = tl.constexpr(math.log(2))
 WAVES = 4  # A band of heads has this many programs for each core: enough to even out, and few for the L2 cache.
 
 
@@ -134,7 +136,7 @@ def attend(
     """A program holds a tile of queries and streams the keys past them.
 
     `grid` is the heads of all batches, of one, of a band and of a group. `tile` is the held and the streamed positions,
-    then the two widths. `how` is whether to use TF32, to be causal and to add the mask.
+    then the two widths. `how` is whether to use TF32, to be causal, to add the mask and to save as cuDNN does.
     """
     lengths = q[2][0], k[2][0]
     batch, head, query, bounds = _query_tile(program(turn, WIDE), grid, lengths, tile, how)
@@ -158,9 +160,12 @@ def attend(
             mixed = multiply(weights.to(values.dtype), values, mixed * decay[:, None], how[0])
     # A query that sees no key gives zeros, as in PyTorch.
     peak, total, inside = tl.where(total == 0, 0, peak), tl.where(total == 0, 1, total), query < lengths[0]
-    tl.store(_saved(saved, 0, batch, head, query), tl.log2(total) if how[2] else tl.log2(total) + peak, inside)
-    if how[2]:
+    logarithm = tl.log2(total) if how[2] else tl.log2(total) + peak
+    if how[3]:
+        logarithm = logarithm * LN_2 + peak if how[2] else logarithm * LN_2
+    elif how[2]:
         tl.store(_saved(saved, 1, batch, head, query), peak, inside)
+    tl.store(_saved(saved, 0, batch, head, query), logarithm, inside)
     if len(dropout) > 0:
         tl.store(_saved(saved, 1 + how[2], batch, head, query), dropout_key.to(tl.float32, bitcast=True), inside)
         total *= dropout[0]
@@ -174,6 +179,21 @@ def _recall(saved: Tuple, at: Tuple, length: Scalar, PARTS: tl.constexpr, KEYS: 
     for part in tl.static_range(PARTS):
         loaded = tl.load(_saved(saved, part, at[0], at[1], at[2]), at[2] < length, other=0)
         parts = parts + (tl.expand_dims(loaded, KEYS),)
+    return parts
+
+
+@triton.jit
+def _recall_weights(saved: Tuple, at: Tuple, length: Scalar, dropout: Tuple, how: Tuple, KEYS: tl.constexpr) -> Tuple:
+    """The parts of `saved` in our own form."""
+    if how[3]:
+        logarithm = _recall(saved, at, length, 1, KEYS)[0]
+        logarithm = tl.where(logarithm == -INFINITY, 0, logarithm)  # cuDNN's, for a query that sees no key.
+        if how[2]:
+            parts: Tuple = tl.zeros_like(logarithm), logarithm
+        else:
+            parts = (logarithm * LOG2_E,)
+    else:
+        parts = _recall(saved, at, length, 1 + how[2] + len(dropout), KEYS)
     return parts
 
 
@@ -216,7 +236,7 @@ def query_gradient(
     queries, grads = _load(q, batch, head, query, tile[2]), _load(grad, batch, head, query, tile[3])
     drift = tl.sum(grads.to(tl.float32) * _load(result, batch, head, query, tile[3]).to(tl.float32), 1)
     tl.store(_saved(drifts, 0, batch, head, query), drift, query < lengths[0])
-    recalled = _recall(saved, (batch, head, query), lengths[0], 1 + how[2] + len(dropout), 1)
+    recalled = _recall_weights(saved, (batch, head, query), lengths[0], dropout, how, 1)
     total = tl.zeros((tile[0], tile[2]), tl.float32)
     for EDGE in tl.static_range(2):
         for step in range(bounds[EDGE], bounds[EDGE + 1]):
@@ -274,7 +294,7 @@ def key_gradients(
             grads = _load(grad, batch, head, query, tile[3])
             by_weight = multiply(values, tl.trans(grads), tl.zeros_like(scores), how[0])
             drift = _recall(drifts, (batch, head, query), lengths[0], 1, 0)[0]
-            recalled = _recall(saved, (batch, head, query), lengths[0], 1 + how[2] + len(dropout), 0)
+            recalled = _recall_weights(saved, (batch, head, query), lengths[0], dropout, how, 0)
             used, by_score = _slopes(scores, by_weight, drift, recalled, at[3], dropout, how)
             by_value = multiply(used.to(grads.dtype), grads, by_value, how[0])
             by_key = multiply(by_score.to(queries.dtype), queries, by_key, how[0])
@@ -302,6 +322,7 @@ class Attention(NamedTuple):
     dropout: Number
     causal: bool
     scale: Number | float
+    for_cudnn: bool = False  # Such calls come with every length, so no kernel is specialised on one.
 
     @property
     def adds_mask(self) -> bool:
@@ -313,7 +334,7 @@ class Attention(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        return is_small(*self[:3])
+        return not self.for_cudnn and is_small(*self[:3])
 
     def forward(self, plan: Builder, result: Tensor, saved: Tensor) -> None:
         self._launch(plan, ATTEND, self.q, [result], [saved])
@@ -327,12 +348,19 @@ class Attention(NamedTuple):
         vector = VECTOR_BYTES // x.dtype.itemsize
         return (pointer(x, 1), x.strides) if self.is_small else (x, stride_arguments(x.strides, vector, 3))
 
+    def _by_position(self, x: Tensor) -> tuple[Any, ...]:
+        """For a tensor whose strides are multiples of a length."""
+        return (pointer(x, 1), stride_arguments(x.strides, 1, 3)) if self.for_cudnn else self._strided(x)
+
     def _operand(self, x: Tensor) -> tuple[Any, ...]:
         *_, length, width = x.shape
         if self.is_small:
             return *self._strided(x), (length, width)
         full = width >= LEAST_SIDE and width == power_of_two(width)
-        return *self._strided(x), (integer(length, LEAST_SIDE), None if full else integer(width, 8))
+        return *self._strided(x), (
+            integer(length, 1 if self.for_cudnn else LEAST_SIDE),
+            None if full else integer(width, 8),
+        )
 
     def _tiling(self, plan: Builder, tunable: Tunable, held: Tensor, widths: Sequence[int]) -> tuple[int, ...]:
         """Warps, stages, and the held and streamed positions."""
@@ -343,7 +371,8 @@ class Attention(NamedTuple):
             if max(widths) > 64:  # Wide tiles leave room for one program a core, which must hide latency by itself.
                 plan.prefer(tunable, warps=8, held=128)
             warps, stages, *tile = plan.choose(tunable, *traits)
-            tile[0] = min(tile[0], max(power_of_two(held.shape[2]), LEAST_SIDE))
+            if not self.for_cudnn or held.shape[2] == 1:
+                tile[0] = min(tile[0], max(power_of_two(held.shape[2]), LEAST_SIDE))
         device, itemsize = plan.device, self.q.dtype.itemsize
 
         def shared_bytes() -> int:
@@ -376,9 +405,9 @@ class Attention(NamedTuple):
             tunable.kernel,
             batches * heads * blocks,
             *map(self._operand, tensors),
-            *map(self._strided, per_query),
+            *map(self._by_position, per_query),
             *map(self._operand, (q, k, v)),
-            self._strided(mask) if mask else (),
+            self._by_position(mask) if mask else (),
             number(self.scale, torch.float32),
             dropout,
             (
@@ -388,7 +417,7 @@ class Attention(NamedTuple):
                 const(1) if group == 1 and not self.is_small else group,
             ),
             constants(*tile, *widths),
-            constants(plan.flags.tf32 and q.dtype is torch.float32, self.causal, self.adds_mask),
+            constants(plan.flags.tf32 and q.dtype is torch.float32, self.causal, self.adds_mask, self.for_cudnn),
             warps=warps,
             stages=stages,
             WIDE=needs_wide(q, k, v, mask or q, *tensors, *per_query),

@@ -83,7 +83,7 @@ def _lacks_kernel(name: str, tensors: list[Tensor], served: bool) -> bool:
     """The calls that we serve on purpose although PyTorch cannot."""
     if name == "_amp_foreach_non_finite_check_and_unscale_":
         return served and tensors[0].dtype is torch.bfloat16
-    return name.startswith(("cudnn_", "_fused_rms_norm_backward")) and not tensors[0].is_cuda
+    return ("cudnn_" in name or name == "_fused_rms_norm_backward") and not tensors[0].is_cuda
 
 
 def check(setting: switch.Setting, overload: Any, arguments: Arguments, on_cpu: bool = False) -> str:

@@ -31,10 +31,10 @@ def _by_head(x: Tensor) -> Tensor:
 
 
 def _cast(plan: Builder, x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype is dtype else pointwise.copy(plan, plan.empty(x.shape, dtype, _strides(x, x.shape)), x)
+    return x if x.dtype is dtype else pointwise.copy(plan, plan.empty(x.shape, dtype, result_strides(x, x.shape)), x)
 
 
-def _problem(
+def problem_of(
     inputs: Sequence[Tensor], mask: Tensor | None, dropout: Number, causal: bool, scale: Number | None
 ) -> Attention:
     q, k, v = inputs
@@ -71,13 +71,13 @@ def attention(
     fused = q.ndim == 4 and (grouped or shared == heads) and not is_small(q, k, v)
     fused &= all(x.strides[-1] == 1 and x.shape[-1] % 8 == 0 for x in (q, k, v))
     compute, shape = q.dtype if fused else torch.float32, (*q.shape[:-1], v.shape[-1])
-    problem = _problem([_cast(plan, x, compute) for x in (q, k, v)], mask, dropout, causal, scale)
-    result, saved = plan.empty(shape, compute, _strides(q, shape)), plan.empty(problem.saved_shape, torch.float32)
+    problem = problem_of([_cast(plan, x, compute) for x in (q, k, v)], mask, dropout, causal, scale)
+    result, saved = plan.empty(shape, compute, result_strides(q, shape)), plan.empty(problem.saved_shape, torch.float32)
     problem.forward(plan, _by_head(result), saved)
     return [_cast(plan, result, q.dtype), result, saved]
 
 
-def _strides(model: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+def result_strides(model: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
     """As PyTorch's fused kernels lay out their results: in the model's order, with the features innermost."""
     order = sorted(range(model.ndim - 1), key=strides_like(model).__getitem__, reverse=True)
     return dense_strides(shape, [*order, model.ndim - 1])
@@ -89,8 +89,8 @@ def _strides(model: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
 )
 def attention_backward(plan: Builder, grad: Tensor, result: Tensor, saved: Tensor, *arguments: Any) -> list[Tensor]:
     grad, *inputs = (_cast(plan, x, result.dtype) for x in (grad, *arguments[:3]))
-    grads = [plan.empty(x.shape, x.dtype, _strides(x, x.shape)) for x in inputs]
-    _problem(inputs, *arguments[3:]).backward(plan, [*map(_by_head, grads)], _by_head(grad), _by_head(result), saved)
+    grads = [plan.empty(x.shape, x.dtype, result_strides(x, x.shape)) for x in inputs]
+    problem_of(inputs, *arguments[3:]).backward(plan, [*map(_by_head, grads)], _by_head(grad), _by_head(result), saved)
     return [_cast(plan, x, arguments[0].dtype) for x in grads]
 
 

@@ -5,6 +5,7 @@ import fnmatch
 _CALLS = {
     "*mm *mm_ *mv *mv_ *dot": "all but large half-precision products with unaligned rows",
     "cudnn_batch_norm*": "channels last, where cuDNN keeps the batch on the chip",
+    "*cudnn_attention*": "shapes that are likely to recur",
     "copy_ clone": "large strided complex tensors",
     "fill_ zero_": "large views with gaps",
     "_weight_norm_interface": "long fp32 slices that fit in the L2 cache",

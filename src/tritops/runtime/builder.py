@@ -23,6 +23,7 @@ from tritops.runtime.plan import (
     RANDOM,
     TABLE,
     Allocation,
+    Integer,
     Launch,
     Plan,
     Table,
@@ -228,12 +229,15 @@ class Builder:
             self.needs(*sorted(declared_dtypes(variant), key=str), *[torch.int64] * bool(named.get("WIDE")))
         self._launches.append(Launch(variant, programs, slots))
 
-    def finish(self, counter: int, results: Sequence[Tensor | Sequence[Tensor] | None]) -> Plan:
+    def finish(self, counter: int, results: Sequence[Tensor | Sequence[Tensor] | int | None]) -> Plan:
         require(not self.outs, "out= is not supported")
-        registers = [
-            -1 if result is None else result.register if isinstance(result, Tensor) else [t.register for t in result]
-            for result in results
-        ]
-        return Plan(
-            counter, True, self._random, self._allocations, self._tables, self._launches, registers, self._bumps
-        )
+        returned = [*map(_result, results)]
+        return Plan(counter, True, self._random, self._allocations, self._tables, self._launches, returned, self._bumps)
+
+
+def _result(result: Tensor | Sequence[Tensor] | int | None) -> int | list[int] | Integer:
+    if result is None:
+        return -1
+    if isinstance(result, int):
+        return Integer(result)
+    return result.register if isinstance(result, Tensor) else [tensor.register for tensor in result]

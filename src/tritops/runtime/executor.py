@@ -14,7 +14,7 @@ from tritops.runtime.builder import number_bits
 from tritops.runtime.dtypes import COPIED_BY_CODE
 from tritops.runtime.families import Families
 from tritops.runtime.locks import fork_safe_lock
-from tritops.runtime.plan import ADDRESS, CONSTANT, RANDOM, TABLE, Plan, Slots, Table
+from tritops.runtime.plan import ADDRESS, CONSTANT, RANDOM, TABLE, Integer, Plan, Slots, Table
 from tritops.runtime.planning import CACHE_WORDS, Target
 from tritops.runtime.registry import Op
 from tritops.runtime.signature import Call
@@ -81,14 +81,7 @@ class Executor:
             tables = [self._place(entry, index, call, stream) for index in range(len(plan.tables))]
             for variant, programs, slots in plan.launches:
                 platform.launch(variant, call.device, programs, _evaluate(slots, call, tables, random), stream)
-        results = [
-            [tensors[register] for register in result]
-            if not isinstance(result, int)
-            else tensors[result]
-            if result >= 0
-            else None
-            for result in plan.results
-        ]
+        results = [_result(result, tensors) for result in plan.results]
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def _place(self, entry: Entry, index: int, call: Call, stream: int) -> int:
@@ -120,6 +113,12 @@ class Executor:
             offset = generator.get_offset()
             generator.set_offset(offset + increment)
         return _signed(generator.initial_seed()), _signed(offset), 0, 0
+
+
+def _result(result: int | list[int] | Integer, tensors: Sequence[torch.Tensor]) -> Any:
+    if isinstance(result, int):
+        return tensors[result] if result >= 0 else None
+    return result.value if isinstance(result, Integer) else [tensors[register] for register in result]
 
 
 def _fixed_part(table: Table) -> bytes:

@@ -7,13 +7,14 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tritops.runtime import counters, generic
+from tritops.runtime import background, counters, generic
 from tritops.runtime.generic import Family, GenericPlan
 from tritops.runtime.plan import Plan
 from tritops.runtime.planning import CACHE_WORDS, Target
 from tritops.runtime.registry import Op
 from tritops.runtime.signals import raise_if_from_handler
 from tritops.runtime.signature import size_positions
+from tritops.runtime.tuning import UNTUNED
 
 log = logging.getLogger("tritops")
 
@@ -40,6 +41,8 @@ class Families:
             plan = self._target.plan(op, signature)
             if not family.can_grow(walked):
                 return Found(plan)
+            if plan.launches and background.is_running():
+                self._compile_siblings(op, signature, family.varying)
             traced = self._trace(op, signature, family.varying, plan)
             if not (traced and family.add(traced, signature)):
                 family.failures += 1
@@ -58,6 +61,12 @@ class Families:
             self._weight += 64 + 3 * len(signature)
         family = self._families[key] = family.widened_for(signature)
         return family
+
+    def _compile_siblings(self, op: Op, signature: Sequence[int], varying: Sequence[int]) -> None:
+        platform, index, tuned = self._target.platform, signature[1], self._target.tuning is not UNTUNED
+        if target := platform.compile_target(index):
+            backend, device = platform.backend.name.lower(), platform.describe(index)
+            background.submit(background.Request(op.qualified_name, signature, varying, backend, device, target, tuned))
 
     def _trace(self, op: Op, signature: Sequence[int], varying: Sequence[int], exact: Plan) -> GenericPlan | None:
         """A trace counts only if it gives the exact plan back, which a planner that asks for `type(size)` may not."""

@@ -138,7 +138,8 @@ TablePool& table_pool = *new TablePool;
 
 struct Allocation { Word dtype, base, offset; Words shape, strides; };
 struct Launch { Word variant, programs, function, context, threads, shared_bytes, scratch_pointers; Words slots; };
-struct Result { Word is_list; Words registers; };
+enum ResultKind : Word { RESULT_REGISTER, RESULT_LIST, RESULT_INTEGER };
+struct Result { Word kind; Words words; };
 
 // Never written after its upload, and used on one stream only.
 struct TableCopy {
@@ -656,10 +657,11 @@ struct Replay {
   }
 
   c10::IValue result(const Result& wanted) const {
-    if (!wanted.is_list) return tensor(wanted.registers[0]);
+    if (wanted.kind == RESULT_REGISTER) return tensor(wanted.words[0]);
+    if (wanted.kind == RESULT_INTEGER) return wanted.words[0];
     c10::List<at::Tensor> list;
-    list.reserve(wanted.registers.size());
-    for (Word index : wanted.registers) list.push_back(tensor(index));
+    list.reserve(wanted.words.size());
+    for (Word index : wanted.words) list.push_back(tensor(index));
     return list;
   }
 };

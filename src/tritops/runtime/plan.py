@@ -42,6 +42,15 @@ class Launch(NamedTuple):
     slots: Slots
 
 
+class Integer(NamedTuple):
+    """A result that is no tensor."""
+
+    value: int
+
+
+REGISTER, LIST, INTEGER = range(3)  # The kinds of result in a flat plan.
+
+
 class Plan(NamedTuple):
     counter: int
     served: bool = False
@@ -49,7 +58,7 @@ class Plan(NamedTuple):
     allocations: Sequence[Allocation] = ()
     tables: Sequence[Table] = ()
     launches: Sequence[Launch] = ()
-    results: Sequence[int | Sequence[int]] = ()  # A register, -1 for None, or a list of registers.
+    results: Sequence[int | list[int] | Integer] = ()  # A register, -1 for None, or a list of registers.
     bumps: Sequence[int] = ()  # Registers whose version counters advance.
     origin: str = "generic"  # Or the backend whose specialist made the plan.
 
@@ -73,6 +82,7 @@ class Plan(NamedTuple):
             ],
             tables=[Table(*map(each, table)) for table in self.tables],
             launches=[Launch(variant, convert(programs), each(slots)) for variant, programs, slots in self.launches],
+            results=[Integer(*each(result)) if isinstance(result, Integer) else result for result in self.results],
         )
 
     def flatten(self, handles: Sequence[Sequence[int]]) -> list[int]:
@@ -88,6 +98,9 @@ class Plan(NamedTuple):
             words += (launch.variant.id, launch.programs, *handle, len(launch.slots), *launch.slots)
         words.append(len(self.results))
         for result in self.results:
-            words += (False, 1, result) if isinstance(result, int) else (True, len(result), *result)
+            if isinstance(result, int):
+                words += (REGISTER, 1, result)
+            else:
+                words += (INTEGER if isinstance(result, Integer) else LIST, len(result), *result)
         words += (len(self.bumps), *self.bumps)
         return words

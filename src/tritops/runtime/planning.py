@@ -86,5 +86,5 @@ class Target:
         for launch in plan.launches:
             if self.platform.rehearsing or launch.programs > device.grid:
                 limits.check(launch, device)
-            self.platform.prepare(launch.variant, index)
+        self.platform.prepare_all([launch.variant for launch in plan.launches], index)
         return plan

@@ -6,13 +6,14 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from tritops.runtime import counters, interpreter, triton_private
+from tritops.runtime import background, counters, interpreter, triton_private
 from tritops.runtime.backend import RANDOM_INDICES, RANDOM_VALUES, Backend
 from tritops.runtime.device import Device
 from tritops.runtime.errors import CompileError
@@ -64,6 +65,14 @@ class Platform(ABC):
 
     def prepare(self, variant: Variant, index: int) -> Any:
         """Compile ahead of the first launch, while the call can still be handed back."""
+        return None
+
+    def prepare_all(self, variants: Sequence[Variant], index: int) -> None:
+        for variant in variants:
+            self.prepare(variant, index)
+
+    def compile_target(self, index: int) -> triton_private.GPUTarget | None:
+        """What another process would have to compile for, if it can build the same kernels."""
         return None
 
     def handle(self, variant: Variant, index: int) -> Handle:
@@ -119,17 +128,33 @@ class Accelerator(Platform):
         self._compiled: dict[tuple[int, int], Any] = {}
 
     def prepare(self, variant: Variant, index: int) -> Any:
-        if (compiled := self._compiled.get((variant.id, index))) is None:
-            real = self.host.describe(index)
-            # A rehearsal keeps the number of threads, so that a wide warp's tile does not land on a narrow one.
-            warps = min(max(variant.warps * self.describe(index).lanes // real.lanes, 1), real.max_warps)
-            with self.guard(index), counters.compiling(1):
-                target = triton_private.current_target()
-                compiled = uninterrupted(lambda: triton_private.compile_variant(variant, target, self.host.math, warps))
+        if (variant.id, index) not in self._compiled:
+            self.prepare_all([variant], index)
+        return self._compiled[variant.id, index]
+
+    def prepare_all(self, variants: Sequence[Variant], index: int) -> None:
+        if missing := [variant for variant in dict.fromkeys(variants) if (variant.id, index) not in self._compiled]:
+            with counters.compiling(len(missing)):
+                uninterrupted(functools.partial(self._compile, missing, index))
+
+    def _compile(self, variants: Sequence[Variant], index: int) -> None:
+        real, began = self.host.describe(index), time.time()
+        # A rehearsal keeps the number of threads, so that a wide warp's tile does not land on a narrow one.
+        lanes = self.describe(index).lanes
+        warps = {variant: min(max(variant.warps * lanes // real.lanes, 1), real.max_warps) for variant in variants}
+        guard = functools.partial(self.guard, index)
+        with guard():
+            kernels = triton_private.compile_variants(warps, triton_private.current_target(), self.host.math, guard)
+        for variant, compiled in zip(variants, kernels):
+            if not self.rehearsing and triton_private.written_at(compiled) >= began:
+                background.start()
             if (shared := getattr(compiled.metadata, "shared", 0)) > real.shared_bytes:
                 raise CompileError(f"{variant.name} needs {shared} bytes of shared memory")
             self._compiled[variant.id, index] = compiled
-        return compiled
+
+    def compile_target(self, index: int) -> triton_private.GPUTarget | None:
+        with self.guard(index):
+            return None if self.rehearsing else triton_private.current_target()
 
     def launch(self, variant: Variant, index: int, programs: int, words: bytes, stream: int) -> None:
         self.prepare(variant, index)[programs, 1, 1](*variant.arguments(words), stream=stream)

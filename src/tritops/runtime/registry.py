@@ -78,6 +78,7 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+STEPS: dict[str, Op] = {}
 
 
 def register(schema: torch.FunctionSchema, planner: Planner, **traits: Any) -> None:
@@ -133,7 +134,8 @@ def _not_served(*args: Any, **kwargs: Any) -> None:
 
 def step(schema: str) -> Callable[[Planner], Op]:
     """Make a planner one that an op's `then` can run."""
-    return functools.partial(Op, _define(_steps, schema, _not_served))
+    defined = _define(_steps, schema, _not_served)
+    return lambda planner: STEPS.setdefault(torch_private.qualified_name(defined), Op(defined, planner))
 
 
 @functools.cache

@@ -191,19 +191,22 @@ def encode(op: Op, arguments: Sequence[Any], device_type: str) -> Call:
     return call
 
 
-def size_positions(op: Op, signature: Sequence[int]) -> list[int]:
-    """Where a signature has sizes, strides and integer arguments: the words that a generic plan may leave open."""
-    positions: list[int] = []
+def size_ranges(op: Op, signature: Sequence[int]) -> Iterator[tuple[int, range]]:
+    """The tag of each tensor and integer argument, and where its sizes and strides, or its value, are."""
     position, remaining = 2, len(op.roles)
     while remaining and position < len(signature):
         word = signature[position]
         tag, length = word & 0xFF, word >> 8
         following = 2 * (word >> 24) if tag == TENSOR else length if tag == STRING else tag in (INTEGER, EXACT)
         if tag in (TENSOR, INTEGER) or (tag == EXACT and KINDS[length] is int):
-            positions += range(position + 1, position + 1 + following)
+            yield tag, range(position + 1, position + 1 + following)
         position += 1 + following
         remaining += (length if tag == LIST else 0) - 1
-    return positions
+
+
+def size_positions(op: Op, signature: Sequence[int]) -> list[int]:
+    """The words that a generic plan may leave open."""
+    return [position for _, positions in size_ranges(op, signature) for position in positions]
 
 
 class Decoder:

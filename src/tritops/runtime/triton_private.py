@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterator, Sequence
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import triton
@@ -24,6 +27,8 @@ from tritops.runtime.locks import fork_safe_lock
 from tritops.runtime.variants import Const, Variant, Word
 
 __all__ = ["GPUTarget", "JITFunction", "dtype", "stock_interpreter"]
+
+MAX_THREADS = 4
 
 # The interpreter swaps out `triton.language` while it runs, so it excludes itself and the compiler.
 language_lock = fork_safe_lock()
@@ -105,15 +110,47 @@ def _math_from(folders: Sequence[str]) -> Iterator[None]:
         vars(libdevice).update(generic)
 
 
-def compile_variant(variant: Variant, target: GPUTarget, math: Sequence[str] = (), warps: int | None = None) -> Any:
-    """Compile for any target, present or not."""
-    options = {"num_warps": warps or variant.warps, "num_stages": variant.stages, **_OPTIONS}
+def _compile(variant: Variant, target: GPUTarget, warps: int) -> Any:
+    options = {"num_warps": warps, "num_stages": variant.stages, **_OPTIONS}
     options["enable_reflect_ftz"] = hasattr(variant.body, "flushes")  # PyTorch keeps subnormal numbers.
     try:
-        with language_lock, _math_from(math):
-            return triton.compile(_source(variant), target=target, options=options)
+        return triton.compile(_source(variant), target=target, options=options)
     except Exception as error:  # Each vendor's compiler has errors of its own.
         raise CompileError(f"{variant.name} does not compile: {type(error).__name__}: {error}") from error
+
+
+def compile_variant(variant: Variant, target: GPUTarget, math: Sequence[str] = (), warps: int | None = None) -> Any:
+    """Compile for any target, present or not."""
+    with language_lock, _math_from(math):
+        return _compile(variant, target, warps or variant.warps)
+
+
+def compile_variants(
+    warps: Mapping[Variant, int],
+    target: GPUTarget,
+    math: Sequence[str],
+    guard: Callable[[], contextlib.AbstractContextManager[Any]],
+) -> list[Any]:
+    """One thread each, inside `guard`. LLVM and the assembler, which take most of the time, run without the GIL."""
+
+    def guarded(variant: Variant) -> Any:
+        with guard():
+            return _compile(variant, target, warps[variant])
+
+    if len(warps) == 1 or not threading.main_thread().is_alive():  # At exit no thread can be started.
+        return [compile_variant(variant, target, math, warps[variant]) for variant in warps]
+    with language_lock, _math_from(math), ThreadPoolExecutor(MAX_THREADS) as threads:
+        for variant in warps:
+            _source(variant).hash()  # Hashing takes a lock in each function that it reaches, in no fixed order.
+        return list(threads.map(guarded, warps))
+
+
+def written_at(compiled: Any) -> float:
+    """When a kernel entered Triton's cache, or 0 if that is not known."""
+    try:
+        return max(map(os.path.getmtime, getattr(compiled, "metadata_group", {}).values()), default=0)
+    except FileNotFoundError:
+        return 0
 
 
 def front_end(variant: Variant) -> str:

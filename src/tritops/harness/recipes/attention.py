@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from tritops.harness.accuracy import epsilon
-from tritops.harness.agreement import Arguments
+from tritops.harness.agreement import Arguments, Run
 from tritops.harness.recipe import Inputs, Shapes, recipe
 from tritops.harness.recipes.products import allows_tf32
-from tritops.runtime.dtypes import opmath
+from tritops.runtime.dtypes import HALVES, opmath
 
 HEADS = Shapes(((1, 2, 5, 8), (1, 2, 150, 64)), ((16, 12, 128, 64), (8, 12, 1024, 64), (2, 16, 4096, 128)))
 
@@ -39,3 +39,36 @@ def attention(make: Inputs) -> dict[str, Any]:
         return make.terms(*make.shape) if make.varied else make.values(*make.shape) * 4 - 2
 
     return {"query": operand(), "key": operand(), "value": operand(), "is_causal": True}
+
+
+def _same_unset_seed(ours: Run, stock: Run) -> Run:
+    """Without dropout, neither side writes the seed and the offset that it returns."""
+    return stock._replace(result=(*stock.result[:6], *ours.result[6:8], *stock.result[8:]))
+
+
+def _rounded_weights_backward(arguments: Arguments, result: Tensor) -> Tensor | float:
+    return _rounded_weights((arguments[0][1:], {}), result)
+
+
+@recipe(
+    "_scaled_dot_product_cudnn_*",
+    shapes=HEADS,
+    dtypes=tuple(HALVES),
+    reconcile=_same_unset_seed,
+    slack=_rounded_weights,
+)
+def cudnn_attention(make: Inputs) -> dict[str, Any]:
+    return {**attention(make), "compute_log_sumexp": True}
+
+
+@recipe("_scaled_dot_product_cudnn_*_backward", shapes=HEADS, dtypes=tuple(HALVES), slack=_rounded_weights_backward)
+def cudnn_attention_backward(make: Inputs) -> dict[str, Any]:
+    given, (*_, length, width) = attention(make), make.shape
+    query, key, value = (given[name].float() for name in ("query", "key", "value"))
+    unseen = torch.ones(length, length, dtype=torch.bool, device=make.device).triu(1)
+    scores = (query @ key.mT / width**0.5).masked_fill_(unseen, -torch.inf)
+    saved = {"out": (scores.softmax(-1) @ value).to(make.dtype), "logsumexp": scores.logsumexp(-1, keepdim=True)}
+    seeds = dict.fromkeys(("philox_seed", "philox_offset"), make.single(0, torch.int64))
+    absent = dict.fromkeys(("attn_bias", "cum_seq_q", "cum_seq_k"))
+    lengths = {"max_q": length, "max_k": length}
+    return {**given, **saved, **seeds, **absent, **lengths, "grad_out": make.terms(*make.shape), "dropout_p": 0.0}
