@@ -47,7 +47,7 @@ class Job(NamedTuple):
 
 @functools.cache
 def _target(backend: str, device: Device, tuned: bool) -> Target:
-    """Plans as the program does, and compiles nothing. Serving everything keeps out what the program has seen so far."""
+    """Plans as the program does, and compiles nothing. It serves everything, since hand-backs may need history."""
     described = dataclasses.replace(backends.available()[backend], describe=lambda _: device)
     return Target(Interpreter(described), True, tuning.load() if tuned else tuning.UNTUNED)
 

@@ -24,7 +24,7 @@ FIRST_SHAPES = 3  # A program with fixed shapes has so many for a kind of head: 
 BUCKET = 64  # Lengths that are multiples of this have been padded so as to recur.
 LARGE_PRODUCTS = 10**11  # With so many in Q K', a few dozen layers lose more to our kernel than to building the graph.
 
-# For each kind of head, the first shapes of this process. They never change, so neither does the choice for a signature.
+# For each kind of head, the first shapes of this process. They stay, and so does the choice for a signature.
 _first_shapes: dict[tuple[Any, ...], list[tuple[int, ...]]] = {}
 
 

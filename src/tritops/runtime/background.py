@@ -1,6 +1,6 @@
 """Asks another process to compile the kernels that a program with changing shapes has yet to need.
 
-That process only fills Triton's cache on disk. No call waits for it or asks what it has done, so no result depends on it.
+That process only fills Triton's cache on disk. No call waits for it or asks after it, so no result depends on it.
 It starts when a kernel is first missing from the cache, never opens a device, and dies with the socket that feeds it.
 """
 
