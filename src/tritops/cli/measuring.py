@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -133,6 +134,9 @@ def bench(
     shapes: Shapes = None,
     dtype: Dtypes = None,
     peer: Annotated[list[str] | None, typer.Option(help="compile, flaggems or liger. May be repeated.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, max=2**63 - 1, help="Draw the shapes of the suites sweep and programs.")
+    ] = None,
     out: Out = None,
     json: Json = False,
 ) -> None:
@@ -144,15 +148,21 @@ def bench(
         for name in peer or ():
             peers.require_installed(name)
         setting = environment.resolve(backend, rehearse, everything)
-        chosen, timer = suites.named(suite or ()), timing.Bench(setting, quick)
+        options = [f"--backend={backend}"] * bool(backend) + ["--rehearse"] * rehearse + ["--everything"] * everything
+        chosen = suites.named(suite or ())
+        timer = timing.Bench(setting, quick, seed, list(dict.fromkeys(peer or ())), options)
+        if seed is not None and not set(chosen) & set(suites.SEEDED):
+            raise ValueError(f"--seed needs one of the suites {' and '.join(suites.SEEDED)}")
         if chosen and timer.device != timing.accelerator():
             raise ValueError(f"the suites run on {timing.accelerator()} here, and this backend on {timer.device}")
         cases = _cases(ops, shapes, dtype, setting, quick) if ops or shapes or not chosen else []
+    if peer and (alone := [name for name in chosen if name not in suites.WITH_PEERS]):
+        print(f"note: no peer is timed in {', '.join(alone)}; try {', '.join(suites.WITH_PEERS)}", file=sys.stderr)
     profiled = cases if timer.device != "cpu" else []
     with _collecting(setting, out, json) as results, progress(len(cases) + len(chosen) + len(profiled)) as step:
         for case in cases:
             step(f"{case.name} {case.label}")
-            results.add(benchmark.time_case(timer, case, peer or ()))
+            results.add(benchmark.time_case(timer, case))
             results.save(out)
         for name in chosen:
             step(f"suite {name}")

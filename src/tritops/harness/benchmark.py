@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from tritops.harness import timing
 from tritops.harness.cases import Case
-from tritops.harness.peers import PEERS
+from tritops.harness.peers import PEERS, Peer
 from tritops.harness.timing import Bench, Side
 from tritops.reports.results import Row
 from tritops.runtime.dtypes import dtype_name
@@ -17,19 +17,25 @@ def one_line(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:300]
 
 
-def time_case(bench: Bench, case: Case, peers: Sequence[str] = ()) -> Row:
+def add_peers(bench: Bench, row: Row, side_of: Callable[[Peer], Side | None]) -> Row:
+    for name in bench.peers:
+        try:
+            if side := side_of(PEERS[name]):
+                row.peers[name] = timing.race([side], bench.rounds())[0].median
+        except Exception as error:  # A peer's failure is not ours.
+            row.note += f"{name} failed: {one_line(error)} "
+    return row
+
+
+def time_case(bench: Bench, case: Case) -> Row:
     try:
         arguments = case.arguments(bench.device)
         work = case.call(arguments)
         row = bench.compare(case.name, work, moved=case.bytes_moved(arguments, work()))
     except Exception as error:
         row = Row(case.name, error=one_line(error))
-    for name in () if row.error else peers:
-        try:
-            if side := PEERS[name].side(case, arguments):
-                row.peers[name] = timing.race([side], bench.rounds())[0].median
-        except Exception as error:  # A peer's failure is not ours.
-            row.note += f"{name} failed: {one_line(error)} "
+    else:
+        add_peers(bench, row, lambda peer: peer.side(case, arguments))
     return dataclasses.replace(row, dtype=dtype_name(case.dtype), shape=case.label)
 
 

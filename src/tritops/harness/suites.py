@@ -12,19 +12,46 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 
 from tritops.dispatch import selection, switch
-from tritops.harness import arithmetic, calls, environment, fused, shapes, timing
-from tritops.harness.benchmark import one_line, time_case
+from tritops.harness import arithmetic, calls, drawn, environment, fused, shapes, timing
+from tritops.harness.benchmark import add_peers, one_line, time_case
+from tritops.harness.programs import suite as programs
 from tritops.harness.timing import Bench
 from tritops.reports.results import Row
+from tritops.runtime.dtypes import dtype_name
 
 OPERATORS = """*group_norm* _weight_norm* *avg_pool* adaptive_max_pool2d* upsample_* constant_pad_nd mse_loss*
     binary_cross* sort topk _unique2 isin nonzero masked_select cum[mp]* scatter* index index_put index_add tri[lu] flip
     uniform_ normal_ bernoulli_ exponential_ multinomial randperm"""
+SLOW_CALL = 50_000  # µs. PyTorch's scan along a long outer axis is serial, and its rounds would take minutes.
+
+
+def _call(bench: Bench, name: str, call: calls.Call, rounds: int) -> Row:
+    moved = calls.bytes_moved(call)
+    if (once := timing.wall(call, 1)) < SLOW_CALL:
+        row = bench.compare(name, call, moved=moved, rounds=rounds)
+    else:
+        row = bench.row(name, [timing.Side(lambda: None), timing.Side(call, bench.enabled)], moved, rounds=rounds)
+        row.stock, row.note = once, "PyTorch was timed once. "
+    return add_peers(bench, row, lambda peer: peer.call(call))
 
 
 def _calls(bench: Bench, cases: calls.Cases, rounds: int = timing.ROUNDS) -> Iterator[Row]:
-    for name, call in cases:
-        yield bench.compare(name, call, moved=calls.bytes_moved(call), rounds=rounds)
+    return (_call(bench, name, call, rounds) for name, call in cases)
+
+
+def _drawn(bench: Bench, seed: int) -> Iterator[Row]:
+    elements = drawn.INTERPRETED if bench.device == "cpu" else drawn.LARGE
+    for case in drawn.calls(seed, elements, drawn.EACH // (3 if bench.quick else 1)):
+        try:
+            row = _call(bench, case.name, case.call(), rounds=3)
+        except Exception as error:
+            row = Row(case.name, error=one_line(error))
+        yield dataclasses.replace(row, suite=f"sweep, seed {seed}", dtype=dtype_name(case.dtype), shape=case.label)
+
+
+def _sweep(bench: Bench) -> Iterator[Row]:
+    """Without a seed the calls are fixed, so that every release's results can be compared."""
+    return _calls(bench, calls.sweep(), rounds=3) if bench.seed is None else _drawn(bench, bench.seed)
 
 
 def _small(bench: Bench) -> Iterator[Row]:
@@ -53,7 +80,7 @@ def _operators(bench: Bench) -> Iterator[Row]:
     """The memory-bound ops that the other suites leave out, each on its usual dtypes and shapes."""
     names = selection.names(OPERATORS.split())
     for name in [name for name in names if not (name.endswith("_") and name[:-1] in names)]:
-        alone = Bench(bench.setting.only(name), quick=True)
+        alone = Bench(bench.setting.only(name), quick=True, peers=bench.peers)
         for case in shapes.choose(name, environment.current_device(bench.setting), (), {}, bench.quick):
             yield time_case(alone, case)
 
@@ -66,10 +93,11 @@ def _module(name: str) -> ModuleType:
 # In the order in which they must run.
 SUITES: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "first-steps": lambda bench: _module("models").first_steps(bench),  # Before any kernel is loaded.
+    "programs": programs.rows,  # Before this process holds much of the device's memory.
     "small": _small,
     "new-shapes": _new_shapes,
     "large": lambda bench: _calls(bench, calls.large()),
-    "sweep": lambda bench: _calls(bench, calls.sweep(), rounds=3),
+    "sweep": _sweep,
     "operators": _operators,
     "products": arithmetic.products,
     "attention": arithmetic.attention,
@@ -85,6 +113,8 @@ SUITES: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "lists-device": lambda bench: _module("lists").ops(bench, timing.on_device),  # It attaches the profiler.
     "coverage": lambda bench: _module("models").coverage(bench),
 }
+SEEDED = "programs", "sweep"
+WITH_PEERS = "programs", "large", "sweep", "operators"
 
 
 def named(names: Iterable[str]) -> list[str]:
@@ -100,6 +130,7 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
     try:
         for row in SUITES[name](bench):
             seen[key := (row.op, row.dtype, row.shape)] += 1
-            yield dataclasses.replace(row, suite=name, op=row.op + f" ({seen[key]})" * (seen[key] > 1))
+            suite = row.suite if row.suite.startswith(name) else name  # A suite may qualify its own name.
+            yield dataclasses.replace(row, suite=suite, op=row.op + f" ({seen[key]})" * (seen[key] > 1))
     except Exception as error:
         yield Row("the rest of the suite", suite=name, error=one_line(error))

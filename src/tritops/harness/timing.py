@@ -107,8 +107,18 @@ def race(sides: Sequence[Side], rounds: int, clock: Clock = wall) -> list[Timing
 
 
 class Bench:
-    def __init__(self, setting: switch.Setting, quick: bool = False) -> None:
+    """`switch_options` give another process the same setting."""
+
+    def __init__(
+        self,
+        setting: switch.Setting,
+        quick: bool = False,
+        seed: int | None = None,
+        peers: Sequence[str] = (),
+        switch_options: Sequence[str] = (),
+    ) -> None:
         self.setting, self.quick, self.device = setting, quick, setting.target.platform.device_type
+        self.seed, self.peers, self.switch_options = seed, peers, switch_options
         self.enabled = functools.partial(switch.applied, setting)
 
     def rounds(self, wanted: int = ROUNDS) -> int:

@@ -14,6 +14,7 @@ from tritops.runtime import storage
 
 FORMAT, VERSION = "tritops-results", 1
 TIME = "us"
+MILLISECONDS = "ms"  # For times that explain another row. Means and comparisons leave them out.
 
 PASSED, FAILED, CRASHED, TIMED_OUT = "passed", "failed", "crashed", "timed out"
 UNCHECKED = "unchecked"  # The backend serves none of the calls, or PyTorch has no kernel here to compare with.

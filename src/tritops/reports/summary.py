@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from tritops.reports.document import Cell, Chart, Document, Table
-from tritops.reports.results import TIME, Results, Row, Verdict
+from tritops.reports.results import MILLISECONDS, TIME, Results, Row, Verdict
 
 SHOWN_FAILURES = 3
 
@@ -30,16 +30,27 @@ def _over(a: float | None, b: float | None) -> float | None:
     return a / b if a and b else None
 
 
+def _busy(row: Row) -> float | None:
+    return row.ours_device or row.ours
+
+
 def _timings(suite: str, rows: Sequence[Row]) -> Table:
     unit = "µs" if rows[0].unit == TIME else rows[0].unit
     peers = list(dict.fromkeys(name for row in rows for name in row.peers))
     headers = ["op", "dtype", "shape", f"PyTorch {unit}", f"tritops {unit}", "speed-up", "PyTorch device µs"]
-    headers += ["tritops device µs", *(f"{name} µs" for name in peers), "GB/s", "floor µs", "share of floor", "note"]
+    headers += [
+        "tritops device µs",
+        *(f"{name} {unit}" for name in peers),
+        "GB/s",
+        "floor µs",
+        "share of floor",
+        "note",
+    ]
     lines: list[list[Cell]] = []
     ratios = []
     for row in rows:
-        ratio, busy = _over(row.stock, row.ours) if row.unit == TIME else None, row.ours_device or row.ours
-        ratios += [(row.op, ratio)] if ratio else []
+        ratio, busy = _over(row.stock, row.ours) if row.unit in (TIME, MILLISECONDS) else None, _busy(row)
+        ratios += [(row.op, ratio)] if ratio and row.unit == TIME else []
         note = "failed" * bool(row.error) or row.note or "handed back" * bool(row.handed_back and not row.served)
         times = [row.stock, row.ours, ratio, row.stock_device, row.ours_device, *map(row.peers.get, peers)]
         traffic = [_over(row.moved and row.moved / 1000, busy), row.floor, _over(row.floor, busy)]
@@ -72,13 +83,25 @@ def timing_tables(rows: Sequence[Row]) -> list[Table]:
     return [*(_timings(suite, [row for row in rows if row.suite == suite]) for suite in suites), errors]
 
 
+def _headline(suite: str, rows: Sequence[Row]) -> str | None:
+    ratios = [(ratio, row) for row in rows if (ratio := _over(row.stock, row.ours))]
+    if not ratios:
+        return None
+    mean, (least, worst) = statistics.geometric_mean(r for r, _ in ratios), min(ratios, key=lambda pair: pair[0])
+    text = f"Suite {suite}: {mean:.3g} times as fast as PyTorch in geometric mean, "
+    text += f"over {len(ratios)} of {len(rows)} rows."
+    if floors := [ratio for row in rows if (ratio := _over(_busy(row), row.floor))]:
+        text += f" It takes {statistics.geometric_mean(floors):.3g} times the floor in geometric mean."
+    if len(ratios) > 1:
+        text += f" The worst row has {least:.3g} of PyTorch's speed: {' '.join(filter(None, worst.key[1:]))}."
+    return text
+
+
 def summarise(results: Results) -> Document:
     paragraphs = setting_of(results)
     if counts := collections.Counter(str(verdict.status) for verdict in results.verdicts):
         paragraphs.append("Ops: " + ", ".join(f"{count} {status}" for status, count in counts.items()) + ".")
     for suite in dict.fromkeys(row.suite for row in results.rows):
         rows = [row for row in results.rows if row.suite == suite and row.unit == TIME]
-        if ratios := [row.stock / row.ours for row in rows if row.stock and row.ours]:
-            mean = f"{statistics.geometric_mean(ratios):.3g} times as fast as PyTorch in geometric mean"
-            paragraphs.append(f"Suite {suite}: {mean}, over {len(ratios)} of {len(rows)} rows.")
+        paragraphs += filter(None, [_headline(suite, rows)])
     return Document("tritops results", paragraphs, [*verdict_tables(results.verdicts), *timing_tables(results.rows)])
