@@ -87,8 +87,8 @@ def _along(function: Callable[..., Tensor], choose: random.Random, shape: Shape)
     return Form(f"dim {dim}", lambda x: partial(function, x, dim))
 
 
-def _affine(x: Tensor, dim: int) -> list[Tensor]:
-    return [randn(x.shape[dim], dtype=x.dtype) for _ in ("weight", "bias")]
+def _affine(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    return randn(x.shape[dim], dtype=x.dtype), randn(x.shape[dim], dtype=x.dtype)
 
 
 def _layer_norm(choose: random.Random, shape: Shape) -> Form:
