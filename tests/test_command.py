@@ -112,6 +112,9 @@ def test_ops(tritops):
         ("bench --suite modles", "did you mean models"),
         ("bench add --out absent/results.json", "absent/results.json cannot be written"),
         ("bench add --peer liger", "needs the package liger_kernel"),
+        ("bench --suite programs --peer ligre", "the peers are compile, flaggems, liger"),
+        ("bench --suite large --seed 1", "--seed needs one of the suites"),
+        ("run --verify --profile planted.py", "--profile cannot go with --verify"),
         ("tune add --shapes absent.yaml", "absent.yaml cannot be read"),
         ("run absent.py", "absent.py does not exist"),
         ("report absent.json", "absent.json cannot be read"),
@@ -166,8 +169,22 @@ def test_run_keeps_arguments_and_status_and_counts_calls(tritops, target):
     tritops.write("folder/program.py", PROGRAM)
     output = tritops(f"run --verify --json calls.json {target} --help -m", 3)
     assert "['--help', '-m'] __main__" in output and re.search(r"\d+ calls agree", output)
-    assert re.search(r"mul +2 +1 +unsupported dtype \(1\)", output)
+    assert re.search(r"mul +2 +1 +[\d.,]+ +unsupported dtype \(1\)", output)
     assert tritops.read("calls.json")["calls"]["tanh"] == {"served": 2, "reasons": {}}
+
+
+def test_run_shows_where_time_goes(tritops):
+    tritops.write("program.py", "import torch\ntorch.special.i0e(torch.ones(5, 1237, device=DEVICE).neg().t())")
+    output = tritops("run --json calls.json program.py")
+    plain = tritops.read("calls.json")
+    assert "host ms" in output and "device ms" not in output and "tritops run --profile adds" in output
+    assert plain["version"] == 1 and plain["host_seconds"]["neg"] > 0 and plain["device_seconds"] is None
+    assert f"making {plain['overhead']['plans']} plans" in output and plain["overhead"]["planning_seconds"] > 0
+    output = tritops("run --profile --exclude fill_ --json calls.json program.py")
+    profiled = tritops.read("calls.json")
+    assert profiled["calls"]["neg"] == plain["calls"]["neg"] and profiled["device_seconds"]["neg"] > 0
+    assert list(profiled["without_kernel"]) == ["special_i0e"] and profiled["profile_ended_early"] is None
+    assert re.search(r"special_i0e +1 +[\d.]+", output) and re.search(r"fill_ +0 +0 +[\d.]+ +off", output)
 
 
 def test_run_shows_the_programs_own_error(tritops):

@@ -28,6 +28,11 @@ NAMES = {
         amp.GradScaler._check_scale_growth_tracker amp.GradScaler._found_inf_per_device amp.grad_scaler.OptState
         _C._dispatch_library _C._get_schema _C._get_cudnn_enabled _C._current_graph_task_id _C._is_fwd_grad_enabled
         _C._autograd._top_saved_tensors_default_hooks ops.aten.neg.default._dispatch_cache
+        _C._autograd._prepare_profiler _C._autograd._enable_profiler _C._autograd._disable_profiler
+        _C._autograd._enable_record_function _C._autograd._ProfilerResult.experimental_event_tree
+        _C._autograd._KinetoEvent.linked_correlation_id _C._autograd._KinetoEvent.is_user_annotation
+        _C._profiler.RecordScope.FUNCTION _C._profiler._RecordFunctionFast autograd.profiler.profile.config
+        autograd.profiler._prepare_profiler autograd.profiler._enable_profiler
     """,
     "triton.runtime.interpreter": """
         TensorHandle _get_np_dtype _patch_lang interpreter_builder.options ReduceOps.generic_reduce

@@ -1,16 +1,16 @@
 """`run`: a user's program, unchanged, with the library on."""
 
+import contextlib
 import importlib.util
 import os
 import runpy
 import sys
 import traceback
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-import tritops
 from tritops.cli.common import (
     FAILURE,
     INTERRUPTED,
@@ -21,12 +21,13 @@ from tritops.cli.common import (
     reading_arguments,
     show,
     spare,
+    write,
 )
 from tritops.dispatch import switch
-from tritops.reports.document import Cell, Document, Table
-from tritops.runtime import settings, storage
+from tritops.reports.calls import Calls
+from tritops.runtime import counters, settings, storage
 
-FORMAT, VERSION = "tritops-calls", 1
+PROFILE_HINT = "tritops run --profile adds each op's device time, and the ops that have no kernel here."
 Names = Annotated[list[str] | None, typer.Option(metavar="OP", help="A name or glob. May be repeated.")]
 
 
@@ -61,22 +62,14 @@ def _execute(command: list[str], is_module: bool, silent: tuple[type[BaseExcepti
     return 0
 
 
-def _calls(remarks: list[str]) -> Document:
-    stats = tritops.stats()
-    rows: list[list[Cell]] = [
-        [name, record.served, record.handed_back, ", ".join(f"{why} ({n:,})" for why, n in record.reasons.items())]
-        for name, record in sorted(stats.items(), key=lambda item: -item[1].served - item[1].handed_back)
-    ]
-    served, handed_back = sum(r.served for r in stats.values()), sum(r.handed_back for r in stats.values())
-    title = f"tritops served {served:,} calls and handed back {handed_back:,}."
-    return Document(title, remarks, [Table("Calls", ("op", "served", "handed back", "reasons"), rows)])
-
-
 def run(
     command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="The program and its arguments.")],
     module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module, as for python -m.")] = False,
     verify: Annotated[
         bool, typer.Option("--verify", help="Stop at the first call that PyTorch answers otherwise.")
+    ] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Add device times and the ops with no kernel here. It slows the program.")
     ] = False,
     include: Names = None,
     exclude: Names = None,
@@ -85,37 +78,46 @@ def run(
     rehearse: Rehearse = False,
     json: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", callback=expanded, help="Also write the counts here, one file a rank."),
+        typer.Option(metavar="FILE", callback=expanded, help="Also write the figures here, one file a rank."),
     ] = None,
 ) -> None:
-    """Run a program with tritops on, then list the calls that were served and handed back."""
+    """Run a program with tritops on, then list the calls that were served and handed back, and their times."""
     from tritops.dispatch import python_route
-    from tritops.harness import environment
+    from tritops.harness import environment, profiling
     from tritops.harness.verify import Disagreement, Verifier
 
     verifier, rank = Verifier(), settings.variable("RANK")
     command = [os.path.expanduser(command[0]), *command[1:]]
     with reading_arguments():
+        if verify and profile:
+            raise ValueError("--profile cannot go with --verify, whose checks it would count as the program's work")
         _locate(command[0], module)
         if json:
             storage.check_writable(json := json.absolute())  # The program may change its folder.
             spare(json, Path(command[0]))
         setting = switch.resolve(include or None, exclude, backend, everything, rehearse)
-        if verify and setting is None:
+        if (verify or profile) and setting is None:
             raise RuntimeError(environment.NO_ACCELERATOR)
-    with switch.applied(python_route.observed(setting, verifier) if verify and setting else setting):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(switch.applied(python_route.observed(setting, verifier) if verify and setting else setting))
+        counters.time_calls(True)
+        stack.callback(counters.time_calls, False)
+        device = stack.enter_context(profiling.profiled(setting.target.platform)) if profile and setting else None
         status = _execute(command, module, (Disagreement,))
     sys.stdout.flush()
     unchecked = ", ".join(f"{name} ({count:,})" for name, count in verifier.unchecked.items())
     remarks = [f"{verifier.checked:,} calls agree with PyTorch."] * verify + [f"Not checked: {unchecked}."] * bool(
         unchecked
     )
-    if rank in (None, "0"):
-        show(_calls(remarks), sys.__stderr__)  # The program may have replaced sys.stderr.
+    remarks += ["The host's times include those checks."] * verify
+    calls = Calls(counters.stats(), counters.host_seconds(), counters.overhead(), device)
+    if rank in (None, "0") and (stderr := sys.__stderr__):  # The program may have replaced sys.stderr.
+        show(calls.document(remarks), stderr)
+        if setting and not profile:
+            write(f"\n{PROFILE_HINT}\n", stderr)
     if verifier.first:
         print(f"tritops{f' on rank {rank}' * bool(rank)}: {verifier.first}", file=sys.stderr)
     if json:
-        calls: dict[str, Any] = {name: vars(record) for name, record in tritops.stats().items()}
         path = json.with_stem(f"{json.stem}.{rank}") if rank else json
-        storage.write(path, FORMAT, VERSION, calls=calls, disagreement=verifier.first and str(verifier.first))
+        calls.save(path, str(verifier.first) if verifier.first else None)
     sys.exit(status or (FAILURE if verifier.first else 0))
