@@ -177,7 +177,7 @@ def test_run_shows_where_time_goes(tritops):
     tritops.write("program.py", "import torch\ntorch.special.i0e(torch.ones(5, 1237, device=DEVICE).neg().t())")
     output = tritops("run --json calls.json program.py")
     plain = tritops.read("calls.json")
-    assert "host ms" in output and "device ms" not in output and "tritops run --profile adds" in output
+    assert re.search(r"neg +1 +0 +[\d.]+\n", output) and "tritops run --profile adds" in output.splitlines()[-1]
     assert plain["version"] == 1 and plain["host_seconds"]["neg"] > 0 and plain["device_seconds"] is None
     assert f"making {plain['overhead']['plans']} plans" in output and plain["overhead"]["planning_seconds"] > 0
     output = tritops("run --profile --exclude fill_ --json calls.json program.py")
