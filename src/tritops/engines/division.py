@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -16,6 +19,11 @@ def reciprocal(size: int) -> tuple[Argument, int]:
     shift = (size - 1).bit_length()
     multiplier = (2**32 * ((1 << shift) - size) // size + 1 + 2**31) % 2**32 - 2**31  # As a signed 32-bit word.
     return Argument(word("i32", 1), (CONSTANT, 0, multiplier)), shift
+
+
+def divisors(sizes: Sequence[Any], plain: bool) -> list[tuple[Any, ...]]:
+    """What `unravel_by` takes. Indices past 2^31 need a `plain` division."""
+    return [(size,) if plain else (size, *reciprocal(size)) for size in sizes]
 
 
 @triton.jit

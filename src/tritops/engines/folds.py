@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.language import INFINITY, Scalar, Tile, Tuple, larger, smaller
+from tritops.engines.language import INFINITY, Scalar, Tile, Tuple, is_finite, larger, smaller
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,13 +17,15 @@ class Fold:
     """A state is a tuple of tiles.
 
     `start(zeros)` is the empty state. `step(state, term, position, seen)` takes in one more term, where each lane has
-    `seen` earlier ones at lower positions. `merge(*a, *b)` joins two states, in either order.
+    `seen` earlier ones at lower positions. `merge(*a, *b)` joins two states, in either order. `across(state)`
+    merges a tile's columns, where that can be done with less work than pair by pair.
     """
 
     start: Any
     step: Any
     merge: Any
     parts: tuple[torch.dtype | None, ...] = (None,)  # The state's dtypes, with None for that of the terms.
+    across: Any = None
 
 
 @triton.jit
@@ -143,6 +145,27 @@ def _argmin_term(state: Tuple, term: Tile, position: Tile, seen: Scalar) -> Tupl
 
 
 @triton.jit
+def _first_of(best: Tile, state: Tuple) -> Tuple:
+    found = (state[0] == best) | (state[0] != state[0])
+    return found, tl.min(tl.where(found, state[1], 2**31 - 1), 1, keep_dims=True)
+
+
+# The value is read again at its position, since an extreme may have the sign of another zero.
+@triton.jit
+def _argmax_across(state: Tuple) -> Tuple:
+    found, position = _first_of(tl.reduce(state[0], 1, larger, keep_dims=True), state)
+    chosen = tl.where(found & (state[1] == position), state[0], _lowest(tl.zeros_like(state[0]))[0])
+    return tl.reduce(chosen, 1, larger, keep_dims=True), position
+
+
+@triton.jit
+def _argmin_across(state: Tuple) -> Tuple:
+    found, position = _first_of(tl.reduce(state[0], 1, smaller, keep_dims=True), state)
+    chosen = tl.where(found & (state[1] == position), state[0], _highest(tl.zeros_like(state[0]))[0])
+    return tl.reduce(chosen, 1, smaller, keep_dims=True), position
+
+
+@triton.jit
 def _no_moments(zeros: Tile) -> Tuple:
     return zeros, zeros, zeros
 
@@ -163,11 +186,54 @@ def merge_moments(count_a: Tile, mean_a: Tile, spread_a: Tile, count_b: Tile, me
     return count, mean_a + gap * share, spread_a + spread_b + (gap * share) * (gap * count_a)
 
 
+@triton.jit
+def _moments_across(state: Tuple) -> Tuple:
+    """The mean is corrected by that of what is left, so that equal values have no spread at all."""
+    counts, means, spreads = state
+    count = tl.sum(counts, 1, keep_dims=True)
+    shares = counts * (1 / tl.maximum(count, 1))
+    rough = tl.sum(shares * means, 1, keep_dims=True)
+    mean = tl.where(is_finite(rough), rough + tl.sum(shares * (means - rough), 1, keep_dims=True), rough)
+    return count, mean, tl.sum(spreads + (counts * (means - mean)) * (means - mean), 1, keep_dims=True)
+
+
+@triton.jit
+def shift_of(peak: Tile) -> Tile:
+    """What to subtract before exponentiating. A part of a row may be all -inf when the rest is not."""
+    return tl.where(peak == -INFINITY, 0, peak)
+
+
+@triton.jit
+def _no_mass(zeros: Tile) -> Tuple:
+    return zeros - INFINITY, zeros
+
+
+@triton.jit
+def _mass_term(state: Tuple, term: Tile, position: Tile, seen: Scalar) -> Tuple:
+    """The peak, and the sum of e^(term - peak). Of the two that meet only the lower needs an exponential."""
+    peak = tl.maximum(state[0], term)
+    ratio = tl.exp(smaller(state[0], term) - shift_of(peak))
+    return peak, tl.where(term > state[0], state[1] * ratio + 1, state[1] + ratio)
+
+
+@triton.jit
+def merge_masses(peak_a: Tile, mass_a: Tile, peak_b: Tile, mass_b: Tile) -> Tuple:
+    peak = tl.maximum(peak_a, peak_b)
+    return peak, mass_a * tl.exp(peak_a - shift_of(peak)) + mass_b * tl.exp(peak_b - shift_of(peak))
+
+
+@triton.jit
+def _masses_across(state: Tuple) -> Tuple:
+    peak = tl.max(state[0], 1, keep_dims=True)
+    return peak, tl.sum(state[1] * tl.exp(state[0] - shift_of(peak)), 1, keep_dims=True)
+
+
 SUM = Fold(_zero, _add_term, _add)
 TWO_SUMS = Fold(_two_zeros, _add_pair_term, _add_pairs, (None, None))
 PRODUCT = Fold(_one, _multiply_term, _multiply)
 MAXIMUM = Fold(_lowest, _larger_term, larger)
 MINIMUM = Fold(_highest, _smaller_term, smaller)
-ARGMAX = Fold(_lowest_at_first, _argmax_term, _argmax, (None, torch.int32))
-ARGMIN = Fold(_highest_at_first, _argmin_term, _argmin, (None, torch.int32))
-MOMENTS = Fold(_no_moments, _moments_term, merge_moments, (None,) * 3)
+ARGMAX = Fold(_lowest_at_first, _argmax_term, _argmax, (None, torch.int32), _argmax_across)
+ARGMIN = Fold(_highest_at_first, _argmin_term, _argmin, (None, torch.int32), _argmin_across)
+MOMENTS = Fold(_no_moments, _moments_term, merge_moments, (None,) * 3, _moments_across)
+MASS = Fold(_no_mass, _mass_term, merge_masses, (None, None), _masses_across)

@@ -12,22 +12,41 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from tritops.engines.experiment import X
 from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, offset_of, unravel, widen
-from tritops.engines.layout import SMALL, merge, needs_wide, power_of_two, stride_arguments
+from tritops.engines.layout import SMALL, ceil_div, merge, needs_wide, power_of_two, stride_arguments
 from tritops.runtime.builder import Argument, integer, pointer
 from tritops.runtime.sizes import gcd
 from tritops.runtime.specs import VECTOR_BYTES, Tensor
 
+SHORT_RUN = 8  # So few rows side by side do not fill a warp's loads, so the next columns must.
+
 
 @triton.jit
 def locate(operand: Tuple, rows: Tuple, column: Tile, column_sizes: Tuple) -> Pointer:
-    """An operand is a pointer with its row strides and column strides. It has none where it is broadcast."""
+    """An operand is a pointer with its row strides and column strides. It has none where it is broadcast, and one for
+    the columns if they are evenly spaced."""
     at = operand[0]
     if len(operand[1]) > 0:
         at = at + offset_of(rows, operand[1])
-    if len(operand[2]) > 0:
+    if len(operand[2]) == 1:
+        at = at + column * operand[2][0]
+    elif len(operand[2]) > 1:
         at = at + offset_of(unravel(column, column_sizes), operand[2])
     return at
+
+
+@triton.jit
+def row_tile(tile: Scalar, ROWS: tl.constexpr, extents: Tuple) -> Tuple:
+    """A tile's rows: their numbers, their coordinates, and which of them exist. `extents` comes from `Matrix`."""
+    row = tile * ROWS + tl.arange(0, ROWS)[:, None]
+    if len(extents[4]) == 0:
+        rows, mask = unravel(row, extents[1]), row < extents[0]
+    else:
+        inner, outer = unravel(row, extents[4])
+        row, rows = outer * extents[1][0] + inner, (inner,) + unravel(outer, extents[1][1:])
+        mask = (inner < extents[1][0]) & (row < extents[0])
+    return row, rows, mask
 
 
 @triton.jit
@@ -76,20 +95,28 @@ class Matrix:
         self.height, self.width = math.prod(self.row_sizes), math.prod(self.column_sizes)
         if self.height == 1:
             row_strides = [[VECTOR_BYTES]] * len(tensors)  # Any stride will do, and this one spoils no alignment.
+        evenly = [merge(lead.shape, [strides], along)[1][0] for strides in operands]
+        column_strides = [alone if len(alone) == 1 else shared for alone, shared in zip(evenly, column_strides)]
         self._strides = dict(zip(tensors, zip(row_strides, column_strides)))
-        self.wide = needs_wide(*tensors)
+        self.wide, self.itemsize = needs_wide(*tensors), lead.dtype.itemsize
         self.small = self.height * self.width <= SMALL
         self.vector = 1 if self.small else VECTOR_BYTES // lead.dtype.itemsize
         # Whether neighbours in memory are in different rows, as when summing a matrix over its first dimension.
         rows, columns = row_strides[0], column_strides[0]
         self.crosswise = (self.width == 1 or 0 < rows[0] < columns[0]) and self.height > 1 and not self.small
-        run, (step, *others) = (
-            (self.row_sizes[0], rows + columns) if self.crosswise else (self.column_sizes[0], columns + rows)
-        )
+        along_row = self.width if len(columns) == 1 else self.column_sizes[0]
+        run, (step, *others) = (self.row_sizes[0], rows + columns) if self.crosswise else (along_row, columns + rows)
         # Whether the first tensor can be read in whole vectors.
         self.on_grid = (
             step == 1 and not self.small and lead.alignment == VECTOR_BYTES and gcd(run, *others) % self.vector == 0
         )
+        # The compiler lays threads along rows only if it can see that neighbours are contiguous, which takes an even
+        # length for the inner run. So an uneven one gets rows that do not exist. A short one is made to fill a tile.
+        self.run = self.row_sizes[0]
+        self.padded = self.crosswise and not self.on_grid and len(self.row_sizes) > 1 and not self.wide and X.get("pad", 1)
+        if self.padded:
+            self.run = power_of_two(self.run) if self.run <= SHORT_RUN else self.run + self.run % 2
+        self.padded_height = self.run * math.prod(self.row_sizes[1:])
 
     def traits(self) -> tuple[object, ...]:
         """What calls must share, up to size class, for one tuning result to serve them."""
@@ -123,14 +150,18 @@ class Matrix:
         return last, by_row, by_column and self._hinted([-stride], 0)
 
     def extents(self) -> tuple[Any, ...]:
-        """The height and the inner row sizes, then the width and the inner column sizes."""
+        """The height and the inner row sizes, the width and the inner column sizes, then any padded run."""
         by_row, by_column = (self.vector, 1) if self.crosswise else (1, self.vector)
         return (
             integer(self.height, by_row),
             [integer(size, by_row) for size in (self.row_sizes + self._padding(self.row_sizes))[:-1]],
             integer(self.width, by_column),
             [integer(size, by_column) for size in self.column_sizes[:-1]],
+            [integer(self.run, 2)] if self.padded else [],
         )
+
+    def tiles(self, rows: int) -> int:
+        return ceil_div(self.padded_height, rows)
 
     def is_ragged(self, tensors: Sequence[Tensor]) -> bool:
         """Whether rows are contiguous and off the vector grid, in the same way for all of `tensors`."""
@@ -154,7 +185,9 @@ class Matrix:
         its rows to itself, but never in runs of fewer than `line` bytes.
         """
         columns = min(max(self.columns() // steps, 1), area)
-        if self.crosswise:
+        if self.padded and self.run <= SHORT_RUN and X.get("short_run", 1):
+            columns = min(columns, area // self.run)
+        elif self.crosswise:
             least = min(line // self._lead.dtype.itemsize, power_of_two(self.height))
             columns = min(columns, max(area // max(power_of_two(self.height // programs + 1) // 2, least, 1), 1))
         return area // columns, columns

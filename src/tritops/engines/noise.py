@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from tritops.engines import philox
-from tritops.engines.division import reciprocal, unravel_by
+from tritops.engines.division import divisors, unravel_by
 from tritops.engines.language import TYPES, Scalar, Tile, Tuple, kernel, program
 from tritops.engines.layout import ceil_div
 from tritops.engines.pointwise import WARPS, Maths, Operand, Space, run_block
@@ -154,7 +154,7 @@ def apply(
     block = math.gcd(largest, threads * vector)  # No block lies in two iterations of the loop.
     walk, blocks = space.flat_walk(block)
     grid = threads * vector // block or blocks
-    grid_blocks = [(grid,) if space.wide else (grid, *reciprocal(grid))]
+    grid_blocks = divisors([grid], space.wide)
     arguments = walk, plan.random_state(increment), grid_blocks, maths.constants
     named = {"FORMULA": maths.formula, "DISTRIBUTION": distribution, "DTYPE": TYPES[dtype], "CURAND": curand}
     if vector > 1:

@@ -13,6 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
+from tritops.engines.division import divisors, unravel_by
+from tritops.engines.experiment import X
 from tritops.engines.language import (
     TYPES,
     Mask,
@@ -118,11 +120,11 @@ def run_block(block: Scalar, walk: Tuple, types: Tuple, FORMULA: tl.constexpr) -
     if walk[5]:
         # A mask that can cut a vector in two makes every access scalar, so only the last block gets one.
         if (block + 1) * BLOCK <= walk[2]:
-            _apply(walk[0], walk[1], index, unravel(index, walk[3]), None, types, FORMULA)
+            _apply(walk[0], walk[1], index, unravel_by(index, walk[3]), None, types, FORMULA)
         else:
-            _apply(walk[0], walk[1], index, unravel(index, walk[3]), index < walk[2], types, FORMULA)
+            _apply(walk[0], walk[1], index, unravel_by(index, walk[3]), index < walk[2], types, FORMULA)
     else:
-        _apply(walk[0], walk[1], index, unravel(index, walk[3]), index < walk[2], types, FORMULA)
+        _apply(walk[0], walk[1], index, unravel_by(index, walk[3]), index < walk[2], types, FORMULA)
 
 
 @kernel
@@ -137,6 +139,8 @@ def tiled(
     inputs: Tuple,
     columns: Scalar,
     rows: Scalar,
+    column_sizes: Tuple,
+    row_sizes: Tuple,
     batch_sizes: Tuple,
     types: Tuple,
     FORMULA: tl.constexpr,
@@ -144,11 +148,15 @@ def tiled(
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """A program takes one rectangle, so that operands that run along either side are all read in whole lines."""
+    """A program takes one rectangle, so that operands that run along either side are all read in whole lines.
+
+    A side may span several short dimensions. Its flat index is one more coordinate, for operands that are dense in it.
+    """
     tile = unravel(program(turn, WIDE), (tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)))
     column = tile[0] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     row = tile[1] * ROWS + tl.arange(0, ROWS)[:, None]
-    coordinates = (column, row) + unravel(tile[2], batch_sizes)
+    by_side = unravel_by(column, column_sizes) + unravel_by(row, row_sizes)
+    coordinates = (column, row) + by_side + unravel(tile[2], batch_sizes)
     _apply(outputs, inputs, None, coordinates, (column < columns) & (row < rows), types, FORMULA)
 
 
@@ -193,7 +201,7 @@ class Space:
         if self.small:
             padding = [1] * (-len(sizes) % SMALL_RANK if len(sizes) > 1 else 0)
             padded = {tensor: (*strides, *padding) for tensor, strides in self.strides.items()}
-            walk = *self._operands(padded), self.numel, (sizes + padding)[:-1], const(block), False
+            walk = *self._operands(padded), self.numel, divisors((sizes + padding)[:-1], True), const(block), False
             return walk, ceil_div(self.numel, block)
         steps = [math.prod(sizes[:dim]) for dim in range(len(sizes))]
         strides = {
@@ -202,7 +210,11 @@ class Space:
         }
         ragged = self.numel % vector > 0
         numel = integer(self.numel, vector)
-        inner = [integer(size, 1 if dim else vector) for dim, size in enumerate(sizes[:-1])]
+        # The compiler sees whole vectors only through a plain division.
+        if self.wide or len(sizes) == 1 or sizes[0] % vector == 0:
+            inner = divisors([integer(size, 1 if dim else vector) for dim, size in enumerate(sizes[:-1])], True)
+        else:
+            inner = divisors(sizes[:-1], False)
         return (*self._operands(strides), numel, inner, const(block), ragged), ceil_div(self.numel, block)
 
     def launch_flat(self, plan: Builder, block: int, warps: int, wide: bool = False) -> None:
@@ -210,21 +222,39 @@ class Space:
         maths = self.maths
         plan.launch(flat, blocks, walk, maths.constants, warps=warps, FORMULA=maths.formula, WIDE=wide or self.wide)
 
-    def crossing(self) -> int | None:
-        """A dimension along which some input is contiguous, if the output runs along another."""
-        for strides in () if self.small else self.strides.values():
+    def crossing(self) -> Tensor | None:
+        """An input that is contiguous along another dimension than the output."""
+        for tensor, strides in () if self.small else self.strides.items():
             if strides[0] > 1 and 1 in strides and min(self.sizes[0], self.sizes[strides.index(1)]) > 1:
-                return strides.index(1)
+                return tensor
         return None
 
-    def launch_tiled(self, plan: Builder, across: int) -> None:
-        order = [0, across, *(dim for dim in range(1, len(self.sizes)) if dim != across)]
-        columns, rows, *batch = [self.sizes[dim] for dim in order]
-        strides = {}
-        for tensor, merged in self.strides.items():
-            inner = 1 if merged[across] == 1 and merged[0] != 1 else 0
-            strides[tensor] = stride_arguments([merged[dim] for dim in order], self.vector, inner)
+    def _side(self, tensor: Tensor, first: int, taken: Sequence[int], side: int) -> list[int]:
+        """Dimensions that follow `first` in a tensor's memory, until a tile's `side` would waste little of them."""
+        dims, length, strides = [first], self.sizes[first], self.strides[tensor]
+        while length < X.get("side_factor", 4) * side and length % side and length * strides[first] in strides:
+            if (dim := strides.index(length * strides[first])) in (*taken, *dims):
+                break
+            dims, length = [*dims, dim], length * self.sizes[dim]
+        return dims
+
+    def _side_strides(self, tensor: Tensor, dims: Sequence[int]) -> tuple[int, list[int]]:
+        """The stride of a side's flat index and those of its dimensions. One or the other is zero."""
+        _, [merged] = merge(tuple(self.sizes), [tuple(self.strides[tensor])], dims)
+        return (merged[0], [0] * len(dims)) if len(merged) == 1 else (0, [self.strides[tensor][dim] for dim in dims])
+
+    def launch_tiled(self, plan: Builder, crossing: Tensor) -> None:
         warps, side = plan.choose(TILED, self.outputs[0].dtype, self.numel)
+        warps, side = X.get("tiled_warps", warps), X.get("tiled_side", side)
+        down = self._side(crossing, self.strides[crossing].index(1), [0], side)
+        across = self._side(self.outputs[0], 0, down, side)
+        others = [dim for dim in range(len(self.sizes)) if dim not in across + down]
+        column_sizes, row_sizes, batch = ([self.sizes[dim] for dim in dims] for dims in (across, down, others))
+        columns, rows, strides = math.prod(column_sizes), math.prod(row_sizes), {}
+        for tensor, merged in self.strides.items():
+            (by_column, in_columns), (by_row, in_rows) = (self._side_strides(tensor, dims) for dims in (across, down))
+            steps = by_column, by_row, *in_columns, *in_rows, *(merged[dim] for dim in others)
+            strides[tensor] = stride_arguments(steps, self.vector, 1 if by_row == 1 and by_column != 1 else 0)
         # A short side makes the other longer, so that a program's work stays the same.
         area = min(side**2 * min(self.vector, 8) // 8, plan.device.max_block)
         short = min(side, power_of_two(min(columns, rows)))
@@ -235,6 +265,8 @@ class Space:
             *self._operands(strides),
             integer(columns, self.vector),
             integer(rows, self.vector),
+            divisors(column_sizes[:-1], self.wide),
+            divisors(row_sizes[:-1], self.wide),
             batch[:-1],
             self.maths.constants,
             warps=warps,
@@ -259,10 +291,12 @@ def apply(plan: Builder, maths: Maths, outputs: Sequence[Tensor], inputs: Sequen
     if 0 in outputs[0].shape:
         return
     space = Space(maths, outputs, inputs)
-    if across := space.crossing():
-        space.launch_tiled(plan, across)
+    if crossing := space.crossing():
+        space.launch_tiled(plan, crossing)
     else:
         warps, vectors = FLAT.default if space.small else plan.choose(FLAT, outputs[0].dtype, space.numel)
+        vectors = X.get("flat_vectors", vectors)
+        space.vector = min(space.vector, X.get("flat_vector", 16))
         space.launch_flat(plan, space.block(plan.device, warps, vectors), warps)
 
 

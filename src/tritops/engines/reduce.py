@@ -15,10 +15,12 @@ import triton
 import triton.language as tl
 
 from tritops.engines.folds import Fold
+from tritops.engines.experiment import X
 from tritops.engines.language import TYPES, Mask, Scalar, Tile, Tuple, convert, kernel, program, store, unravel
 from tritops.engines.layout import ceil_div, power_of_two
-from tritops.engines.matrix import Matrix, aligned_body, edge_columns, locate, read
+from tritops.engines.matrix import Matrix, aligned_body, edge_columns, locate, read, row_tile
 from tritops.runtime.builder import Argument, Builder, constants
+from tritops.runtime.sizes import least
 from tritops.runtime.specs import VECTOR_BYTES, Tensor, dense_strides
 from tritops.runtime.tuning import Tunable
 from tritops.runtime.variants import const
@@ -116,6 +118,7 @@ def reduce(
     inputs: Tuple,
     extras: Tuple,
     extents: Tuple,
+    tiles: Scalar,
     splits: Scalar,
     options: Tuple,
     how: Tuple,
@@ -129,9 +132,8 @@ def reduce(
     WIDE: tl.constexpr,
 ) -> None:
     """Without a FINISH the outputs are the states, indexed by split and row. RAGGED is the vector length, or 0."""
-    tile, split = unravel(program(turn, WIDE), (tl.cdiv(extents[0], ROWS),))
-    row = tile * ROWS + tl.arange(0, ROWS)[:, None]
-    rows, row_mask = unravel(row, extents[1]), row < extents[0]
+    tile, split = unravel(program(turn, WIDE), (tiles,))
+    row, rows, row_mask = row_tile(tile, ROWS, extents)
     per_row: Tuple = ()
     for k in tl.static_range(len(extras)):
         per_row = per_row + (read(extras[k], rows, row_mask, None, None, ()),)
@@ -185,17 +187,25 @@ def _tiling(plan: Builder, matrix: Matrix, ragged: bool, merging: bool) -> _Tili
     if matrix.small:
         return _Tiling(*matrix.tile(device.block(WARPS, 4), programs, LINE), 1, WARPS, 1)
     short = merging or matrix.width <= SHORT_ROW
+    vectors = matrix.on_grid or ragged
     warps = 1 if short and not matrix.crosswise and not merging else warps
-    loads = min(loads * (1 if matrix.on_grid or ragged else 2), power_of_two(matrix.width))
-    if not matrix.crosswise:  # A step along a row still takes whole sectors.
+    loads = min(loads * (1 if vectors else 2), power_of_two(matrix.width))
+    if not matrix.crosswise and (vectors or not X.get("r_own", 1)):  # A step along a row still takes whole sectors.
         loads = min(loads, max(matrix.columns() // (2 * matrix.vector), 1))
-    area = device.block(warps, max(matrix.vector if matrix.on_grid or ragged else 2, MIN_PER_THREAD // loads))
+    per_thread, line = MIN_PER_THREAD, MIN_LINE if short else LINE
+    if not merging:
+        warps, per_thread, line = X.get("r_warps", warps), X.get("r_per", per_thread), X.get("r_line", line)
+        loads = min(X.get("r_loads", loads), power_of_two(matrix.width) // (matrix.vector if vectors and not matrix.crosswise else 1))
+        programs = device.cores * X.get("r_core", per_core)
+    area = device.block(warps, max(matrix.vector if vectors else X.get("r_scalar", 2), per_thread // loads))
     # Short rows get narrow tiles, which give enough programs without a second launch.
-    rows, columns = matrix.tile(area, programs, MIN_LINE if short else LINE, loads)
+    rows, columns = matrix.tile(area, programs, line, loads * (1 if merging else X.get("r_steps", 1)))
+    if vectors and not matrix.crosswise and columns < matrix.vector:
+        rows, columns = area // matrix.vector, matrix.vector
     steps = matrix.width // (columns * loads)
-    splits = min(programs // ceil_div(matrix.height, rows), steps // MIN_STEPS)
+    splits = least(programs // matrix.tiles(rows), steps // MIN_STEPS)
     return _Tiling(
-        rows, columns, loads, warps, splits if splits > 2 and steps > MAX_UNSPLIT_STEPS and not merging else 1
+        rows, columns, loads, warps, splits if splits > X.get("r_splits", 2) and steps > MAX_UNSPLIT_STEPS and not merging else 1
     )
 
 
@@ -233,17 +243,18 @@ def apply(
     fold, through = reduction.fold, reduction.through or reduction.compute
     plan.launch(
         reduce,
-        ceil_div(matrix.height, rows) * splits,
+        matrix.tiles(rows) * splits,
         states or [() if x is None else matrix.operand(x, per_row=True) for x in outputs],
         [matrix.mirrored(x) if backwards else matrix.operand(x) for x in inputs],
         [matrix.operand(x, per_row=True) for x in extras],
         matrix.extents(),
+        matrix.tiles(rows),
         splits if states else const(1),
         constants(*reduction.options),
         constants(reduction.term, fold.step, fold.merge, TYPES[through], TYPES[reduction.compute]),
         warps=warps,
         START=fold.start,
-        ACROSS=_across(fold),
+        ACROSS=fold.across or _across(fold),
         FINISH=None if states else reduction.finish,
         ROWS=rows,
         COLUMNS=columns,

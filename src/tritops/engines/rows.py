@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tritops.engines import reduce
+from tritops.engines.experiment import X
+from tritops.engines.folds import Fold
 from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, kernel, program, store, unravel, widen
 from tritops.engines.layout import ceil_div, power_of_two
-from tritops.engines.matrix import Matrix, aligned_body, edge_columns, locate, read
+from tritops.engines.matrix import SHORT_RUN, Matrix, aligned_body, edge_columns, locate, read, row_tile
 from tritops.runtime.builder import Argument, Builder, constants
 from tritops.runtime.dtypes import opmath
-from tritops.runtime.specs import Tensor
+from tritops.runtime.specs import Tensor, dense_strides
 from tritops.runtime.tuning import Tunable
 
 PER_THREAD = 16  # Elements of each operand that a thread holds.
@@ -29,6 +32,9 @@ STREAM_BYTES_PER_THREAD = 64
 RAGGED_RESIDENT = 4096  # Past this, two passes of whole vectors beat one of single elements.
 SUMMARY_RESIDENT = 4096  # With no tile to write there is no second pass, and fewer warps wait at fewer barriers.
 ONE_WARP_WIDTH = 1024  # Single elements would spread even a short row over all warps, at a barrier for each statistic.
+LONG_ROW_BYTES = 1 << 18  # One for each core no longer stays in the L2 cache.
+FEW_ROWS_PER_CORE = 4
+MAP_LINE = 256  # Bytes that a mapped tile takes in one run, where its rows lie side by side.
 SUMS_PER_THREAD = 8  # Twice this where a row needs it.
 SUMS_THREADS_PER_CORE = 512
 SUMS_STAGES = 4  # Rows that are on their way into shared memory while one is worked on.
@@ -44,6 +50,9 @@ class RowOp(NamedTuple):
 
     `merge(a, b)` joins two tiles' statistics. `formula(values, statistics, width, options)` gives a tuple: a tile for
     each of the first `tiles` outputs, then one value a row for each further one.
+
+    With a `fold` whose state is the same statistics, the reduction engine finds them where rows are too few or too long
+    for this one. Its `term` is given the inputs that have the full shape.
     """
 
     summarise: Any
@@ -51,6 +60,8 @@ class RowOp(NamedTuple):
     formula: Any
     options: tuple[Any, ...] = ()
     tiles: int = 1
+    fold: Fold | None = None
+    term: Any = reduce.first
 
 
 @triton.jit
@@ -69,19 +80,25 @@ def energy(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
 
 
 @triton.jit
+def square(values: Tuple, extras: Tuple, options: Tuple) -> Tile:
+    """The term of `energy`."""
+    return values[0] * values[0]
+
+
+@triton.jit
 def no_summary(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
     """For a formula that needs no statistics. The compiler then drops the first of two readings."""
     return (count,)
 
 
 @triton.jit
-def _read_all(inputs: Tuple, rows: Tuple, row_mask: Mask, column: Tile, column_mask: Mask) -> Tuple:
+def _read_all(inputs: Tuple, rows: Tuple, row_mask: Mask, column: Tile, column_mask: Mask, sizes: Tuple) -> Tuple:
     values: Tuple = ()
     for k in tl.static_range(len(inputs)):
         if len(inputs[k]) == 0:
             values = values + (column,)
         else:
-            values = values + (read(inputs[k], rows, row_mask, column, column_mask, ()),)
+            values = values + (read(inputs[k], rows, row_mask, column, column_mask, sizes),)
     return values
 
 
@@ -98,10 +115,10 @@ def _write(outputs: Tuple, results: Tuple, rows: Tuple, column: Tile, mask: Mask
 def _map_tile(
     tile: Scalar, outputs: Tuple, inputs: Tuple, extents: Tuple, options: Tuple, op: Tuple, shape: Tuple
 ) -> Tuple:
-    row = tile * shape[0] + tl.arange(0, shape[0])[:, None]
+    _, rows, row_mask = row_tile(tile, shape[0], extents)
     column = tl.arange(0, shape[1])[None, :].to(tile.dtype)
-    rows, row_mask, column_mask = unravel(row, extents[1]), row < extents[0], column < extents[2]
-    values = _read_all(inputs, rows, row_mask, column, column_mask)
+    column_mask = column < extents[2]
+    values = _read_all(inputs, rows, row_mask, column, column_mask, extents[3])
     width = extents[2].to(values[0].dtype)
     results = op[1](values, op[0](values, column_mask, width, options), width, options)
     _write(outputs, results, rows, column, row_mask & column_mask, True)
@@ -123,6 +140,32 @@ def resident(
 ) -> None:
     """A program holds a few whole rows."""
     _map_tile(program(turn, WIDE), outputs, inputs, extents, options, (SUMMARISE, FORMULA), shape)
+
+
+@kernel
+def mapping(
+    turn: Scalar,
+    outputs: Tuple,
+    inputs: Tuple,
+    extents: Tuple,
+    statistics: Tuple,
+    options: Tuple,
+    shape: Tuple,
+    inner_tiles: Scalar,
+    FORMULA: tl.constexpr,
+    CROSSWISE: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """A program maps one tile of rows whose statistics are known. Tiles follow each other as they lie in memory."""
+    inner, outer = unravel(program(turn, WIDE), (inner_tiles,))
+    _, rows, row_mask = row_tile(inner if CROSSWISE else outer, shape[0], extents)
+    first = (outer if CROSSWISE else inner) * shape[1]
+    column = first + tl.arange(0, shape[1])[None, :]
+    values = _read_all(inputs, rows, row_mask, column, column < extents[2], extents[3])
+    known = _read_all(statistics, rows, row_mask, None, None, ())
+    results = FORMULA(values, known, extents[2].to(values[0].dtype), options)
+    _write(outputs, results, rows, column, row_mask & (column < extents[2]), True)
+    _write(outputs, results, rows, None, row_mask & (first == 0), False)
 
 
 @kernel
@@ -204,8 +247,7 @@ def streaming(
     WIDE: tl.constexpr,
 ) -> None:
     """A program summarises its rows from left to right, then maps them from right to left, most recent first."""
-    row = program(turn, WIDE) * shape[0] + tl.arange(0, shape[0])[:, None]
-    rows, row_mask = unravel(row, extents[1]), row < extents[0]
+    row, rows, row_mask = row_tile(program(turn, WIDE), shape[0], extents)
     if RAGGED:
         origin, head, body = aligned_body(inputs[0], rows, extents[2], RAGGED)
     else:
@@ -223,7 +265,7 @@ def streaming(
         statistics = MERGE(statistics, summary)
     if RAGGED:
         edge = edge_columns(head, body, RAGGED)
-        ends = _read_all(inputs, rows, row_mask, edge, edge < extents[2])
+        ends = _read_all(inputs, rows, row_mask, edge, edge < extents[2], ())
         rest = SUMMARISE(ends, edge < extents[2], (extents[2] - body).to(width.dtype), options)
         statistics = MERGE(statistics, rest)
         if MAPS:
@@ -245,10 +287,13 @@ def _whole(operands: Sequence[Input | None], like: Input) -> list[Tensor]:
     return [x for x in operands if isinstance(x, Tensor) and x.shape == like.shape]
 
 
-def _matrix(op: RowOp, outputs: Outputs, inputs: Sequence[Input], dim: int) -> tuple[Matrix, tuple[Any, ...]]:
+def _matrix(
+    op: RowOp, outputs: Outputs, inputs: Sequence[Input], dims: Sequence[int], statistics: Sequence[Tensor] = ()
+) -> tuple[Matrix, tuple[Any, ...]]:
     # With the widest input's vector length for all, tiles of different dtypes need no shuffling between threads.
     widest = max(_whole(inputs, inputs[0]), key=lambda x: x.dtype.itemsize)
-    matrix = Matrix([widest, *(x for x in (*inputs, *outputs) if isinstance(x, Tensor) and x is not widest)], [dim])
+    others = [x for x in (*inputs, *outputs, *statistics) if isinstance(x, Tensor) and x is not widest]
+    matrix = Matrix([widest, *others], dims)
     targets = [matrix.operand(x, per_row=index >= op.tiles) if x else () for index, x in enumerate(outputs)]
     return matrix, (targets, [() if x is COLUMN else matrix.operand(x) for x in inputs], matrix.extents())
 
@@ -257,27 +302,94 @@ def _warps(tile: int, per_warp: int) -> int:
     return min(ceil_div(tile, per_warp), RESIDENT_WARPS)
 
 
-def apply(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], dim: int) -> None:
-    """The first input has the full shape. An output of None is dropped."""
-    matrix, operands = _matrix(op, outputs, inputs, dim)
+def map_rows(
+    plan: Builder,
+    op: RowOp,
+    outputs: Outputs,
+    inputs: Sequence[Input],
+    dims: Sequence[int],
+    statistics: Sequence[Tensor] = (),
+) -> None:
+    """Only the formula of an op. What a row's elements share is found once, where the pointwise engine would for each."""
+    matrix, operands = _matrix(op, outputs, inputs, dims, statistics)
+    area = plan.device.block(X.get("m_warps", MIN_WARPS), 4 if matrix.small else X.get("m_per", PER_THREAD))
+    if matrix.crosswise:
+        rows = min(power_of_two(matrix.run), max(area // matrix.columns(), X.get("m_line", MAP_LINE) // matrix.itemsize), area)
+        rows = max(rows, area // matrix.columns())
+    else:
+        rows = area // min(matrix.columns(), area)
+    down, across = matrix.tiles(rows), ceil_div(matrix.width, area // rows)
+    plan.launch(
+        mapping,
+        down * across,
+        *operands,
+        [matrix.operand(x, per_row=True) for x in statistics],
+        constants(*op.options),
+        constants(rows, area // rows),
+        down if matrix.crosswise else across,
+        warps=X.get("m_warps", MIN_WARPS),
+        FORMULA=op.formula,
+        CROSSWISE=matrix.crosswise,
+        WIDE=matrix.wide,
+    )
+
+
+def _apply_in_two_passes(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], dims: Sequence[int]) -> None:
+    assert op.fold
+    sources = _whole(inputs, inputs[0])
+    compute = opmath(sources[0].dtype)
+    shape = [1 if dim in dims else size for dim, size in enumerate(sources[0].shape)]
+    statistics = [plan.empty(shape, compute, dense_strides(shape, sources[0].order())) for _ in op.fold.parts]
+    reduce.apply(plan, reduce.Reduction(op.fold, compute, term=op.term), statistics, sources, dims)
+    map_rows(plan, op, outputs, inputs, dims, statistics)
+
+
+def fits_registers(plan: Builder, x: Tensor, dims: Sequence[int]) -> bool:
+    return _fits(Matrix([x], dims), plan.device.block(RESIDENT_WARPS, 2 * PER_THREAD * 4 // max(x.dtype.itemsize, 4)))
+
+
+def _fits(matrix: Matrix, elements: int) -> bool:
+    return matrix.columns() * _least_rows(matrix) <= elements
+
+
+def _least_rows(matrix: Matrix) -> int:
+    """Those that make up one sector."""
+    return min(32 // matrix.itemsize, power_of_two(matrix.run)) if matrix.crosswise else 1
+
+
+def apply(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], *dims: int) -> None:
+    """The first input has the full shape. An output of None is dropped. Several `dims` must fit the registers."""
+    matrix, operands = _matrix(op, outputs, inputs, dims)
     sources, targets = _whole(inputs, inputs[0]), _whole(outputs[: op.tiles], inputs[0])
     device, lanes, itemsize = plan.device, plan.device.lanes, max(x.dtype.itemsize for x in targets or sources)
     words = 2 if itemsize == 8 else 1  # Registers that an element takes.
     most = device.block(RESIDENT_WARPS, 2 * PER_THREAD // words)
-    ragged = matrix.width > RAGGED_RESIDENT and matrix.is_ragged(sources + targets)
+    ragged = len(dims) == 1 and matrix.width > X.get("w_ragged", RAGGED_RESIDENT) and matrix.is_ragged(sources + targets)
     named = {"SUMMARISE": op.summarise, "FORMULA": op.formula}
     # At a width of one, an input for each row has the full shape, and only a tile as narrow keeps its results columns.
     programs, columns = device.cores * 2, 1 if matrix.width == 1 and outputs[op.tiles :] else matrix.columns()
-    least = 32 // itemsize if matrix.crosswise else 1  # Rows that make up one sector.
-    if columns * least <= (most if targets else min(most, SUMMARY_RESIDENT)) and not ragged:
+    least = _least_rows(matrix)
+    fits = columns * least <= (most if targets else min(most, SUMMARY_RESIDENT)) and not ragged
+    long = matrix.width * itemsize > X.get("w_long", LONG_ROW_BYTES) and matrix.height < FEW_ROWS_PER_CORE * device.cores
+    if op.fold and X.get("w_two", not fits and (matrix.crosswise or long)) and len(dims) == 1:
+        return _apply_in_two_passes(plan, op, outputs, inputs, dims)
+    if fits:
         per_thread, min_warps = (4 * words, MIN_WARPS) if matrix.small else plan.choose(RESIDENT, *matrix.traits())
+        per_thread, min_warps = X.get("w_per", per_thread), X.get("w_warps", min_warps)
         per_thread //= words
         narrow = not (matrix.small or matrix.on_grid or matrix.crosswise) and columns <= ONE_WARP_WIDTH
         rows = max(
             device.block(1 if narrow else min_warps, per_thread) // columns,
-            min(2 * least, most // columns) if least > 1 else 1,
+            min(X.get("w_line", 2) * least, power_of_two(matrix.run), most // columns) if least > 1 else 1,
         )
         warps = 1 if narrow else _warps(rows * columns, lanes * per_thread)
+        vector = matrix.vector if matrix.on_grid else 1
+        if matrix.crosswise and columns * vector <= X.get("w_own", 64) // len(sources) // words and matrix.run > SHORT_RUN:
+            # A thread has whole rows to itself, and waits for no other.
+            warps, rows = min_warps, device.block(min_warps, max(vector, per_thread // columns))
+            rows = min(rows, device.max_block // columns)
+        elif X.get("w_one") and rows * columns // warps * 1 <= 2048 and columns * least <= 32 * X["w_one"]:
+            warps, rows = 1, max(32 * per_thread // columns, least)
         chosen, extra = resident, {}
     else:
         per_thread = min(STREAM_BYTES_PER_THREAD // itemsize, 2 * PER_THREAD // power_of_two(len(sources)))
@@ -288,7 +400,7 @@ def apply(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], d
         rows, columns = matrix.tile(device.block(warps, per_thread), programs, line=32)
         chosen, extra = streaming, {"MERGE": op.merge, "RAGGED": matrix.vector * ragged, "MAPS": bool(targets)}
     arguments = *operands, constants(*op.options), constants(rows, columns)
-    plan.launch(chosen, ceil_div(matrix.height, rows), *arguments, warps=warps, **named, **extra, WIDE=matrix.wide)
+    plan.launch(chosen, matrix.tiles(rows), *arguments, warps=warps, **named, **extra, WIDE=matrix.wide)
 
 
 def can_sum(plan: Builder, result: Tensor) -> bool:
@@ -298,7 +410,7 @@ def can_sum(plan: Builder, result: Tensor) -> bool:
 
 def apply_with_sums(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input]) -> Tensor:
     """`apply` along the last of two dimensions. Returns (programs, 2, width) partial sums of two further results."""
-    matrix, operands = _matrix(op, outputs, inputs, 1)
+    matrix, operands = _matrix(op, outputs, inputs, [1])
     sources = _whole(inputs, inputs[0])
     lanes, dtype = plan.device.lanes, opmath(sources[0].dtype)
     per_thread = SUMS_PER_THREAD * 4 // dtype.itemsize

@@ -16,11 +16,13 @@ import triton.language as tl
 
 from tritops.engines import folds
 from tritops.engines.folds import Fold
+from tritops.engines.experiment import X
 from tritops.engines.language import TYPES, Scalar, Tile, Tuple, convert, kernel, program, store, unravel
 from tritops.engines.layout import ceil_div
-from tritops.engines.matrix import Matrix, locate, read
+from tritops.engines.matrix import Matrix, locate, read, row_tile
 from tritops.runtime.builder import Builder, constants
 from tritops.runtime.dtypes import HALVES
+from tritops.runtime.sizes import least
 from tritops.runtime.specs import Tensor
 from tritops.runtime.tuning import Tunable
 
@@ -88,6 +90,7 @@ def scan(
     ACROSS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     """`splits` is empty, or their number and the steps in each. Without results the splits' totals are written.
@@ -99,8 +102,8 @@ def scan(
         split, tile = unravel(tile, (splits[0],))
         first = split * splits[1] * COLUMNS
         last = first + tl.minimum(extents[2] - first, splits[1] * COLUMNS)
-    row, lane = tile * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    rows, row_mask = unravel(row, extents[1]), row < extents[0]
+    row, rows, row_mask = row_tile(tile, ROWS, extents)
+    lane = tl.arange(0, COLUMNS)[None, :]
     carry = START(tl.zeros((ROWS, 1), types[1]))
     if len(splits) > 0 and len(results) > 0:
         earlier: Tuple = ()
@@ -108,7 +111,7 @@ def scan(
             total = tl.load(totals[k] + (row * splits[0] + lane), row_mask & (lane < split))
             earlier = earlier + (tl.where(lane < split, total, carry[k]),)
         carry = ACROSS(earlier)
-    for done in range(first, last, COLUMNS):
+    for done in tl.range(first, last, COLUMNS, num_stages=STAGES):
         column = done + lane.to(row.dtype)
         inside = column < extents[2]  # What lies past the end spoils only states that nothing reads.
         terms: Tuple = (convert(convert(read(source, rows, row_mask, column, inside, ()), types[0]), types[1]),)
@@ -134,14 +137,16 @@ def apply(plan: Builder, fold: Fold, results: Sequence[Tensor], source: Tensor, 
     if not (matrix.on_grid or matrix.crosswise) and matrix.height >= 4 * device.cores:
         plan.prefer(SCAN, warps=2, per_thread=32)  # Single elements are scanned across threads, so fewer are better.
     warps, per_thread = SCAN.default if matrix.small else plan.choose(SCAN, *matrix.traits())
+    warps, per_thread = X.get("s_warps", warps), X.get("s_per", per_thread)
+    matrix.vector = min(matrix.vector, X.get("s_vector", 16))
     area = device.block(warps, per_thread * 4 // max(compute.itemsize, 4) // len(results))
-    rows, columns = matrix.tile(area, device.cores * 2, line=8)
-    tiles, steps = ceil_div(matrix.height, rows), ceil_div(matrix.width, columns)
+    rows, columns = matrix.tile(area, device.cores * X.get("s_core", 2), line=X.get("s_line", 8))
+    tiles, steps = matrix.tiles(rows), ceil_div(matrix.width, columns)
     # PyTorch's programs wait for each other, and so read once. In half precision they are slower all the same.
     single_pass = matrix.height == len(results) == 1 and source.dtype not in HALVES
     plan.slower_if(single_pass and matrix.width * source.dtype.itemsize > CACHED_BYTES, "one long row")
-    most = min(device.cores * PROGRAMS_PER_CORE // tiles, columns)  # The totals before a split are one tile.
-    each = ceil_div(steps, most) if tiles < device.cores and steps > MAX_UNSPLIT_STEPS else steps
+    most = least(device.cores * PROGRAMS_PER_CORE // tiles, columns)  # The totals before a split are one tile.
+    each = ceil_div(steps, most) if tiles < device.cores * X.get("s_split", 1) and steps > MAX_UNSPLIT_STEPS else steps
     splits = ceil_div(steps, each)
     totals = [plan.empty((matrix.height, splits), dtype or compute) for dtype in fold.parts if splits > 1]
     start, join, along, across = _functions(fold)
@@ -163,5 +168,6 @@ def apply(plan: Builder, fold: Fold, results: Sequence[Tensor], source: Tensor, 
             ACROSS=across,
             ROWS=rows,
             COLUMNS=columns,
+            STAGES=X.get("s_stages", 1),
             WIDE=matrix.wide,
         )

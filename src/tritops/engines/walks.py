@@ -12,7 +12,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tritops.engines.division import reciprocal, unravel_by
+from tritops.engines.division import divisors, unravel_by
 from tritops.engines.language import Pointer, Scalar, Tuple, offset_of, program
 from tritops.engines.layout import SMALL, ceil_div, merge, stride_arguments
 from tritops.runtime.builder import Argument, Builder, bind, pointer
@@ -99,5 +99,5 @@ class Walk:
         """Run a kernel that takes the argument of `visit`, and then these."""
         sizes = [self.sizes[0] // self.vector, *self.sizes[1:], *self._padding()]
         count, rows = math.prod(sizes), plan.device.block(WARPS, self._per_thread) // self.vector
-        walk = count, [(size,) if named["WIDE"] else (size, *reciprocal(size)) for size in sizes[:-1]], const(rows)
+        walk = count, divisors(sizes[:-1], named["WIDE"]), const(rows)
         plan.launch(kernel, ceil_div(count, rows), walk, *arguments, warps=WARPS, **named)

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tritops.engines.division import divisors, unravel_by
+from tritops.engines.experiment import X
 from tritops.engines.language import (
     INFINITY,
     Mask,
@@ -20,6 +22,7 @@ from tritops.engines.language import (
     Tile,
     Tuple,
     kernel,
+    offset_of,
     program,
     store,
     unravel,
@@ -107,13 +110,23 @@ def _covering(element: Tile, axis: Tuple) -> Tuple:
 @triton.jit
 def _place(index: Tile, sizes: Tuple, ranks: Tuple) -> Tuple:
     """Batch, channel and axis coordinates of a flat index that runs in memory order."""
-    found = unravel(index, sizes)
+    found = unravel_by(index, sizes)
     return found[ranks[0]], found[ranks[1]], found[ranks[2]], found[ranks[3]], found[ranks[4]]
 
 
 @triton.jit
 def _at(tensor: Tuple, n: Tile, c: Tile, d: Tile, h: Tile, w: Tile) -> Pointer:
     return tensor[0] + (n * tensor[1][0] + c * tensor[1][1] + d * tensor[1][2] + h * tensor[1][3] + w * tensor[1][4])
+
+
+@triton.jit
+def _result_at(tensor: Tuple, index: Tile, place: Tuple) -> Pointer:
+    """A tensor without strides lies in the order of the flat index."""
+    if len(tensor) == 1:
+        at = tensor[0] + index
+    else:
+        at = _at(tensor, place[0], place[1], place[2], place[3], place[4])
+    return at
 
 
 @kernel
@@ -140,6 +153,7 @@ def max_pool(
     depth, height, width = _length(od, axes[0]), _length(oh, axes[1]), _length(ow, axes[2])
     best = widen(tl.full((BLOCK,), -INFINITY, source[0].dtype.element_ty))
     found = tl.zeros((BLOCK,), tl.int32)  # Relative to the window's corner, so it is the same for all lanes at a step.
+    corner = _at(source, n, c, d0, h0, w0)
     for d_base in range(0, longest[0], unroll[0]):
         for h_base in range(0, longest[1], unroll[1]):
             for w_base in range(0, longest[2], unroll[2]):
@@ -148,15 +162,15 @@ def max_pool(
                     h = h_base + k // unroll[2] % unroll[1]
                     w = w_base + k % unroll[2]
                     inside = mask & (d < depth) & (h < height) & (w < width)
-                    at = _at(source, n, c, d0 + d * steps[0], h0 + h * steps[1], w0 + w * steps[2])
+                    at = corner + offset_of((d * steps[0], h * steps[1], w * steps[2]), source[1][2:])
                     x = widen(tl.load(at, inside, other=-INFINITY))
                     wins = (x > best) | (x != x)
                     best = tl.where(wins, x, best)
                     found = tl.where(
                         wins, (d * steps[0] * axes[1][0] + h * steps[1]) * axes[2][0] + w * steps[2], found
                     )
-    store(_at(values, n, c, od, oh, ow), best, mask)
-    store(_at(indices, n, c, od, oh, ow), (d0 * axes[1][0] + h0) * axes[2][0] + w0 + found, mask)
+    store(_result_at(values, index, (n, c, od, oh, ow)), best, mask)
+    store(_result_at(indices, index, (n, c, od, oh, ow)), (d0 * axes[1][0] + h0) * axes[2][0] + w0 + found, mask)
 
 
 @triton.jit
@@ -254,14 +268,21 @@ class _Hints:
         # Neighbouring elements share their windows only when channels are innermost.
         self.vector = vector if self.order[-1] == 1 and volume.shape[1] % vector == 0 and not self.small else 1
 
-    def walk(self, shape: Sequence[int]) -> tuple[Any, ...]:
+    def walk(self, shape: Sequence[int], wide: bool) -> tuple[Any, ...]:
         """The numel, sizes and ranks of `_place`."""
         inner = list(reversed(self.order))
-        sizes = [
-            const(1) if shape[dim] == 1 and not self.small else integer(shape[dim], self.vector if dim == 1 else 1)
-            for dim in inner[:-1]
-        ]
+        # The compiler sees whole vectors only through a plain division.
+        plain = self.small or self.vector > 1 or wide or not X.get("p_recip", 1)
+        sizes: list[tuple[Any, ...]] = []
+        for dim in inner[:-1]:
+            if shape[dim] == 1 and not self.small:
+                sizes += [(const(1),)]
+            else:
+                sizes += [(integer(shape[dim], self.vector if dim == 1 else 1),)] if plain else divisors([shape[dim]], False)
         return integer(math.prod(shape), self.vector), sizes, [const(inner.index(dim)) for dim in range(5)]
+
+    def is_in_order(self, tensor: Tensor) -> bool:
+        return not self.small and tensor.is_contiguous(self.order)
 
     def strided(self, tensor: Tensor) -> tuple[Any, ...]:
         if self.small:
@@ -283,19 +304,20 @@ def maxima(plan: Builder, values: Tensor, indices: Tensor, source: Tensor, axes:
     for dim in () if hints.small else (2, 1, 0):
         unroll[dim] = min(axes[dim].longest, budget)
         budget = budget // unroll[dim] if unroll[dim] == axes[dim].longest else 1
-    block = plan.device.block(WARPS, hints.vector)
+    block = plan.device.block(WARPS, hints.vector if hints.vector > 1 or hints.small else X.get("p_per", 2))
     plan.launch(
         max_pool,
         ceil_div(values.numel, block),
-        *map(hints.strided, (values, indices, source)),
-        *hints.walk(values.shape),
+        *[(pointer(x, hints.vector),) if hints.is_in_order(x) else hints.strided(x) for x in (values, indices)],
+        hints.strided(source),
+        *hints.walk(values.shape, wide := needs_wide(values, source)),
         [axis.arguments(hints.small) for axis in axes],
         [const(n) if axis.longest == n and not hints.small else axis.longest for axis, n in zip(axes, unroll)],
         [axis.dilation if hints.small and axis.taps else const(axis.dilation) for axis in axes],
         constants(*unroll),
         warps=WARPS,
         BLOCK=block,
-        WIDE=needs_wide(values, source),
+        WIDE=wide,
     )
 
 
@@ -312,7 +334,7 @@ def gradient(plan: Builder, result: Tensor, grad: Tensor, indices: Tensor, axes:
     plan.slower_if(few and not axes[0].taps and result.numel > plan.device.cores * slab, "few planes")
     if few or hints.small or not result.is_contiguous() or axes[0].dilation > 1:
         block = plan.device.block(WARPS, hints.vector)
-        arguments = result, *operands, *hints.walk(result.shape), *windows
+        arguments = result, *operands, *hints.walk(result.shape, wide), *windows
         plan.launch(max_pool_gather, ceil_div(result.numel, block), *arguments, warps=WARPS, BLOCK=block, WIDE=wide)
         return
     threads, vector = plan.device.block(SCATTER_WARPS, 1), VECTOR_BYTES // result.dtype.itemsize

@@ -10,10 +10,12 @@ import triton
 from triton.language.extra import libdevice
 
 from tritops.engines import folds, reduce, rows
+from tritops.engines.experiment import X
 from tritops.engines.language import Scalar, Tuple
 from tritops.engines.layout import suggested_order
 from tritops.engines.reduce import Reduction
 from tritops.engines.rows import RowOp
+from tritops.ops.layer_norm import LAYER_NORM
 from tritops.runtime.builder import Argument, Builder, number
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
@@ -21,7 +23,7 @@ from tritops.runtime.registry import op
 from tritops.runtime.specs import Number, Tensor, dense_strides
 
 BATCH, MEMBER, POSITION = 0, 2, 3  # The dimensions of `Groups`, besides the group.
-PIECE = 2048  # A longer channel is mapped in pieces of this size, so that a few channels still fill the chip.
+FEW_POSITIONS = 16
 
 
 @triton.jit
@@ -102,18 +104,9 @@ class Groups:
         return [room.view(shape, None, k * room.strides[0]) for k in range(count)]
 
     def map(self, formula: Any, result: Tensor, inputs: Sequence[Tensor | Argument]) -> None:
-        """The rows engine finds a channel's factors once, where the pointwise one would for every element."""
-        width = PIECE if self.shape[POSITION] % PIECE == 0 else self.shape[POSITION]
-
-        def cut(x: Tensor) -> Tensor:
-            (*outer, length), step = x.shape, x.strides[POSITION]
-            pieces = (length // width, width) if length > 1 else (1, 1)
-            return x.view((*outer, *pieces), (*x.strides[:POSITION], step * width, step))
-
-        operands = [cut(x) if isinstance(x, Tensor) else x for x in inputs]
-        rows.apply(
-            self.plan, RowOp(rows.no_summary, rows.add, formula), [cut(self.whole(result))], operands, POSITION + 1
-        )
+        """Few positions are taken together with their group's other members, so that a row is worth its set-up."""
+        dims = [MEMBER, POSITION] if self.shape[POSITION] < X.get("g_few", FEW_POSITIONS) else [POSITION]
+        rows.map_rows(self.plan, RowOp(None, None, formula), [self.whole(result)], inputs, dims)
 
 
 @op("native_group_norm")
@@ -131,11 +124,15 @@ def forward(
     call = Groups(plan, x, (batch, channels, positions, groups), weight, bias)
     x, compute, result = call.whole(x), call.compute, call.output()
     saved = [plan.output((batch, groups), call.dtype) for _ in range(2)]
+    affine = call.parameter(weight, 1.0), call.parameter(bias, -0.0)
+    if X.get("g_one", 1) and rows.fits_registers(plan, x, [MEMBER, POSITION]):
+        outputs = [call.whole(result), *map(call.per_group, saved)]
+        rows.apply(plan, LAYER_NORM, outputs, [x, *affine, number(eps, compute)], MEMBER, POSITION)
+        return [result, *saved]
     statistics = [*map(call.per_group, saved), *([] if call.dtype is compute else call.scratch(2))]
     moments = Reduction(folds.MOMENTS, compute, _statistics)
     reduce.apply(plan, moments, statistics, [x], [MEMBER, POSITION], [number(eps, compute)])
-    inputs = [x, *statistics[-2:], call.parameter(weight, 1.0), call.parameter(bias, -0.0)]
-    call.map(group_norm, result, inputs)
+    call.map(group_norm, result, [x, *statistics[-2:], *affine])
     return [result, *saved]
 
 

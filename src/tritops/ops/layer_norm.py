@@ -77,6 +77,9 @@ def _parameter_terms(values: Tuple, extras: Tuple, options: Tuple) -> Tuple:
     return values[0] * normalised * values[2], values[0]
 
 
+LAYER_NORM = RowOp(moments, merge_moments, layer_norm, fold=folds.MOMENTS)
+
+
 class Normalised:
     """A call's tensors as matrices, with one row for each slice that is normalised."""
 
@@ -166,7 +169,7 @@ def native_layer_norm(
     call = Normalised(plan, x, shape, weight, bias)
     parameters = call.per_column(weight), call.per_column(bias, -0.0), number(eps, call.compute)
     statistics = [x.dtype if plan.device.is_cpu else call.compute] * 2
-    return call.forward(RowOp(moments, merge_moments, layer_norm), statistics, *parameters)
+    return call.forward(LAYER_NORM, statistics, *parameters)
 
 
 @op("native_layer_norm_backward")
@@ -190,7 +193,7 @@ def fused_rms_norm(
 ) -> list[Tensor]:
     call = Normalised(plan, x, shape, weight)
     parameters = call.per_column(weight), number(eps or torch.finfo(call.compute).eps, call.compute)
-    return call.forward(RowOp(rows.energy, rows.add, rms_norm), [call.compute], *parameters)
+    return call.forward(RowOp(rows.energy, rows.add, rms_norm, fold=folds.SUM, term=rows.square), [call.compute], *parameters)
 
 
 @op("_fused_rms_norm_backward")

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tritops.engines import multi_tensor, pointwise
+from tritops.engines import concatenation, multi_tensor, pointwise
 from tritops.engines.language import Pointer, Scalar, Tile, kernel, program, store
 from tritops.engines.layout import SMALL, broadcast, ceil_div, needs_wide, strides_like, suggested_order, wrap_dim
 from tritops.ops.arithmetic import neg
@@ -152,6 +152,8 @@ def cat(plan: Builder, tensors: list[Tensor], dim: int) -> Tensor:
     if len(pairs) > MAX_BATCHED_COPIES:
         plan.slower_if(not all(map(multi_tensor.is_regular, pairs)), "many interleaved parts")
         _copy_lists(plan, *zip(*pairs))
+    elif len(pairs) > 1 and concatenation.suits(result, sources := [part for _, part in pairs], dim):
+        concatenation.apply(plan, result, sources, dim)
     elif pairs:
         pointwise.copy_all(plan, pairs)
     return result

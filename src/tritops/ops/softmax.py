@@ -8,7 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tritops.engines import rows
+from tritops.engines import folds, rows
+from tritops.engines.folds import shift_of
 from tritops.engines.language import INFINITY, Mask, Scalar, Tile, Tuple
 from tritops.engines.layout import at_least_1d, wrap_dim
 from tritops.engines.rows import RowOp
@@ -20,27 +21,20 @@ from tritops.runtime.specs import Tensor
 
 
 @triton.jit
-def _shift(peak: Tile) -> Tile:
-    """What to subtract before exponentiating. A part of a row may be all -inf when the rest is not."""
-    return tl.where(peak == -INFINITY, 0, peak)
-
-
-@triton.jit
 def peak_and_mass(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
     x = tl.where(mask, values[0], -INFINITY)
     peak = tl.max(x, 1, keep_dims=True)
-    return peak, tl.sum(tl.where(mask, tl.exp(values[0] - _shift(peak)), 0), 1, keep_dims=True)
+    return peak, tl.sum(tl.where(mask, tl.exp(values[0] - shift_of(peak)), 0), 1, keep_dims=True)
 
 
 @triton.jit
 def merge_masses(a: Tuple, b: Tuple) -> Tuple:
-    peak = tl.maximum(a[0], b[0])
-    return peak, a[1] * tl.exp(a[0] - _shift(peak)) + b[1] * tl.exp(b[0] - _shift(peak))
+    return folds.merge_masses(*a, *b)
 
 
 @triton.jit
 def softmax(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
-    return (tl.exp(values[0] - _shift(statistics[0])) * (1 / statistics[1]),)
+    return (tl.exp(values[0] - shift_of(statistics[0])) * (1 / statistics[1]),)
 
 
 @triton.jit
@@ -51,6 +45,11 @@ def log_softmax(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple)
 @triton.jit
 def _weighted_total(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
     return (tl.sum(values[0] * values[1], 1, keep_dims=True),)
+
+
+@triton.jit
+def _product(values: Tuple, extras: Tuple, options: Tuple) -> Tile:
+    return values[0] * values[1]
 
 
 @triton.jit
@@ -89,7 +88,7 @@ def _backward(row_op: RowOp, plan: Builder, grad: Tensor, output: Tensor, dim: i
     return _along(plan, row_op, [grad, output], dim, dtype)
 
 
-op("_softmax")(functools.partial(_forward, RowOp(peak_and_mass, merge_masses, softmax)))
-op("_log_softmax")(functools.partial(_forward, RowOp(peak_and_mass, merge_masses, log_softmax)))
-op("_softmax_backward_data")(functools.partial(_backward, RowOp(_weighted_total, rows.add, softmax_backward)))
+op("_softmax")(functools.partial(_forward, RowOp(peak_and_mass, merge_masses, softmax, fold=folds.MASS)))
+op("_log_softmax")(functools.partial(_forward, RowOp(peak_and_mass, merge_masses, log_softmax, fold=folds.MASS)))
+op("_softmax_backward_data")(functools.partial(_backward, RowOp(_weighted_total, rows.add, softmax_backward, fold=folds.SUM, term=_product)))
 op("_log_softmax_backward_data")(functools.partial(_backward, RowOp(_total, rows.add, log_softmax_backward)))
