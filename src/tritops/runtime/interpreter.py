@@ -7,18 +7,18 @@ alignment hints that the compiler would take on trust.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import math
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from tritops.runtime.signals import uninterrupted
 from tritops.runtime.triton_private import JITFunction, language_lock, parse_type
 from tritops.runtime.triton_private import stock_interpreter as stock
 from tritops.runtime.variants import Const, Variant, Word
@@ -210,8 +210,7 @@ def _numpy_dtype(dtype: Any, stock_function: Any = stock._get_np_dtype) -> np.dt
     return _NUMPY_DTYPES[dtype.name]
 
 
-@functools.cache
-def _patches() -> list[tuple[Any, str, Any]]:
+def _make_patches() -> list[tuple[Any, str, Any]]:
     scope = stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     patches = {(owner, name): getattr(owner, name) for owner, name, _ in scope._changes}
     scope.restore()
@@ -233,20 +232,17 @@ def _patches() -> list[tuple[Any, str, Any]]:
     return [(owner, name, value) for (owner, name), value in patches.items()]
 
 
-@contextlib.contextmanager
-def _interpreting() -> Iterator[None]:
-    with language_lock, np.errstate(all="ignore"):
-        saved = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in _patches()]
-        try:
-            for owner, name, value in _patches():
-                setattr(owner, name, value)
-            yield
-        finally:
-            for owner, name, value in saved:
-                if value is _ABSENT:
-                    delattr(owner, name)
-                else:
-                    setattr(owner, name, value)
+@functools.cache
+def _patches() -> list[tuple[Any, str, Any]]:
+    return uninterrupted(_make_patches)  # It patches the language for a moment.
+
+
+def _assign(attributes: list[tuple[Any, str, Any]]) -> None:
+    for owner, name, value in attributes:
+        if value is not _ABSENT:
+            setattr(owner, name, value)
+        elif name in vars(owner):
+            delattr(owner, name)
 
 
 def _argument(parameter: Any, value: Any) -> Any:
@@ -263,9 +259,16 @@ def _argument(parameter: Any, value: Any) -> Any:
 
 def run(variant: Variant, programs: int, arguments: tuple[Any, ...]) -> None:
     builder = stock.interpreter_builder
-    with _interpreting():
-        tiles = _argument(variant.parameters, arguments)
-        builder.set_grid_dim(programs, 1, 1)
-        for program in range(programs):
-            builder.set_grid_idx(program, 0, 0)
-            variant.kernel.fn(*tiles)
+    with language_lock, np.errstate(all="ignore"):
+        saved = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in _patches()]
+        try:
+            _assign(_patches())
+            tiles = _argument(variant.parameters, arguments)
+            builder.set_grid_dim(programs, 1, 1)
+            for program in range(programs):
+                builder.set_grid_idx(program, 0, 0)
+                variant.kernel.fn(*tiles)
+            _assign(saved)
+        except BaseException:  # It may have come from a signal, in the middle of either assignment.
+            uninterrupted(lambda: _assign(saved))
+            raise

@@ -20,8 +20,9 @@ def _acquire_all() -> None:
 
 
 def _release_all() -> None:
-    while _held:
-        _held.pop().release()
+    held, _held[:] = _held[::-1], []  # Once the first lock is free, another thread's fork may fill the list again.
+    for lock in held:
+        lock.release()
 
 
 os.register_at_fork(before=_acquire_all, after_in_parent=_release_all, after_in_child=_release_all)

@@ -6,6 +6,7 @@ import _thread
 import contextvars
 import inspect
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -13,6 +14,10 @@ from types import FrameType
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+
+
+class _NoThread(RuntimeError):
+    """None can be started, as at exit in some releases of Python."""
 
 
 def in_new_thread(work: Callable[[], Result]) -> Result:
@@ -33,7 +38,11 @@ def in_new_thread(work: Callable[[], Result]) -> Result:
             running.release()
 
     running.acquire()
-    _thread.start_new_thread(contextvars.copy_context().run, (run,))
+    try:
+        _thread.start_new_thread(contextvars.copy_context().run, (run,))
+    except RuntimeError as error:
+        raise_if_from_handler(error)
+        raise _NoThread(*error.args) from None
     try:
         with running:
             pass
@@ -46,9 +55,16 @@ def in_new_thread(work: Callable[[], Result]) -> Result:
 
 
 def uninterrupted(work: Callable[[], Result]) -> Result:
-    """Python runs handlers on the main thread alone, so the work moves off it. At exit no thread can be started."""
-    main = threading.main_thread()
-    return in_new_thread(work) if threading.get_ident() == main.ident and main.is_alive() else work()
+    """Python runs handlers on the main thread alone, so the work moves off it, unless Python is exiting.
+
+    `Thread.is_alive` cannot tell that: before Python 3.13, a signal within it marks the thread as ended for good.
+    """
+    if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
+        return work()
+    try:
+        return in_new_thread(work)
+    except _NoThread:
+        return work()
 
 
 def _is_handler(frame: FrameType, interrupted: FrameType) -> bool:
