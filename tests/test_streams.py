@@ -193,6 +193,24 @@ def test_asking_for_them_in_a_block_warns():
         tritops.enable("randperm", backend=BACKEND)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_switching_them_between_a_checkpoint_and_its_backward_warns(reentrant):
+    for toggle in lambda: tritops.enable("randperm", backend=BACKEND), tritops.disable:
+        y = checkpoint(torch.sin, randn(3).requires_grad_(), use_reentrant=reentrant)
+        with pytest.warns(tritops.TritopsWarning, match="randperm draw other numbers after this switch") as caught:
+            toggle()
+        assert caught[0].filename == __file__
+        y.sum().backward()
+    tritops.enable("randperm", backend=BACKEND), tritops.disable()
+
+
+def test_naming_them_to_flag_gems_after_enable_asks_for_them(monkeypatch):
+    monkeypatch.setenv("TRITOPS_BACKEND", BACKEND)
+    flag_gems.enable(), flag_gems.only_enable(["randperm"])
+    torch.randperm(5, device=DEVICE)
+    assert tritops.stats()["randperm"] == tritops.OpStats(1)
+
+
 @pytest.mark.gpu
 def test_everything_keeps_to_pytorchs_numbers():
     def program(x):

@@ -13,12 +13,14 @@ import time
 
 import pytest
 import torch
+import triton.language as tl
 from support import BACKEND, DEVICE, on, run_python, tensor
 
 import tritops
-from tritops.dispatch import python_route, switch
+from tritops.compat import flag_gems
+from tritops.dispatch import own, python_route, selection, supervision, switch
 from tritops.engines import pointwise
-from tritops.runtime import signals
+from tritops.runtime import interpreter, signals
 
 KEY = DEVICE.upper()
 PROBED = ["abs", "neg", "sign"]
@@ -27,6 +29,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*use of fork"),
 ]
 _sizes = itertools.count(7001)
+_ranks = itertools.count(7)  # A new size may be served without planning, and a new rank never is.
 
 
 def serving():
@@ -96,7 +99,7 @@ def test_compiling_before_and_after_disable():
     ],
 )
 def test_a_signal_during_planning_reaches_the_program(handler, error, executor, monkeypatch):
-    x = torch.ones(next(_sizes), device=DEVICE)
+    x = torch.ones([1] * next(_ranks), device=DEVICE)
     with on("neg"), handling(signal.SIGUSR1, handler):
         with monkeypatch.context() as patch, pytest.raises(error):
             patch.setattr(pointwise, "Space", lambda *_: signal.raise_signal(signal.SIGUSR1))
@@ -132,12 +135,12 @@ def test_work_that_a_signal_meets_is_finished_first():
 
 
 @contextlib.contextmanager
-def interrupted_at(step):
-    """Raise, as Ctrl-C would, at the main thread's `step`th call or return within the switch."""
+def interrupted_at(step, files=(switch.__file__, signals.__file__, threading.__file__)):
+    """Raise, as Ctrl-C would, at the main thread's `step`th call or return within these files."""
     steps = itertools.count()
 
     def profile(frame, event, argument):
-        watched = frame.f_code.co_filename in (switch.__file__, signals.__file__) and event != "c_call"
+        watched = frame.f_code.co_filename in files and event != "c_call"
         yields = frame.f_code.co_flags & inspect.CO_GENERATOR and event != "c_return"  # No handler runs in a yield.
         if watched and not yields and next(steps) == step:
             raise KeyboardInterrupt
@@ -153,7 +156,7 @@ def test_ctrl_c_at_any_point_leaves_all_or_nothing(executor):
     setting, stock = switch.resolve(PROBED, None, BACKEND, True, False), kernels()
 
     def block():
-        with switch.applied(setting):
+        with switch.Block(lambda: switch.applied(setting)):
             pass
 
     for toggle, outcomes in (functools.partial(switch.apply, setting), [[], PROBED]), (block, [[]]):
@@ -164,10 +167,102 @@ def test_ctrl_c_at_any_point_leaves_all_or_nothing(executor):
                 finished = True
             assert serving() in outcomes and bool(serving()) == (switch.current() is not None)
             tritops.disable()
-            assert kernels() == stock
+            assert kernels() == stock and signals.uninterrupted(threading.get_ident) != threading.get_ident()
             if finished:
                 break
         assert step > 10  # Python's release decides how many there are.
+
+
+def test_work_is_done_where_no_thread_can_start(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(signals._thread, "start_new_thread", refuse)
+    assert signals.uninterrupted(lambda: 7) == 7
+
+
+def test_ctrl_c_in_the_interpreter_reaches_the_program_and_restores_the_language():
+    x, stock = torch.ones(2), dict(vars(tl.tensor))
+    with tritops.enabled("neg", backend="interpreter"):
+        x.neg()
+        for step in itertools.count(0, 23):
+            with contextlib.suppress(KeyboardInterrupt), interrupted_at(step, [interpreter.__file__]):
+                x.neg()
+                break
+            assert vars(tl.tensor) == stock
+    assert step > 500
+
+
+def test_switching_inside_a_compiled_function(monkeypatch):
+    monkeypatch.setenv("TRITOPS_BACKEND", BACKEND)
+
+    def blocks(x):
+        with tritops.enabled("neg"):
+            x = x.neg()
+        with flag_gems.use_gems(include="abs"):
+            x = x.abs()
+        return x.sign()
+
+    def switches(x):
+        tritops.enable("neg")
+        flag_gems.only_enable(["abs"])
+        x = x.neg().abs()
+        tritops.disable()
+        return x.sign()
+
+    for function in (blocks, switches) * 2:
+        tritops.reset_stats()
+        assert torch.compile(function, backend="aot_eager")(tensor([2])).item() == 1
+        assert sorted(tritops.stats()) == ["abs", "neg"] and not serving()
+
+
+def test_a_block_is_reused_and_nested():
+    block = tritops.enabled("neg", backend=BACKEND)
+    with block:
+        with block, in_another_thread(block):
+            pass
+        assert serving() == ["neg"]
+    assert not serving() and block(serving)() == ["neg"] and not serving()
+
+
+@pytest.mark.parametrize("names", [True, torch.add])
+def test_ops_are_named_by_strings(names):
+    with pytest.raises(TypeError, match="named by strings"):
+        tritops.enable(names, backend=BACKEND)
+
+
+def test_a_supervised_program_cannot_switch_its_way_out(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITOPS_BACKEND", BACKEND)
+    seen, start = [], switch.resolve("neg", None, None, False, False)
+
+    def observer(call):
+        seen.append(call.op.name)
+        return call.serve()
+
+    with supervision.supervised(start, PROBED, "sign", observer):
+        assert serving() == ["neg"]
+        tritops.enable()
+        assert serving() == ["abs", "neg"]
+        with tritops.enabled("abs"):
+            assert serving() == ["abs"]
+        flag_gems.enable(record=True, path=tmp_path / "log"), flag_gems.only_enable(["sign"])
+        assert serving() == ["abs", "neg"] and len((tmp_path / "log").read_text().splitlines()) == 2
+        tritops.disable()
+        assert not serving()
+        tritops.fused.silu_and_mul(tensor([1]), tensor([1]))
+    assert seen == ["neg", "abs", "neg", "abs", "abs", "neg", "gated"]
+    with on("sign"):
+        assert serving() == ["sign"]
+
+
+def test_threads_that_reach_our_own_ops_together_install_them_once(monkeypatch):
+    own.install()
+    installs, ops = [], selection.own_ops()
+    monkeypatch.setattr(selection, "own_ops", lambda: (installs.append(1), time.sleep(0.1), ops)[-1])
+    with switch.applied(python_route.observed(switch.resolve([], None, BACKEND, True, False), lambda x: x.serve())):
+        threads = [threading.Thread(target=own.install) for _ in range(2)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert len(installs) == 1
 
 
 def test_a_failed_install_restores_the_setting_before():

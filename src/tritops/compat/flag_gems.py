@@ -11,7 +11,7 @@ import os
 import re
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -65,7 +65,7 @@ def __getattr__(name: str) -> str:
 def _warn(message: str) -> None:
     """Blames the program's line, however deep in this module the cause was found."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    depth = len(list(itertools.takewhile({__file__, contextlib.__file__}.__contains__, files)))
+    depth = len(list(itertools.takewhile({__file__, switch.__file__}.__contains__, files)))
     warnings.warn(message, TritopsWarning, stacklevel=depth + 1)
 
 
@@ -133,8 +133,9 @@ class _Request:
         if not (self.setting and earlier and earlier.target.platform is self.setting.target.platform):
             return self.setting
         ops = tuple(dict.fromkeys(earlier.ops + self.setting.ops)) if self.adds else self.setting.ops
-        base = earlier if self.adds else self.setting
-        return dataclasses.replace(base, ops=ops, install=(self.setting if self.records else earlier).install)
+        target = (earlier if self.adds else self.setting).target
+        target = dataclasses.replace(target, own_streams=self.setting.target.own_streams)  # Naming an op asks for that.
+        return switch.Setting(target, (self.setting if self.records else earlier).install, ops)
 
 
 def _request(names: Names, key: str, record: bool, once: bool, path: str | None) -> _Request | None:
@@ -191,6 +192,7 @@ def _check(lib: object, registrar: object) -> None:
         raise ValueError("tritops takes no registrar; `tritops run --verify` checks each call's precision")
 
 
+@torch_private.outside_compiler
 def enable(
     lib: torch.library.Library | None = None,
     unused: Names = None,
@@ -204,6 +206,7 @@ def enable(
     _registrations.add(_request(unused, "exclude", record, once, path), lib)
 
 
+@torch_private.outside_compiler
 def only_enable(
     lib: torch.library.Library | Names = None,
     include: Names = None,
@@ -220,15 +223,17 @@ def only_enable(
     _registrations.add(request, cast(torch.library.Library | None, lib))
 
 
-@contextlib.contextmanager
 def use_gems(
     exclude: Names = None, include: Names = None, record: bool = False, once: bool = False, path: str | None = None
-) -> Iterator[None]:
+) -> switch.Block:
     """`only_enable` for the length of a block if there is an `include`, in which case `exclude` is ignored; else
     `enable`."""
-    request = _request(include or exclude, "include" if include else "exclude", record, once, path)
-    with switch.for_block(request.after(switch.current())) if request else contextlib.nullcontext():
-        yield
+
+    def block() -> contextlib.AbstractContextManager[None]:
+        request = _request(include or exclude, "include" if include else "exclude", record, once, path)
+        return switch.for_block(request.after(switch.current())) if request else contextlib.nullcontext()
+
+    return switch.Block(block)
 
 
 def all_registered_ops() -> list[str]:

@@ -29,26 +29,24 @@ def _default() -> tuple[Target, routes.Install] | None:
         return Target(platform, everything=True), routes.route_for(platform)
 
 
-def _move(wanted: tuple[Target, routes.Install] | None) -> None:
-    global _installed
+def _move(wanted: tuple[Target, routes.Install] | None, setting: switch.Setting | None) -> None:
+    global _installed, _installed_for
     with dispatcher_lock:
-        while _restorers:
-            _restorers.pop()()
-        _restorers.extend(wanted[1](wanted[0], op) for op in selection.own_ops() if wanted)
-        _installed = wanted
+        if wanted != _installed:  # Another thread may have got here first, and be calling them.
+            _installed, _installed_for = None, _UNKNOWN
+            while _restorers:
+                _restorers.pop()()
+            _restorers.extend(wanted[1](wanted[0], op) for op in selection.own_ops() if wanted)
+        _installed, _installed_for = wanted, setting
 
 
 @torch_private.run_while_tracing
 def install() -> None:
     """Have the enabled backend serve them, or else the detected one."""
-    global _installed_for
     if (setting := switch.current()) is _installed_for:
         return
     wanted = (Target(setting.target.platform, everything=True), setting.install) if setting else _default()
-    if wanted != _installed:
-        _installed_for = _UNKNOWN
-        uninterrupted(functools.partial(_move, wanted))
-    _installed_for = setting
+    uninterrupted(functools.partial(_move, wanted, setting))
 
 
 def ops() -> Any:

@@ -27,7 +27,7 @@ def hint(misspelt: str) -> str:
 
 def _matching(patterns: str | Iterable[str], names: set[str]) -> set[str]:
     found: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]:
         if not isinstance(pattern, str):
             raise TypeError(f"ops are named by strings such as 'add', not by {pattern!r}")
         bare = pattern.strip().lower().removeprefix("aten::")

@@ -15,8 +15,9 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tritops.runtime import torch_private
 from tritops.runtime.errors import TritopsWarning, warn_once
 from tritops.runtime.locks import dispatcher_lock, setup_lock
 from tritops.runtime.signals import uninterrupted
@@ -52,8 +53,10 @@ _requests: dict[object, _Request] = {_OUTSIDE_BLOCKS: _Request(next(_order), 0, 
 _current: Setting | None = None
 _settled = True  # Whether every op of the current setting is installed.
 _restorers: list[Callable[[], None]] = []
+rules: list[Callable[[Setting | None], Setting | None]] = []  # Each amends every setting that is requested.
 
 
+@torch_private.outside_compiler
 def _import_ops() -> None:
     """An import that was cut short could not be repeated, since it would register some ops twice."""
     if "tritops.ops" not in sys.modules:
@@ -61,6 +64,7 @@ def _import_ops() -> None:
             uninterrupted(lambda: importlib.import_module("tritops.ops"))
 
 
+@torch_private.outside_compiler
 def resolve(include: Patterns, exclude: Patterns, name: str | None, everything: bool, rehearse: bool) -> Setting | None:
     with setup_lock:
         _import_ops()
@@ -103,10 +107,26 @@ def _settle() -> None:
 
 
 def _request(holder: object, setting: Setting | None) -> None:
+    for rule in rules:
+        setting = rule(setting)
     _requests[holder] = _Request(next(_order), threading.get_ident(), setting)
     uninterrupted(_settle)
 
 
+def _drawing_otherwise(setting: Setting | None) -> set[str]:
+    return {op.name for op in setting.ops} & setting.target.platform.own_streams if setting else set()
+
+
+def _warn_of_masks(names: set[str], sides: str, stacklevel: int) -> None:
+    warnings.warn(
+        f"{', '.join(sorted(names))} draw other numbers {sides}, so a checkpointed forward that is recomputed on the "
+        "other side gets wrong gradients; keep backward() with its forward, or exclude them",
+        TritopsWarning,
+        stacklevel=stacklevel + 1,
+    )
+
+
+@torch_private.outside_compiler
 def apply(setting: Setting | None) -> Setting | None:
     """Make a setting current, until the end of this thread's innermost block if any. Returns the one before."""
     previous, requests = _current, _requests.copy()
@@ -118,6 +138,9 @@ def apply(setting: Setting | None) -> Setting | None:
         _requests[holder] = requests[holder]
         uninterrupted(_settle)
         raise
+    changed = _drawing_otherwise(previous) ^ _drawing_otherwise(_current)
+    if changed and torch_private.a_checkpoint_awaits_backward():
+        _warn_of_masks(changed, "after this switch than before it", stacklevel=3)
     return previous
 
 
@@ -139,14 +162,29 @@ def applied(setting: Setting | None) -> Iterator[None]:
 
 def for_block(setting: Setting | None) -> contextlib.AbstractContextManager[None]:
     """`applied`, for a block of the user's."""
-    if setting and (names := sorted({op.name for op in setting.ops} & setting.target.platform.own_streams)):
-        warnings.warn(
-            f"{', '.join(names)} draw other numbers inside this block than outside it, so a checkpointed forward that "
-            "is recomputed on the other side gets wrong gradients; keep backward() with its forward, or exclude them",
-            TritopsWarning,
-            stacklevel=4,
-        )
+    if names := _drawing_otherwise(setting):
+        _warn_of_masks(names, "inside this block than outside it", stacklevel=4)
     return applied(setting)
+
+
+class Block(contextlib.ContextDecorator):
+    """Enters a new context each time, so it may be reused, nested and shared by threads. torch.compile breaks at it."""
+
+    def __init__(self, make: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        self._make = make
+        self._open: dict[int, list[contextlib.AbstractContextManager[None]]] = {}
+
+    @torch_private.outside_compiler
+    def __enter__(self) -> None:
+        context, stack = self._make(), self._open.setdefault(threading.get_ident(), [])
+        context.__enter__()
+        stack.append(context)
+
+    @torch_private.outside_compiler
+    def __exit__(self, *error: Any) -> None:
+        """A generator or a task may end its block in another thread than it began in."""
+        stack = self._open.get(threading.get_ident()) or next(filter(None, self._open.copy().values()))
+        stack.pop().__exit__(*error)
 
 
 def current() -> Setting | None:
@@ -181,10 +219,9 @@ def disable() -> None:
 @atexit.register
 def _disable_at_exit() -> None:
     if _restorers:
-        disable()
+        _request(_OUTSIDE_BLOCKS, None)
 
 
-@contextlib.contextmanager
 def enabled(
     include: Patterns = None,
     exclude: Patterns = None,
@@ -192,10 +229,9 @@ def enabled(
     backend: str | None = None,
     everything: bool = False,
     rehearse: bool = False,
-) -> Iterator[None]:
+) -> Block:
     """`enable` for the length of a block. Blocks may nest, or overlap in different threads: the latest one holds."""
-    with for_block(resolve(include, exclude, backend, everything, rehearse)):
-        yield
+    return Block(lambda: for_block(resolve(include, exclude, backend, everything, rehearse)))
 
 
 def list_ops() -> list[str]:

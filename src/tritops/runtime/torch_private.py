@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
+import inspect
 import threading
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._library.utils import RegistrationHandle
 from torch.amp.grad_scaler import OptState
 from torch.utils import _pytree as pytree
+from torch.utils import checkpoint
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
 _C: Any = torch._C
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # PyTorch's own kernels call these with a number that is wrapped on the device, which it cannot pass to Python.
 WRAPPED_ON_DEVICE = ("aten::pow.Tensor_Tensor_out",)
@@ -113,6 +118,13 @@ def hide_from_compiler(function: Callable[..., Any]) -> None:
     frames = _C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def outside_compiler(function: Function) -> Function:
+    """`torch.compiler.disable`, without the seconds that it takes to import the compiler."""
+    hide_from_compiler(function)
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
 
 
 def run_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
@@ -227,6 +239,29 @@ def is_invalidated(kernel: Any, error: RuntimeError) -> bool:
 def saves_through_hooks() -> bool:
     """Whether hooks see the tensors that autograd saves, as in a checkpointed block and in its recomputation."""
     return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def checkpoint_pass() -> tuple[Any, object | None] | None:
+    """Within a non-reentrant checkpoint, an object that stands for it, and one for the recomputation if this is one."""
+    if (hooks := _C._autograd._top_saved_tensors_default_hooks(False)) is None:
+        return None
+    if getattr(pack := inspect.unwrap(hooks[0]), "__module__", None) != checkpoint.__name__:
+        return None
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__))
+    if "frame" in cells:
+        return cells["frame"].cell_contents, None
+    return cells["target_frame_ref"].cell_contents(), pack
+
+
+def a_checkpoint_awaits_backward() -> bool:
+    """Of either kind, or another library's that is named alike. This searches the heap, in a tenth of a second."""
+    nodes = torch.autograd.function.BackwardCFunction.__subclasses__()
+    kinds = checkpoint._CheckpointFrame, *(kind for kind in nodes if "Checkpoint" in kind.__name__)
+    for found in gc.get_referrers(*kinds):
+        with contextlib.suppress(RuntimeError):  # A node raises once its backward pass has run.
+            if type(found) in kinds and (type(found) is kinds[0] or found._raw_saved_tensors is not None):
+                return True
+    return False
 
 
 def is_inside_autograd() -> bool:
