@@ -263,3 +263,26 @@ def test_captured_logits_follow_each_replay(models):
         hidden.normal_()
         graph.replay()
         torch.testing.assert_close(logits, models[0].lm_head(hidden))
+
+
+def test_a_deferred_gradient_keeps_the_values_of_its_time():
+    gradients = []
+    for model in heads():
+        labels, scale = batch()["input_ids"].clone(), torch.ones((), device=DEVICE)
+        with on([]):
+            output = model(**batch(), shift_labels=labels)
+            (gradient,) = torch.autograd.grad(output.loss, output.logits, scale)
+            scale.mul_(100), labels.zero_()
+            gradients.append(gradient.clone())
+    torch.testing.assert_close(*gradients)
+
+
+def test_float_takes_a_memory_format():
+    with on([]), torch.autocast(DEVICE, torch.bfloat16):
+        half = heads()[1](**batch()).logits
+    assert half.float(memory_format=torch.contiguous_format).equal(half.float())
+
+
+def test_defer_logits_is_not_a_string():
+    with pytest.raises(TypeError, match="defer_logits must be"):
+        tritops.patch(tiny(), defer_logits="no")

@@ -240,3 +240,42 @@ def test_under_autocast_others_read_a_norms_stock_dtype(reader, monkeypatch):
     with fused_by_us("norm"), torch.autocast(DEVICE, torch.bfloat16):
         model(**batch())
     assert seen == [torch.float32]
+
+
+@pytest.mark.parametrize(
+    "function, defaults",
+    [
+        (loss_utils.ForCausalLMLoss, (None, 5, None)),
+        (F.cross_entropy, (*F.cross_entropy.__defaults__[:-1], 0.5)),
+    ],
+)
+def test_a_changed_default_argument_is_followed(function, defaults, monkeypatch):
+    (stock, ours), tokens = twins(), torch.tensor([[3, 5, 7, 5]], device=DEVICE)
+    loss(ours)
+    monkeypatch.setattr(function, "__defaults__", defaults)
+    with on([]), pytest.warns(tritops.TritopsWarning, match="loss_function"):
+        torch.testing.assert_close(ours(tokens, labels=tokens).loss, stock(tokens, labels=tokens).loss)
+
+
+class Passing(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    "observing", [Passing, lambda: nn.modules.module.register_module_forward_hook(lambda *_: None)]
+)
+def test_a_checkpoint_is_recomputed_as_its_forward_ran(observing):
+    gradients = []
+    for model in twins():
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        with on([]):
+            with observing():
+                observed = model(**batch()).loss
+            unobserved = model(**batch()).loss
+            observed.backward(retain_graph=True), observed.backward()
+            with observing():
+                unobserved.backward()
+        gradients.append([parameter.grad for parameter in model.parameters()])
+    torch.testing.assert_close(*gradients)
+    assert tritops.stats()["gated_backward"].served == 1

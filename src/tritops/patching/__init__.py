@@ -27,6 +27,8 @@ def patch(model: Model, *, defer_logits: bool | None = None) -> Model:
         defer_logits: In training, compute the logits only if they are read, which saves memory and costs a little
             time. By default only those of a gigabyte or more are deferred.
     """
+    if defer_logits not in (None, True, False):
+        raise TypeError(f"defer_logits must be True, False or None, not {defer_logits!r}")
     unpatch(model)
     found = list(families.models_in(model))
     swapped: collections.Counter[str] = collections.Counter()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
@@ -18,11 +18,31 @@ from tritops.patching.originals import Original, replacement
 from tritops.runtime import torch_private
 
 PLAIN = Tensor, nn.Parameter
+Answer = TypeVar("Answer")
 
 
-def needs_stock_code() -> bool:
+def as_in_forward(asker: object, answer: Answer) -> Answer:
+    """`answer`, except that a checkpoint's recomputation gets those of its forward pass, in their order.
+
+    It must save the same tensors again, although a mode, a hook or a replacement may have come or gone since.
+    """
+    if (found := torch_private.checkpoint_pass()) is None:
+        return answer
+    checkpoint, recomputation = found
+    answers = vars(checkpoint).setdefault("tritops_answers", {}).setdefault(id(asker), [])
+    if recomputation is None:
+        answers.append(answer)
+        return answer
+    return next(vars(recomputation).setdefault("tritops_answers", {}).setdefault(id(asker), iter(answers)), answer)
+
+
+def is_observed(module: nn.Module) -> bool:
+    return as_in_forward(module, torch_private.is_observed(module))
+
+
+def needs_stock_code(asker: object) -> bool:
     """A compiler, a transform and a function mode must each see the model's own ops."""
-    return torch_private.is_transforming() or torch_private.functions_are_intercepted()
+    return torch_private.is_transforming() or as_in_forward(asker, torch_private.functions_are_intercepted())
 
 
 def can_fuse(x: Tensor, *others: Tensor | None) -> bool:
@@ -67,8 +87,8 @@ class Patched(nn.Module):
 def subclass(layer: Any, stock: Any, parent: type) -> Any:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A wrapper, such as Accelerate's, may hold this method after `unpatch`.
-        if not needs_stock_code() and issubclass(type(self), layer):
-            if (reason := self.refusal(self)) is None:
+        if not needs_stock_code(self) and issubclass(type(self), layer):
+            if (reason := as_in_forward(self, self.refusal(self))) is None:
                 return self.fused_forward(*args, **kwargs)
             notices.left_alone(self, stock.__name__, reason)
         return stock.forward(self, *args, **kwargs)

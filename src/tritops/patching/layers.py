@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from tritops import fused
 from tritops.fused.rules import autocast_dtype
 from tritops.patching import notices
-from tritops.patching.classes import Patched, can_fuse
+from tritops.patching.classes import Patched, as_in_forward, can_fuse, is_observed
 from tritops.patching.logits import defer
 from tritops.patching.originals import Original, forward_of, functional, hub_modules, is_builtin, replacement
-from tritops.runtime.torch_private import is_observed
 
 LARGE_LOGITS = 1 << 29  # With their gradient, 2 GiB in half precision.
 LARGE_NORM = 10**7  # With smaller activations the host bounds a step, and a gradient written in Python slows that.
@@ -28,7 +27,7 @@ class InnerNorm(Patched):
 
     def product_dtype(self, x: Tensor) -> torch.dtype | None:
         dtype = autocast_dtype(x)
-        return dtype if dtype and _is_stock_block(self.parent) and not is_observed(self) else None
+        return dtype if dtype and as_in_forward(self, _is_stock_block(self.parent)) and not is_observed(self) else None
 
 
 @functools.cache

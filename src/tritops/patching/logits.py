@@ -34,10 +34,10 @@ class DeferredLogits(Deferred):
     compute: Product
     head: object = None  # Stands for the call of the head that gave them. A copy has none.
 
-    def float(self) -> Tensor:
+    def float(self, **options: Any) -> Tensor:
         """Accelerate does this to every output under mixed precision."""
         widens = self.is_deferred and self.dtype is not torch.float32 and self.requires_grad and torch.is_grad_enabled()
-        return _Float.apply(self) if widens else super().float()
+        return _Float.apply(self) if widens and not options else super().float(**options)
 
 
 class DeferredGradient(Deferred):
@@ -94,7 +94,8 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("linear_cross_entropy")
-        (x, weight, bias, *rest), shape, rules = ctx.saved_tensors, ctx.shape, ctx.rules
+        (x, weight, bias, target, *summary), shape, rules = ctx.saved_tensors, ctx.shape, ctx.rules
+        grad, rest = grad.clone(), [target.clone(), *summary]  # The caller may write these before the gradient is read.
 
         def whole() -> Tensor:
             logits = Product(x, weight, bias)()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tritops import fused
 from tritops.patching import notices
-from tritops.patching.classes import can_fuse, needs_stock_code
+from tritops.patching.classes import as_in_forward, can_fuse, needs_stock_code
 from tritops.patching.logits import DeferredLogits, deferred_cross_entropy
 from tritops.patching.originals import Original, functional, replacement
 
@@ -79,9 +79,9 @@ class NextTokenLoss:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         stock = self.stock()
-        if not needs_stock_code():
+        if not needs_stock_code(self):
             notices.count_loss()
-            if (reason := _refusal(stock)) is None:
+            if (reason := as_in_forward(self, _refusal(stock))) is None:
                 return _next_token_loss(stock, *args, **kwargs)
             notices.left_alone(self, "loss_function", reason)
         return stock(*args, **kwargs)

@@ -13,7 +13,7 @@ import sys
 import textwrap
 import zlib
 from types import BuiltinFunctionType, CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -30,7 +30,11 @@ CHECKSUMS = {
     "ForCausalLMLoss": 0x09D15E48,
     "fixed_cross_entropy": 0x9AD969B4,
 }
-_NOTHING = object()
+# The default arguments of those functions and of torch's, by name. Every other one is None.
+DEFAULTS = {
+    **{"ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0, "unsqueeze_dim": 1, "eps": 1e-5},
+    **dict.fromkeys(("inplace", "use_cache", "output_attentions"), False),
+}
 
 
 @functools.cache
@@ -73,6 +77,21 @@ def _behind_hub(module: nn.Module) -> Any:
     return inspect.getclosurevars(forward).nonlocals.get("func") if _package(forward) == "kernels" else None
 
 
+def _has_usual_defaults(function: FunctionType) -> bool:
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    pairs = zip(map(DEFAULTS.get, reversed(names)), reversed(function.__defaults__ or ()))
+    return all(type(usual) is type(value) and usual == value for usual, value in pairs)
+
+
+class _Match(NamedTuple):
+    """What was last found in place. The Python function behind it, if there is one, can still be altered."""
+
+    found: object = object()
+    function: Any = None
+    code: CodeType | None = None
+    defaults: tuple[Any, ...] | None = None
+
+
 class Original:
     """The function that `module` defines at `path`, which a model finds in `owner`, or else in that module.
 
@@ -84,20 +103,17 @@ class Original:
     def __init__(self, module: str, path: str, maths: str = "", owner: object = None, decorated: bool = False) -> None:
         self.module, self.path, self.maths, self.decorated = module, path, maths, decorated
         self.owner, self.name = owner or sys.modules[module], path.rpartition(".")[2]
-        self.accepted: tuple[object, Any, object] = (
-            _NOTHING,
-            None,
-            None,
-        )  # What last matched, its function and its code.
+        self.accepted = _Match()
 
     def matches(self, found: Any) -> bool:
-        accepted, function, code = self.accepted
-        if found is accepted and (function is None or function.__code__ is code):
+        accepted, function, code, defaults = self.accepted
+        if found is accepted and (not function or (function.__code__ is code and function.__defaults__ is defaults)):
             return True
         function = _behind_hub(found) if isinstance(found, nn.Module) else self._undecorated(found)
         if not self._is_original(function):
             return False
-        self.accepted = (found, function, function.__code__) if type(function) is FunctionType else (found, None, None)
+        plain = type(function) is FunctionType
+        self.accepted = _Match(found, function, function.__code__, function.__defaults__) if plain else _Match(found)
         return True
 
     def _undecorated(self, found: Any) -> Any:
@@ -110,7 +126,7 @@ class Original:
             return self.module.startswith("torch") and is_builtin(found, self.name)
         if found.__globals__ is not getattr(sys.modules.get(self.module), "__dict__", None):
             return False
-        if found.__code__ != _code_in_file(self.module, self.path):
+        if found.__code__ != _code_in_file(self.module, self.path) or not _has_usual_defaults(found):
             return False
         return not self.maths or checksum(found.__code__) == CHECKSUMS[self.maths]
 
@@ -126,9 +142,6 @@ def functional(name: str) -> Original:
 def replacement(originals: list[Original]) -> str | None:
     """Says which of them is not in place, if any. Every call of a layer runs this."""
     for original in originals:
-        found, (accepted, function, code) = getattr(original.owner, original.name, None), original.accepted
-        if found is accepted and (function is None or function.__code__ is code):
-            continue  # As `matches` would find, without the cost of calling it.
-        if not original.matches(found):
+        if not original.matches(getattr(original.owner, original.name, None)):
             return f"{original.path} has been replaced or edited"
     return None
