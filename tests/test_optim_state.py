@@ -242,10 +242,41 @@ def test_adam_takes_the_step_count_of_a_fused_adams_group():
     torch.testing.assert_close(param, twin)
 
 
+@pytest.mark.parametrize("kind", [apex.FusedAdam, te.FusedAdam])
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_a_fused_adams_weight_decay_is_kept_or_refused(kind, decoupled):
+    with kernels():
+        first = step(kind([param := ones(DEVICE)], 0.1, weight_decay=0.5, adam_w_mode=decoupled), 2)
+        checkpoint, second = copy.deepcopy(first.state_dict()), optim.Adam([twin := copy.deepcopy(param)])
+        second.load_state_dict(checkpoint)
+        step(first), step(second)
+    torch.testing.assert_close(twin, param)
+    if not decoupled:
+        with pytest.raises(ValueError, match="adam_w_mode=False; load it into Adam"):
+            optim.AdamW([twin]).load_state_dict(checkpoint)
+    del checkpoint["param_groups"][0]["decoupled_weight_decay"]
+    with pytest.raises(ValueError, match="does not say how its weights decay"):
+        second.load_state_dict(checkpoint)
+    for optimizer in optim.AdamW([twin]), optim.Adam([twin], decoupled_weight_decay=True):
+        optimizer.load_state_dict(checkpoint)
+        assert optimizer.param_groups[0]["decoupled_weight_decay"]
+
+
+def test_moments_that_have_lost_their_parameter_or_count_are_refused():
+    with kernels():
+        optimizer = step(apex.FusedAdam([ones(DEVICE)]))
+    checkpoint = optimizer.state_dict()
+    with pytest.raises(ValueError, match="its state is under '0'"):
+        optimizer.load_state_dict(checkpoint | {"state": {"0": checkpoint["state"][0]}})
+    del checkpoint["param_groups"][0]["step"]
+    with pytest.raises(ValueError, match="step count is missing"):
+        optimizer.load_state_dict(checkpoint)
+
+
 def damaged(checkpoint, state=None, group=None, drop=None):
     """The second parameter is the damaged one, so a load that goes one by one would already have changed the first."""
     checkpoint = copy.deepcopy(checkpoint)
-    checkpoint["param_groups"][0].update(group or {}, lr=9.0)
+    checkpoint["param_groups"][0].update({"lr": 9.0} | (group or {}))
     checkpoint["state"][0] = {key: value + 1 for key, value in checkpoint["state"][0].items()}
     checkpoint["state"][1].pop(drop, None)
     checkpoint["state"][1] = checkpoint["state"][1] | state if isinstance(state, dict) else state
@@ -265,6 +296,13 @@ def damaged(checkpoint, state=None, group=None, drop=None):
         (MASTERED["Adam"], {"state": {"master_param": torch.ones(4).short()}}, "master_param is torch.int16"),
         (MASTERED["Adam"], {"state": {"master_param": torch.ones(5)}}, r"master_param is \(5,\)"),
         (MASTERED["TE remainders"], {"state": {"master_param": torch.ones(4)}}, "master_param is torch.float32"),
+        (optim.Adam, {"group": {"params": [0, 0]}}, "parameter 0 twice"),
+        (optim.Adam, {"group": {"betas": (0.9,)}}, "not a pair"),
+        (optim.Adam, {"group": {"betas": (0.9, 2)}}, "beta is 2"),
+        (optim.Adam, {"group": {"lr": "x"}}, "lr is 'x'"),
+        (optim.Adam, {"state": {"exp_avg": torch.ones(4, device="meta")}}, "meta device"),
+        (STATEFUL["SGD"], {"group": {"lr": -1}}, "lr is -1"),
+        (te.FusedAdam, {"group": {"betas": 0.9}}, "not a pair"),
         (te.FusedAdam, {"drop": "exp_avg"}, "exp_avg is missing"),
         (te.FusedAdam, {"group": {"step": "x"}}, "step count is 'x'"),
         (STATEFUL["FusedSGD"], {"state": {"momentum_buffer": torch.ones(5)}}, r"momentum_buffer is \(5,\)"),

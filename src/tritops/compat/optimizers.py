@@ -109,16 +109,25 @@ class Adam(Base, Unscaling):
         return dtypes
 
     def _restore(self, saved: dict[str, Any], param: Tensor, group: Group) -> dict[str, Any]:
-        checkpoints.step_count(group.get("step", 0))
         present = {key for key, value in saved.items() if value is not None}
         if present.intersection(MOMENTS):
             present.update(MOMENTS)
         dtypes = {key: dtype for key, dtype in self._dtypes(param).items() if key in present}
         if MASTER in dtypes and param.dtype is torch.float32 and isinstance(saved[MASTER], Tensor):
             saved[MASTER] = saved[MASTER].float()  # Megatron-LM's placeholder is int16 for every parameter.
-        return checkpoints.copied(saved, param, dtypes)
+        state = checkpoints.copied(saved, param, dtypes)
+        if "step" in group or any(state[key].any() for key in present.intersection(MOMENTS)):  # Blank ones need none.
+            checkpoints.step_count(group.get("step"))
+        return state
 
-    def _counted(self, group: Group) -> bool:
+    def state_dict(self) -> dict[str, Any]:
+        """Each group also says how its weights decay, so that Adam can go on from it."""
+        checkpoint = super().state_dict()
+        for group in checkpoint["param_groups"]:
+            group[checkpoints.DECOUPLED] = bool(self.adam_w_mode)
+        return checkpoint
+
+    def _counts_steps_of(self, group: Group) -> bool:
         """Whether a step advances this group's count. It does even if no parameter has a gradient."""
         return bool(group["params"])
 
@@ -127,7 +136,7 @@ class Adam(Base, Unscaling):
         found, scale = self._scaling(scaler) if self.capturable and any(groups) else (None, None)
         first = next(chain.from_iterable(group["params"] for group in self.param_groups), torch.empty(0))
         for group, pairs in zip(self.param_groups, groups):
-            if not self._counted(group):
+            if not self._counts_steps_of(group):
                 continue
             by_master: dict[torch.dtype | None, list[list[Tensor]]] = {}
             for param, grad in pairs:

@@ -137,7 +137,7 @@ class FusedAdam(optimizers.Adam):
                 checkpoint["state"][name] = state | {key: state[key].float() for key in narrow}
         return checkpoint
 
-    def _counted(self, group: optimizers.Group) -> bool:
+    def _counts_steps_of(self, group: optimizers.Group) -> bool:
         return True  # A group may be empty on some ranks alone, and all must save the same count.
 
     @torch.no_grad()

@@ -172,9 +172,13 @@ class Fused(Unscaling, CachedState):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes torch.optim's checkpoints too. Every key is kept, and fp32 state of a half parameter stays fp32."""
-        with checkpoints.restoring(self, self._required, self._restore):
+        with checkpoints.restoring(self, self._required, self._restore, self._restore_group):
             super().load_state_dict(state_dict)
         self._sorting = None  # The state may have other dtypes now.
+
+    def _restore_group(self, saved: Group) -> Group:
+        """The settings with which to go on from a saved group."""
+        return saved
 
     def _saved_moments(self, saved: State, group: Group) -> tuple[str, ...]:
         """The moments that a parameter's saved state must have. Raises if this optimizer cannot go on from it."""

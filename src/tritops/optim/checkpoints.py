@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from tritops.runtime.torch_private import pytree
 
 VERSION = 1
 VERSION_KEY = "tritops_version"
+DECOUPLED = "decoupled_weight_decay"
+_LEAST = {"lr": 0, "eps": 0, "weight_decay": 0, "momentum": 0, "dampening": -math.inf}
 
 State = dict[str, Any]
 
@@ -38,14 +41,26 @@ def copied(saved: State, param: Tensor, dtypes: Mapping[str, torch.dtype]) -> St
     return saved | others | {key: fitted(saved, key, param, dtype) for key, dtype in dtypes.items()}
 
 
+def _number(saved: Any, name: str, least: float = 0, most: float = math.inf) -> float:
+    value = saved.item() if isinstance(saved, Tensor) and saved.numel() == 1 else saved
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        if least <= value <= most:
+            return float(value)
+    raise ValueError(f"a saved {name} is {'missing' if saved is None else repr(saved)}")
+
+
 def step_count(saved: Any) -> float:
-    count = saved.item() if isinstance(saved, Tensor) and saved.numel() == 1 else saved
-    try:
-        if float(count) >= 0:
-            return float(count)
-    except (TypeError, ValueError, RuntimeError):
-        pass
-    raise ValueError(f"a saved step count is {'missing' if saved is None else repr(saved)}")
+    return _number(saved, "step count")
+
+
+def _check_settings(group: State, settings: Collection[str]) -> None:
+    for key in _LEAST.keys() & settings:
+        _number(group[key], key, _LEAST[key])
+    if "betas" in settings:
+        if not isinstance(betas := group["betas"], Collection) or len(betas) != 2:
+            raise ValueError(f"the saved betas are {betas!r}, not a pair")
+        for beta in betas:
+            _number(beta, "beta", most=1)
 
 
 def _check(optimizer: torch.optim.Optimizer, checkpoint: State, settings: Collection[str]) -> None:
@@ -59,11 +74,26 @@ def _check(optimizer: torch.optim.Optimizer, checkpoint: State, settings: Collec
         raise ValueError(f"the checkpoint's groups have {saved} parameters, and the optimizer's {own}")
     if missing := {key for group in groups for key in settings if key not in group}:
         raise ValueError(f"the checkpoint is of another optimizer: it lacks {sorted(missing)}")
+    state = checkpoint["state"]
+    owners: dict[Any, Tensor] = {}
+    if any(isinstance(x, Tensor) and x.is_meta for x in pytree.tree_leaves([dict(state), groups])):
+        if not any(param.is_meta for group in optimizer.param_groups for param in group["params"]):
+            raise ValueError("the checkpoint has a tensor on the meta device, which holds no values")
+    for group, live in zip(groups, optimizer.param_groups):
+        _check_settings(group, settings)
+        for name, param in zip(group["params"], live["params"]):
+            if owners.setdefault(name, param) is not param:
+                raise ValueError(f"the checkpoint's groups list parameter {name} twice")
+            if name not in state and str(name) in state:
+                raise ValueError(f"the checkpoint's groups list parameter {name}, but its state is under {str(name)!r}")
 
 
 @contextlib.contextmanager
 def restoring(
-    optimizer: torch.optim.Optimizer, settings: Collection[str], restore: Callable[[State, Tensor, State], State]
+    optimizer: torch.optim.Optimizer,
+    settings: Collection[str],
+    restore: Callable[[State, Tensor, State], State],
+    restore_group: Callable[[State], State] = dict,
 ) -> Iterator[None]:
     """Within this, `load_state_dict` takes each parameter's state from `restore(saved, param, group)`.
 
@@ -83,7 +113,7 @@ def restoring(
                     raise ValueError(f"the saved state of parameter {name} is a {type(saved).__name__}, not a dict")
                 with torch.no_grad():
                     restored[param] = restore(dict(saved), param, group)
-        return checkpoint | {"state": rest}
+        return checkpoint | {"state": rest, "param_groups": list(map(restore_group, checkpoint["param_groups"]))}
 
     with (
         optimizer.register_load_state_dict_pre_hook(take_state),

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tritops.optim.base import Fused, Group, Lists
 from tritops.optim.buckets import State
+from tritops.optim.checkpoints import DECOUPLED
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _VELOCITY = "momentum_buffer"
@@ -30,6 +31,21 @@ class _FusedAdam(Fused):
     def _count(self, state: State, group: Group) -> Any:
         return state.get("step", group.get("step") if "exp_avg" in state else None)  # FusedAdam counts by the group.
 
+    def _restore_group(self, saved: Group) -> Group:
+        """Apex's FusedAdam does not save its kind of weight decay, which by default is decoupled."""
+        if "bias_correction" not in saved:
+            return saved
+        decoupled = saved.get(DECOUPLED, self.defaults[DECOUPLED])
+        if saved["weight_decay"] and not decoupled:
+            if DECOUPLED not in saved:
+                raise ValueError(
+                    "the checkpoint is of a FusedAdam and does not say how its weights decay; load it into AdamW, or "
+                    f"if it had adam_w_mode=False, set {DECOUPLED!r} to False in its groups"
+                )
+            if isinstance(self, torch.optim.AdamW):
+                raise ValueError("the checkpoint is of a FusedAdam with adam_w_mode=False; load it into Adam")
+        return saved | {DECOUPLED: decoupled}
+
     def _saved_moments(self, saved: State, group: Group) -> tuple[str, ...]:
         if not group.get("bias_correction", True):
             raise ValueError("the checkpoint is of a FusedAdam with bias_correction=False, which Adam lacks")
@@ -39,7 +55,7 @@ class _FusedAdam(Fused):
 
     def _update(self, ops: Any, group: Group, lists: Lists, begin: list[Any]) -> tuple[Tensor, ...]:
         numbers = *map(float, group["betas"]), group["weight_decay"], group["eps"]
-        options = group["decoupled_weight_decay"], group["maximize"], self.moment_dtype is torch.bfloat16
+        options = group[DECOUPLED], group["maximize"], self.moment_dtype is torch.bfloat16
         return ops.optim_adam_.default(*[*lists, []][:7], *begin, *numbers, *options)
 
 
