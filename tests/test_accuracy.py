@@ -92,6 +92,15 @@ def test_tf32_is_accepted_only_where_it_is_allowed():
     assert_refused(a.half().float() @ b.half().float(), torch.mm, a, b)
 
 
+@pytest.mark.parametrize("cudnn, output_padding, allowed", [(True, 0, True), (False, 0, False), (True, 1, False)])
+def test_a_convolution_without_cudnn_follows_the_tf32_flag_of_products(cudnn, output_padding, allowed, monkeypatch):
+    monkeypatch.setattr(torch._C, "_get_cudnn_enabled", lambda: cudnn)
+    x, weight = torch.empty(8, 256, 64, 64, device="meta"), torch.empty(256, 256, 3, 3, device="meta")
+    rest = weight, None, [1, 1], [0], [2], True, [output_padding], 1
+    for arguments in (x, *rest), (x, x, *rest, [True] * 3):
+        assert recipe_for("convolution").tf32((arguments, {})) == allowed
+
+
 def test_nearly_equal_results_need_no_further_run():
     x = randn(9)
     runs = Run(x, ((), {})), Run(x.nextafter(2 * x), ((), {}))

@@ -22,6 +22,11 @@ def test_threshold_keeps_nan_and_replaces_the_boundary():
     assert_values(x.grad, [1, 0, 0, 1])
 
 
+def test_the_slope_of_mish_at_the_ends_of_the_range():
+    with served("mish_backward"):
+        assert_values(aten.mish_backward(tensor([1, 1]), tensor([3e38, -3e38])), [1, 0])
+
+
 def test_bf16_threshold_rounds_its_boundary_as_cuda_does():
     x = tensor([0.1], torch.bfloat16)  # 0.10009765625
     with served("threshold"):

@@ -8,7 +8,8 @@ import transformers
 from support import DEVICE, on
 
 import tritops
-from tritops.harness.agreement import MARGIN
+
+MARGIN = 2  # A whole model's error against fp64, as a norm, may be this many times PyTorch's.
 
 pytestmark = pytest.mark.pretrained
 

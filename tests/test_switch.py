@@ -6,6 +6,8 @@ from support import BACKEND, DEVICE, ON_GPU, assert_values, on, run_python, tens
 
 import tritops
 from tritops.dispatch.selection import aten_ops
+from tritops.harness import environment
+from tritops.runtime.errors import require
 
 
 def called(function):
@@ -120,3 +122,9 @@ def test_tensors_on_other_devices_are_untouched():
     with on():
         result = torch.ones(2, device="meta") + 1
     assert result.is_meta and not tritops.stats()
+
+
+def test_measuring_on_too_old_a_device_says_so(monkeypatch):
+    monkeypatch.setattr(environment, "current_device", lambda setting: require(False, "the device is too old"))
+    with pytest.raises(RuntimeError, match="cannot run on this device: the device is too old"):
+        environment.resolve(BACKEND)

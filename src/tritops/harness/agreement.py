@@ -14,7 +14,6 @@ from tritops.runtime import torch_private
 from tritops.runtime.dtypes import dtype_name
 from tritops.runtime.torch_private import pytree
 
-MARGIN = 2  # A whole model's error against fp64, as a norm, may be this many times PyTorch's.
 MAX_SIGMAS = 6  # A fair random sample strays further from its expectation once in 500 million calls.
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

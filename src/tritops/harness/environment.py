@@ -34,6 +34,10 @@ def resolve(backend: str | None, rehearse: bool = False, everything: bool = Fals
     setting = switch.resolve(include, None, backend, everything, rehearse) if backends.choose(backend) else None
     if setting is None:
         raise RuntimeError(NO_ACCELERATOR)
+    try:
+        current_device(setting)
+    except HandBack as refusal:
+        raise RuntimeError(f"tritops cannot run on this device: {refusal}") from None
     return setting
 
 

@@ -90,7 +90,7 @@ class Inputs:
 
 
 def is_pointwise(op: Op) -> bool:
-    """Only those take a number in place of a tensor."""
+    """Whether the op works element by element. `host_scalars` tells: no other takes a number in place of a tensor."""
     return op.host_scalars
 
 

@@ -163,7 +163,7 @@ def mish(x: Tile) -> Tile:
 def mish_backward(grad: Tile, x: Tile) -> Tile:
     """`1 - gate` would cancel where the gate is near 1, so it is taken as 2 / (n + 2)."""
     gate, grown = _mish_gate(x), libdevice.exp(x)
-    return grad * (gate + x * sigmoid(x) * (1 + gate) * (2 / (grown * (grown + 2) + 2)))
+    return grad * (gate + x * sigmoid(x) * ((1 + gate) * (2 / (grown * (grown + 2) + 2))))
 
 
 @formula(**ON_FLOATS, layout=torch.preserve_format)

@@ -73,15 +73,15 @@ def normal_(plan: Builder, x: Tensor, mean: Number, std: Number, generator: None
 
 
 @triton.jit
-def normal_around(mean: Tile, std: Scalar, z: Tile, DTYPE: tl.constexpr) -> Tile:
+def normal_plus_mean(mean: Tile, std: Scalar, z: Tile, DTYPE: tl.constexpr) -> Tile:
     """PyTorch draws around zero, rounds, and then adds."""
     return widen(convert(normal(constant(0, z), std, z), DTYPE)) + mean
 
 
 @op("normal.Tensor_float")  # A tensor of deviations is left alone: PyTorch checks it on the host.
-def normal_like(plan: Builder, mean: Tensor, std: Number, generator: None) -> Tensor:
+def normal_with_means(plan: Builder, mean: Tensor, std: Number, generator: None) -> Tensor:
     require(mean.dtype in FLOATS and std.within(0, math.inf))
-    maths = pointwise.uniform(normal_around, 3, precision(mean.dtype), TYPES[mean.dtype])
+    maths = pointwise.uniform(normal_plus_mean, 3, precision(mean.dtype), TYPES[mean.dtype])
     return _fill(plan, plan.output(mean.shape, mean.dtype), maths, [mean, std], philox.normal)
 
 

@@ -42,7 +42,10 @@ def _may_use_tf32(arguments: Arguments) -> bool:
     *images, weight = args[:3] if isinstance(args[-1], list | tuple) else args[:2]  # The backward ends with a mask.
     positions = max(image.numel() // max(image.shape[1], 1) for image in images)
     is_large = 16 * positions * weight.numel() >= MIN_TF32_WORK
-    return is_large and weight.dtype is torch.float32 and torch_private.allows_tf32("conv")
+    stride, output_padding = (args[len(images) + 2 + place] for place in (0, 4))
+    spills = any(extra >= step for extra, step in zip(output_padding * weight.ndim, stride * weight.ndim))
+    flag = "conv" if torch_private.cudnn_is_enabled() and not spills else "matmul"  # As ops/convolution.py chooses.
+    return is_large and weight.dtype is torch.float32 and torch_private.allows_tf32(flag)
 
 
 @recipe("convolution", "convolution_backward", shapes=LAYERS, entries=ENTRIES, tf32=_may_use_tf32)
