@@ -82,7 +82,7 @@ def run(
     ] = None,
 ) -> None:
     """Run a program with tritops on, then list the calls that were served and handed back, and their times."""
-    from tritops.dispatch import python_route
+    from tritops.dispatch import supervision
     from tritops.harness import environment, profiling
     from tritops.harness.verify import Disagreement, Verifier
 
@@ -99,7 +99,7 @@ def run(
         if (verify or profile) and setting is None:
             raise RuntimeError(environment.NO_ACCELERATOR)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(switch.applied(python_route.observed(setting, verifier) if verify and setting else setting))
+        stack.enter_context(supervision.supervised(setting, include or None, exclude, verifier if verify else None))
         counters.time_calls(True)
         stack.callback(counters.time_calls, False)
         device = stack.enter_context(profiling.profiled(setting.target.platform)) if profile and setting else None

@@ -32,6 +32,7 @@ def ops(patterns: Ops = None, backend: Backend = None, json: Json = False) -> No
     from tritops import backends
     from tritops.dispatch import selection
     from tritops.ops.slower import slower_calls
+    from tritops.runtime.platform import Interpreter
 
     with reading_arguments():
         chosen, record = selection.select(patterns or None, None), backends.choose(backend)
@@ -42,7 +43,7 @@ def ops(patterns: Ops = None, backend: Backend = None, json: Json = False) -> No
     with contextlib.suppress(HandBack):  # The device is too old.
         if record:
             device = record.typical if record.absence() else record.describe(0)
-    off = backends.connect(record, bool(record.absence())).left_off() if record else set()
+    off = Interpreter(record).left_off() if record else set()
 
     def state(name: str) -> str:
         if record is None or device is None or name in off:
@@ -56,6 +57,7 @@ def ops(patterns: Ops = None, backend: Backend = None, json: Json = False) -> No
         show_json([{"op": op, "kernel": state(op), "off_for": off_for(op), "forms": forms[op]} for op in sorted(forms)])
         return
     rows = [(name, state(name), off_for(name) or "", ", ".join(forms[name])) for name in sorted(forms)]
-    remark = "What is off runs with everything=True." if record else "There is no accelerator here; try --backend."
+    remark = "What is off runs with everything=True; a random op may also have to be named."
+    remark = remark if record else "There is no accelerator here; try --backend."
     table = Table(f"{len(rows)} ops", ("op", "kernel", "off for", "forms"), rows)
     show(Document(f"Ops on {record.name}" if record else "Ops", [remark], [table]))

@@ -93,6 +93,7 @@ def serve(requests: socket.socket, workers: int) -> None:
     for op in list(OPS.values()):
         if op.then and op.inputs == len(op.types):
             first_step(op)
+    triton_private.hash_compiler()
     pool, queue, budget = multiprocessing.get_context("fork").Pool(workers), Queue(), MAX_KERNELS
     running: list[AsyncResult[None]] = []
     last_request = time.monotonic()

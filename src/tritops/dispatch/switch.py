@@ -114,7 +114,7 @@ def _request(holder: object, setting: Setting | None) -> None:
 
 
 def _drawing_otherwise(setting: Setting | None) -> set[str]:
-    return {op.name for op in setting.ops} & setting.target.platform.own_streams if setting else set()
+    return {op.name for op in setting.ops} & setting.target.platform.unmatched_streams if setting else set()
 
 
 def _warn_of_masks(names: set[str], sides: str, stacklevel: int) -> None:

@@ -14,8 +14,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.folds import Fold
 from tritops.engines.experiment import X
+from tritops.engines.folds import Fold
 from tritops.engines.language import TYPES, Mask, Scalar, Tile, Tuple, convert, kernel, program, store, unravel
 from tritops.engines.layout import ceil_div, power_of_two
 from tritops.engines.matrix import Matrix, aligned_body, edge_columns, locate, read, row_tile

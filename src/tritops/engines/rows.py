@@ -103,12 +103,12 @@ def _read_all(inputs: Tuple, rows: Tuple, row_mask: Mask, column: Tile, column_m
 
 
 @triton.jit
-def _write(outputs: Tuple, results: Tuple, rows: Tuple, column: Tile, mask: Mask, TILES: tl.constexpr) -> None:
-    """Either the outputs that have columns, or the others."""
+def _write(outputs: Tuple, results: Tuple, rows: Tuple, column: Tile, mask: Mask, sizes: Tuple) -> None:
+    """The outputs that have columns, or without a `column` the others."""
     for k in tl.static_range(len(outputs)):
         if len(outputs[k]) > 0:
-            if (len(outputs[k][2]) > 0) == TILES:
-                store(locate(outputs[k], rows, column, ()), results[k], mask)
+            if (len(outputs[k][2]) > 0) == (column is not None):
+                store(locate(outputs[k], rows, column, sizes), results[k], mask)
 
 
 @triton.jit
@@ -121,8 +121,8 @@ def _map_tile(
     values = _read_all(inputs, rows, row_mask, column, column_mask, extents[3])
     width = extents[2].to(values[0].dtype)
     results = op[1](values, op[0](values, column_mask, width, options), width, options)
-    _write(outputs, results, rows, column, row_mask & column_mask, True)
-    _write(outputs, results, rows, None, row_mask, False)
+    _write(outputs, results, rows, column, row_mask & column_mask, extents[3])
+    _write(outputs, results, rows, None, row_mask, ())
     return results
 
 
@@ -164,8 +164,8 @@ def mapping(
     values = _read_all(inputs, rows, row_mask, column, column < extents[2], extents[3])
     known = _read_all(statistics, rows, row_mask, None, None, ())
     results = FORMULA(values, known, extents[2].to(values[0].dtype), options)
-    _write(outputs, results, rows, column, row_mask & (column < extents[2]), True)
-    _write(outputs, results, rows, None, row_mask & (first == 0), False)
+    _write(outputs, results, rows, column, row_mask & (column < extents[2]), extents[3])
+    _write(outputs, results, rows, None, row_mask & (first == 0), ())
 
 
 @kernel
@@ -270,8 +270,8 @@ def streaming(
         statistics = MERGE(statistics, rest)
         if MAPS:
             tl.debug_barrier()  # Every warp reads the edges, which an op in place is about to overwrite.
-        _write(outputs, FORMULA(ends, statistics, width, options), rows, edge, row_mask & (edge < extents[2]), True)
-    _write(outputs, FORMULA(values, statistics, width, options), rows, None, row_mask, False)
+        _write(outputs, FORMULA(ends, statistics, width, options), rows, edge, row_mask & (edge < extents[2]), ())
+    _write(outputs, FORMULA(values, statistics, width, options), rows, None, row_mask, ())
     if MAPS:
         for step in range(steps):
             column = (steps - 1 - step) * shape[1] + lane
@@ -358,7 +358,7 @@ def _least_rows(matrix: Matrix) -> int:
 
 
 def apply(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], *dims: int) -> None:
-    """The first input has the full shape. An output of None is dropped. Several `dims` must fit the registers."""
+    """The first input has the full shape. An output of None is dropped. Several `dims` need a `fold`."""
     matrix, operands = _matrix(op, outputs, inputs, dims)
     sources, targets = _whole(inputs, inputs[0]), _whole(outputs[: op.tiles], inputs[0])
     device, lanes, itemsize = plan.device, plan.device.lanes, max(x.dtype.itemsize for x in targets or sources)
@@ -371,7 +371,7 @@ def apply(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], *
     least = _least_rows(matrix)
     fits = columns * least <= (most if targets else min(most, SUMMARY_RESIDENT)) and not ragged
     long = matrix.width * itemsize > X.get("w_long", LONG_ROW_BYTES) and matrix.height < FEW_ROWS_PER_CORE * device.cores
-    if op.fold and X.get("w_two", not fits and (matrix.crosswise or long)) and len(dims) == 1:
+    if op.fold and X.get("w_two", not fits and (matrix.crosswise or long or len(dims) > 1)):
         return _apply_in_two_passes(plan, op, outputs, inputs, dims)
     if fits:
         per_thread, min_warps = (4 * words, MIN_WARPS) if matrix.small else plan.choose(RESIDENT, *matrix.traits())

@@ -15,8 +15,8 @@ import triton
 import triton.language as tl
 
 from tritops.engines import folds
-from tritops.engines.folds import Fold
 from tritops.engines.experiment import X
+from tritops.engines.folds import Fold
 from tritops.engines.language import TYPES, Scalar, Tile, Tuple, convert, kernel, program, store, unravel
 from tritops.engines.layout import ceil_div
 from tritops.engines.matrix import Matrix, locate, read, row_tile

@@ -125,7 +125,7 @@ def _needs_order(target: Tensor, selection: Selection, values: Values, fold: str
     varied = isinstance(values, Tensor) and values.extent > 1
     if fold == "sum" and target.dtype in HALVES:
         count = ordered.slices(selection).numel
-        cheaper = count <= segments.MAX_INDICES and max(count**2 // PAIRS_PER_ELEMENT, SMALL) < target.numel
+        cheaper = count <= segments.MAX_INDICES and max(count * count // PAIRS_PER_ELEMENT, SMALL) < target.numel
         return deterministic or cheaper
     return deterministic and varied and (fold == "assign" or (fold == "sum" and target.dtype in FLOATS))
 

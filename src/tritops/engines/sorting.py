@@ -183,7 +183,7 @@ def sort(
     plan: Builder, values: Tensor | None, positions: Tensor | None, source: Tensor, dim: int, descending: bool = False
 ) -> None:
     """Write the first values of each sorted row and their positions, as many as the results have room for."""
-    [wanted] = {result.shape[dim] for result in (values, positions) if result}
+    wanted = next(result.shape[dim] for result in (values, positions) if result)
     whole = [result and result.view(source.shape, result.strides) for result in (values, positions)]
     matrix, flip = Matrix([source, *filter(None, whole)], [dim]), -int(descending)
     require(matrix.width < INT32_LIMIT // 2, "too many positions")

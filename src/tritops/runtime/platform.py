@@ -42,7 +42,7 @@ class Platform(ABC):
         self.describe: Callable[[int], Device] = functools.cache(self._describe)
         # The random ops that draw PyTorch's numbers here, and those that draw others.
         self.matched_streams = RANDOM_VALUES if host.typical.philox_threads and not self.rehearsing else frozenset()
-        self.own_streams = (RANDOM_VALUES | RANDOM_INDICES) - self.matched_streams
+        self.unmatched_streams = (RANDOM_VALUES | RANDOM_INDICES) - self.matched_streams
 
     def left_off(self, everything: bool = False, named: bool = False) -> set[str]:
         """The ATen names that are not served, given `everything` and whether the user has named the ops.
@@ -52,7 +52,7 @@ class Platform(ABC):
         """
         asked = named or (everything and not self.matched_streams)
         left_to_vendor = () if everything or self.backend.everything else self.backend.left_to_vendor
-        return {*left_to_vendor, *(() if asked else self.own_streams)}
+        return {*left_to_vendor, *(() if asked else self.unmatched_streams)}
 
     def _describe(self, index: int) -> Device:
         if not self.rehearsing:

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import importlib
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -137,12 +136,18 @@ def compile_variants(
         with guard():
             return _compile(variant, target, warps[variant])
 
-    if len(warps) == 1 or not threading.main_thread().is_alive():  # At exit no thread can be started.
-        return [compile_variant(variant, target, math, warps[variant]) for variant in warps]
-    with language_lock, _math_from(math), ThreadPoolExecutor(MAX_THREADS) as threads:
-        for variant in warps:
-            _source(variant).hash()  # Hashing takes a lock in each function that it reaches, in no fixed order.
-        return list(threads.map(guarded, warps))
+    with language_lock, _math_from(math):
+        if len(warps) > 1:
+            for variant in warps:
+                _source(variant).hash()  # Hashing takes a lock in each function that it reaches, in no fixed order.
+            with contextlib.suppress(RuntimeError), ThreadPoolExecutor(MAX_THREADS) as threads:  # At exit none starts.
+                return list(threads.map(guarded, warps))
+        return list(map(guarded, warps))
+
+
+def hash_compiler() -> None:
+    """A process's first compilation spends up to seconds on this, which processes that it forks afterwards are spared."""
+    triton.runtime.cache.triton_key()
 
 
 def written_at(compiled: Any) -> float:
