@@ -91,9 +91,13 @@ def chooser():
     return is_ours
 
 
-def test_cudnn_keeps_the_first_shapes_and_padded_ones_for_good():
+def test_cudnn_keeps_a_program_that_pads_its_lengths():
+    assert [*map(chooser(), [64, 128, 192, 256, 320, 321])] == [False] * 5 + [True]
+
+
+def test_cudnn_keeps_the_first_shapes_for_good():
     is_ours, lengths = chooser(), [100, 101, 100, 102, 103, 104, 128, 105, 192]
-    choices = [False, False, False, False, True, True, False, True, False]
+    choices = [False, False, False, False, True, True, True, True, True]
     assert [*map(is_ours, lengths)] == choices
     assert [*map(chooser(), reversed(lengths))] == choices[::-1]  # Even once the plans have been dropped.
     assert not is_ours(103, dropout=0.1)

@@ -26,6 +26,7 @@ class Fold:
     merge: Any
     parts: tuple[torch.dtype | None, ...] = (None,)  # The state's dtypes, with None for that of the terms.
     across: Any = None
+    counts: bool = False  # The first part is the number of terms, so an engine that knows it need not carry it.
 
 
 @triton.jit
@@ -190,6 +191,8 @@ def merge_moments(count_a: Tile, mean_a: Tile, spread_a: Tile, count_b: Tile, me
 def _moments_across(state: Tuple) -> Tuple:
     """The mean is corrected by that of what is left, so that equal values have no spread at all."""
     counts, means, spreads = state
+    # This changes no count. Without it Triton may have every thread add up all of them, as they come from no load.
+    counts = tl.maximum(counts, tl.minimum(means, 0))
     count = tl.sum(counts, 1, keep_dims=True)
     shares = counts * (1 / tl.maximum(count, 1))
     rough = tl.sum(shares * means, 1, keep_dims=True)
@@ -235,5 +238,5 @@ MAXIMUM = Fold(_lowest, _larger_term, larger)
 MINIMUM = Fold(_highest, _smaller_term, smaller)
 ARGMAX = Fold(_lowest_at_first, _argmax_term, _argmax, (None, torch.int32), _argmax_across)
 ARGMIN = Fold(_highest_at_first, _argmin_term, _argmin, (None, torch.int32), _argmin_across)
-MOMENTS = Fold(_no_moments, _moments_term, merge_moments, (None,) * 3, _moments_across)
+MOMENTS = Fold(_no_moments, _moments_term, merge_moments, (None,) * 3, _moments_across, counts=True)
 MASS = Fold(_no_mass, _mass_term, merge_masses, (None, None), _masses_across)

@@ -251,12 +251,18 @@ class Space:
         others = [dim for dim in range(len(self.sizes)) if dim not in across + down]
         column_sizes, row_sizes, batch = ([self.sizes[dim] for dim in dims] for dims in (across, down, others))
         columns, rows, strides = math.prod(column_sizes), math.prod(row_sizes), {}
+        if columns * rows <= X.get("tiled_least", 512):  # Its lines stay in the L1 cache, however they are read.
+            return self.launch_flat(plan, self.block(plan.device), WARPS)
+        if self.vector >= 8 and (columns % self.vector or rows % self.vector) and "tiled_warps" not in X:
+            warps //= 2
         for tensor, merged in self.strides.items():
             (by_column, in_columns), (by_row, in_rows) = (self._side_strides(tensor, dims) for dims in (across, down))
             steps = by_column, by_row, *in_columns, *in_rows, *(merged[dim] for dim in others)
             strides[tensor] = stride_arguments(steps, self.vector, 1 if by_row == 1 and by_column != 1 else 0)
         # A short side makes the other longer, so that a program's work stays the same.
         area = min(side**2 * min(self.vector, 8) // 8, plan.device.max_block)
+        if (needed := power_of_two(columns) * power_of_two(rows)) < area:
+            area, warps = needed, max(warps * needed // area, 1)
         short = min(side, power_of_two(min(columns, rows)))
         width, height = (short, area // short) if columns <= rows else (area // short, short)
         plan.launch(

@@ -32,6 +32,8 @@ LINE = 128  # Bytes that a tile reads in one run, where its rows lie side by sid
 MIN_LINE = 32
 MIN_PER_THREAD = 16  # With less, starting programs takes longer than running them.
 SHORT_ROW = 1024  # Up to here one warp takes a row, and threads merge their states without a barrier.
+STEPS = 4
+ROWS_PER_CORE = 8
 RAGGED_WIDTH = 512  # Narrower rows have too few whole vectors to be worth finding.
 
 
@@ -99,6 +101,22 @@ def _load(
     return values
 
 
+@triton.jit
+def _share_of(loads: Tile, split: Scalar, splits: Scalar, LOADS: tl.constexpr) -> Tile:
+    """How many of a lane's loads along a whole row fall to one split."""
+    steps = loads // LOADS
+    return (steps - split + splits - 1) // splits * LOADS + tl.where(steps % splits == split, loads % LOADS, 0)
+
+
+@triton.jit
+def _terms_taken(
+    body: Tile, split: Scalar, splits: Scalar, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LOADS: tl.constexpr
+) -> Tile:
+    """For each lane. A count that the loop carried would get a layout of its own, and go through shared memory."""
+    fewer, more = _share_of(body // COLUMNS, split, splits, LOADS), _share_of(body // COLUMNS + 1, split, splits, LOADS)
+    return tl.broadcast_to(tl.where(tl.arange(0, COLUMNS)[None, :] < body % COLUMNS, more, fewer), (ROWS, COLUMNS))
+
+
 @functools.cache
 def _across(fold: Fold) -> Any:
     """`tl.reduce` takes its combining function only by name, not as an argument."""
@@ -125,6 +143,7 @@ def reduce(
     START: tl.constexpr,
     ACROSS: tl.constexpr,
     FINISH: tl.constexpr,
+    COUNTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     LOADS: tl.constexpr,
@@ -151,6 +170,8 @@ def reduce(
         for k in tl.static_range(LOADS):
             column = start + k * COLUMNS
             state = _absorb(state, loaded[k], column < body, head + column, step * LOADS + k, per_row, options, how)
+    if COUNTS:
+        state = (_terms_taken(body, split, splits, ROWS, COLUMNS, LOADS).to(how[4]),) + state[1:]
     folded = ACROSS(state)
     if RAGGED:
         edge = edge_columns(head, body, RAGGED)
@@ -180,32 +201,32 @@ class _Tiling(NamedTuple):
     splits: int  # Programs that share a tile of rows.
 
 
-def _tiling(plan: Builder, matrix: Matrix, ragged: bool, merging: bool) -> _Tiling:
+def _tiling(plan: Builder, matrix: Matrix, ragged: bool, merging: bool, costly: bool) -> _Tiling:
     warps, loads, per_core = REDUCE.default if matrix.small or merging else plan.choose(REDUCE, *matrix.traits())
     device = plan.device
     programs = min(device.cores * per_core, device.grid)
     if matrix.small:
         return _Tiling(*matrix.tile(device.block(WARPS, 4), programs, LINE), 1, WARPS, 1)
-    short = merging or matrix.width <= SHORT_ROW
-    vectors = matrix.on_grid or ragged
-    warps = 1 if short and not matrix.crosswise and not merging else warps
-    loads = min(loads * (1 if vectors else 2), power_of_two(matrix.width))
-    if not matrix.crosswise and (vectors or not X.get("r_own", 1)):  # A step along a row still takes whole sectors.
-        loads = min(loads, max(matrix.columns() // (2 * matrix.vector), 1))
-    per_thread, line = MIN_PER_THREAD, MIN_LINE if short else LINE
-    if not merging:
-        warps, per_thread, line = X.get("r_warps", warps), X.get("r_per", per_thread), X.get("r_line", line)
-        loads = min(X.get("r_loads", loads), power_of_two(matrix.width) // (matrix.vector if vectors and not matrix.crosswise else 1))
-        programs = device.cores * X.get("r_core", per_core)
-    area = device.block(warps, max(matrix.vector if vectors else X.get("r_scalar", 2), per_thread // loads))
-    # Short rows get narrow tiles, which give enough programs without a second launch.
-    rows, columns = matrix.tile(area, programs, line, loads * (1 if merging else X.get("r_steps", 1)))
-    if vectors and not matrix.crosswise and columns < matrix.vector:
-        rows, columns = area // matrix.vector, matrix.vector
+    short, vectors = merging or matrix.width <= SHORT_ROW, matrix.on_grid or ragged
+    loads = min(X.get("r_loads", loads * (1 if vectors else 2)), power_of_two(matrix.width))
+    least_steps, line = 1, MIN_LINE if short else LINE
+    if vectors and not matrix.crosswise:  # A step along a row still takes whole sectors.
+        vectors_in_row = max(matrix.columns() // (2 * matrix.vector), 1)
+        loads = min(loads, vectors_in_row)
+        if matrix.height >= ROWS_PER_CORE * device.cores:
+            least_steps = min(X.get("r_steps", STEPS), vectors_in_row // loads)
+    per_thread = max(matrix.vector if vectors else X.get("r_scalar", 2), MIN_PER_THREAD // loads)
+    rows, columns = matrix.tile(device.block(warps, per_thread), programs, line, loads * least_steps)
+    if matrix.crosswise and not merging and rows <= device.block(1, per_thread) and X.get("r_one", costly or matrix.tiles(rows) >= programs):
+        warps, programs = 1, programs * X.get("r_more", 2)
+        columns = device.block(1, per_thread) // rows
+    elif not matrix.crosswise and not merging and X.get("r_row1"):
+        warps, programs = 1, programs * 3
+        rows, columns = matrix.tile(device.block(warps, per_thread), programs, line, loads * least_steps)
     steps = matrix.width // (columns * loads)
-    splits = least(programs // matrix.tiles(rows), steps // MIN_STEPS)
+    splits = least(programs * X.get("r_prog", 2) // 2 // matrix.tiles(rows), steps // X.get("r_min", MIN_STEPS))
     return _Tiling(
-        rows, columns, loads, warps, splits if splits > X.get("r_splits", 2) and steps > MAX_UNSPLIT_STEPS and not merging else 1
+        rows, columns, loads, warps, splits if splits > 2 and steps > X.get("r_unsplit", MAX_UNSPLIT_STEPS) and not merging else 1
     )
 
 
@@ -236,7 +257,7 @@ def apply(
     matrix = Matrix([*inputs, *per_row], dims, in_order)
     merging = reduction.term is None
     ragged = len(inputs) == 1 and not merging and matrix.width >= RAGGED_WIDTH and matrix.is_ragged(inputs)
-    rows, columns, loads, warps, splits = _tiling(plan, matrix, ragged, merging)
+    rows, columns, loads, warps, splits = _tiling(plan, matrix, ragged, merging, len(reduction.fold.parts) > 1)
     states = _states(plan, reduction, splits * matrix.height) if splits > 1 else None
     # What the last kernel wrote last is still in the L2 cache, and the next kernel starts where this one ends.
     backwards = states and matrix.crosswise and len(matrix.column_sizes) == 1 and not in_order
@@ -256,6 +277,7 @@ def apply(
         START=fold.start,
         ACROSS=fold.across or _across(fold),
         FINISH=None if states else reduction.finish,
+        COUNTS=fold.counts and not merging,
         ROWS=rows,
         COLUMNS=columns,
         LOADS=loads,

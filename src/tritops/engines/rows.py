@@ -288,14 +288,19 @@ def _whole(operands: Sequence[Input | None], like: Input) -> list[Tensor]:
 
 
 def _matrix(
-    op: RowOp, outputs: Outputs, inputs: Sequence[Input], dims: Sequence[int], statistics: Sequence[Tensor] = ()
-) -> tuple[Matrix, tuple[Any, ...]]:
+    outputs: Outputs, inputs: Sequence[Input], dims: Sequence[int], statistics: Sequence[Tensor] = ()
+) -> Matrix:
     # With the widest input's vector length for all, tiles of different dtypes need no shuffling between threads.
     widest = max(_whole(inputs, inputs[0]), key=lambda x: x.dtype.itemsize)
     others = [x for x in (*inputs, *outputs, *statistics) if isinstance(x, Tensor) and x is not widest]
-    matrix = Matrix([widest, *others], dims)
+    return Matrix([widest, *others], dims)
+
+
+def _operands(matrix: Matrix, op: RowOp, outputs: Outputs, inputs: Sequence[Input], ragged: bool = False) -> tuple[Any, ...]:
+    if not (matrix.on_grid or ragged) and X.get("w_nohint", 1):  # A weight that came in vectors would have to be handed between threads.
+        matrix.vector = 1
     targets = [matrix.operand(x, per_row=index >= op.tiles) if x else () for index, x in enumerate(outputs)]
-    return matrix, (targets, [() if x is COLUMN else matrix.operand(x) for x in inputs], matrix.extents())
+    return targets, [() if x is COLUMN else matrix.operand(x) for x in inputs], matrix.extents()
 
 
 def _warps(tile: int, per_warp: int) -> int:
@@ -311,7 +316,7 @@ def map_rows(
     statistics: Sequence[Tensor] = (),
 ) -> None:
     """Only the formula of an op. What a row's elements share is found once, where the pointwise engine would for each."""
-    matrix, operands = _matrix(op, outputs, inputs, dims, statistics)
+    matrix = _matrix(outputs, inputs, dims, statistics)
     area = plan.device.block(X.get("m_warps", MIN_WARPS), 4 if matrix.small else X.get("m_per", PER_THREAD))
     if matrix.crosswise:
         rows = min(power_of_two(matrix.run), max(area // matrix.columns(), X.get("m_line", MAP_LINE) // matrix.itemsize), area)
@@ -322,7 +327,7 @@ def map_rows(
     plan.launch(
         mapping,
         down * across,
-        *operands,
+        *_operands(matrix, op, outputs, inputs),
         [matrix.operand(x, per_row=True) for x in statistics],
         constants(*op.options),
         constants(rows, area // rows),
@@ -359,7 +364,7 @@ def _least_rows(matrix: Matrix) -> int:
 
 def apply(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], *dims: int) -> None:
     """The first input has the full shape. An output of None is dropped. Several `dims` need a `fold`."""
-    matrix, operands = _matrix(op, outputs, inputs, dims)
+    matrix = _matrix(outputs, inputs, dims)
     sources, targets = _whole(inputs, inputs[0]), _whole(outputs[: op.tiles], inputs[0])
     device, lanes, itemsize = plan.device, plan.device.lanes, max(x.dtype.itemsize for x in targets or sources)
     words = 2 if itemsize == 8 else 1  # Registers that an element takes.
@@ -374,10 +379,15 @@ def apply(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], *
     if op.fold and X.get("w_two", not fits and (matrix.crosswise or long or len(dims) > 1)):
         return _apply_in_two_passes(plan, op, outputs, inputs, dims)
     if fits:
+        if not (matrix.small or matrix.on_grid):
+            if columns <= SHORT_RUN and (matrix.run <= SHORT_RUN or not matrix.crosswise):
+                plan.prefer(RESIDENT, per_thread=8)
+            elif matrix.crosswise and columns >= 64 or (not matrix.crosswise and 256 <= columns <= 512 and itemsize == 2 and len(sources) == 1):
+                plan.prefer(RESIDENT, per_thread=32)
         per_thread, min_warps = (4 * words, MIN_WARPS) if matrix.small else plan.choose(RESIDENT, *matrix.traits())
         per_thread, min_warps = X.get("w_per", per_thread), X.get("w_warps", min_warps)
         per_thread //= words
-        narrow = not (matrix.small or matrix.on_grid or matrix.crosswise) and columns <= ONE_WARP_WIDTH
+        narrow = not (matrix.small or matrix.on_grid or matrix.crosswise) and X.get("w_narrow", lanes) < columns <= ONE_WARP_WIDTH
         rows = max(
             device.block(1 if narrow else min_warps, per_thread) // columns,
             min(X.get("w_line", 2) * least, power_of_two(matrix.run), most // columns) if least > 1 else 1,
@@ -388,8 +398,6 @@ def apply(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], *
             # A thread has whole rows to itself, and waits for no other.
             warps, rows = min_warps, device.block(min_warps, max(vector, per_thread // columns))
             rows = min(rows, device.max_block // columns)
-        elif X.get("w_one") and rows * columns // warps * 1 <= 2048 and columns * least <= 32 * X["w_one"]:
-            warps, rows = 1, max(32 * per_thread // columns, least)
         chosen, extra = resident, {}
     else:
         per_thread = min(STREAM_BYTES_PER_THREAD // itemsize, 2 * PER_THREAD // power_of_two(len(sources)))
@@ -399,7 +407,7 @@ def apply(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], *
             warps = min(warps, max(MAP_WARPS if targets else SUMMARY_WARPS, filling))
         rows, columns = matrix.tile(device.block(warps, per_thread), programs, line=32)
         chosen, extra = streaming, {"MERGE": op.merge, "RAGGED": matrix.vector * ragged, "MAPS": bool(targets)}
-    arguments = *operands, constants(*op.options), constants(rows, columns)
+    arguments = *_operands(matrix, op, outputs, inputs, ragged), constants(*op.options), constants(rows, columns)
     plan.launch(chosen, matrix.tiles(rows), *arguments, warps=warps, **named, **extra, WIDE=matrix.wide)
 
 
@@ -410,7 +418,7 @@ def can_sum(plan: Builder, result: Tensor) -> bool:
 
 def apply_with_sums(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input]) -> Tensor:
     """`apply` along the last of two dimensions. Returns (programs, 2, width) partial sums of two further results."""
-    matrix, operands = _matrix(op, outputs, inputs, [1])
+    matrix = _matrix(outputs, inputs, [1])
     sources = _whole(inputs, inputs[0])
     lanes, dtype = plan.device.lanes, opmath(sources[0].dtype)
     per_thread = SUMS_PER_THREAD * 4 // dtype.itemsize
@@ -427,7 +435,7 @@ def apply_with_sums(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence
     plan.launch(
         summing,
         programs,
-        *operands,
+        *_operands(matrix, op, outputs, inputs),
         constants(*op.options),
         constants(rows, columns),
         partials,

@@ -17,7 +17,7 @@ import triton.language as tl
 from tritops.engines import folds
 from tritops.engines.experiment import X
 from tritops.engines.folds import Fold
-from tritops.engines.language import TYPES, Scalar, Tile, Tuple, convert, kernel, program, store, unravel
+from tritops.engines.language import TYPES, Scalar, Tile, Tuple, convert, kernel, offset_of, program, store, unravel
 from tritops.engines.layout import ceil_div
 from tritops.engines.matrix import Matrix, locate, read, row_tile
 from tritops.runtime.builder import Builder, constants
@@ -25,9 +25,11 @@ from tritops.runtime.dtypes import HALVES
 from tritops.runtime.sizes import least
 from tritops.runtime.specs import Tensor
 from tritops.runtime.tuning import Tunable
+from tritops.runtime.variants import const
 
 MAX_UNSPLIT_STEPS = 4  # Each step waits for memory, and a second launch costs about this many.
 PROGRAMS_PER_CORE = 8
+SHORT_ROW = 32
 CACHED_BYTES = 1 << 24  # Up to here the second reading of a split row comes from the L2 cache.
 
 
@@ -90,10 +92,12 @@ def scan(
     ACROSS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ONE_STEP: tl.constexpr,
     STAGES: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """`splits` is empty, or their number and the steps in each. Without results the splits' totals are written.
+    """`splits` is empty, or their number, the steps in each, and their totals' strides by row and by split. Without
+    results the totals are written.
 
     Positions are kept negated, because a fold prefers the lowest among equals and a running extreme the latest.
     """
@@ -104,13 +108,15 @@ def scan(
         last = first + tl.minimum(extents[2] - first, splits[1] * COLUMNS)
     row, rows, row_mask = row_tile(tile, ROWS, extents)
     lane = tl.arange(0, COLUMNS)[None, :]
-    carry = START(tl.zeros((ROWS, 1), types[1]))
+    empty = START(tl.zeros((ROWS, 1), types[1]))
+    carry = empty
     if len(splits) > 0 and len(results) > 0:
-        earlier: Tuple = ()
-        for k in tl.static_range(len(totals)):
-            total = tl.load(totals[k] + (row * splits[0] + lane), row_mask & (lane < split))
-            earlier = earlier + (tl.where(lane < split, total, carry[k]),)
-        carry = ACROSS(earlier)
+        for start in range(0, split, COLUMNS):
+            earlier: Tuple = ()
+            for k in tl.static_range(len(totals)):
+                total = tl.load(totals[k] + offset_of((row, start + lane), splits[2]), row_mask & (start + lane < split))
+                earlier = earlier + (tl.where(start + lane < split, total, empty[k]),)
+            carry = JOIN(carry, ACROSS(earlier))
     for done in tl.range(first, last, COLUMNS, num_stages=STAGES):
         column = done + lane.to(row.dtype)
         inside = column < extents[2]  # What lies past the end spoils only states that nothing reads.
@@ -122,10 +128,11 @@ def scan(
             store(locate(results[0], rows, column, ()), running[0], row_mask & inside)
             if len(results) > 1:
                 store(locate(results[1], rows, column, ()), -running[1], row_mask & inside)
-        carry = JOIN(carry, ACROSS(terms))
+        if not ONE_STEP:
+            carry = JOIN(carry, ACROSS(terms))
     if len(results) == 0:
         for k in tl.static_range(len(totals)):
-            tl.store(totals[k] + (row * splits[0] + split), carry[k], row_mask)
+            tl.store(totals[k] + offset_of((row, split), splits[2]), carry[k], row_mask)
 
 
 SCAN = Tunable("cumsum", scan, warps=(4, 2, 8), per_thread=(16, 8, 32))
@@ -134,18 +141,27 @@ SCAN = Tunable("cumsum", scan, warps=(4, 2, 8), per_thread=(16, 8, 32))
 def apply(plan: Builder, fold: Fold, results: Sequence[Tensor], source: Tensor, dim: int, compute: torch.dtype) -> None:
     """There is a result for each part of the fold's state. The terms pass through the first one's dtype."""
     matrix, device = Matrix([source, *results], [dim]), plan.device
-    if not (matrix.on_grid or matrix.crosswise) and matrix.height >= 4 * device.cores:
+    # Only loads of four bytes and more can be fetched ahead.
+    prefetches = matrix.crosswise and (matrix.on_grid or matrix.itemsize >= 4)
+    if not matrix.small and (matrix.columns() <= SHORT_ROW or matrix.crosswise) and not (prefetches or matrix.on_grid):
+        plan.prefer(SCAN, per_thread=8)
+    elif not (matrix.on_grid or matrix.crosswise) and matrix.height >= 4 * device.cores:
         plan.prefer(SCAN, warps=2, per_thread=32)  # Single elements are scanned across threads, so fewer are better.
     warps, per_thread = SCAN.default if matrix.small else plan.choose(SCAN, *matrix.traits())
     warps, per_thread = X.get("s_warps", warps), X.get("s_per", per_thread)
     matrix.vector = min(matrix.vector, X.get("s_vector", 16))
     area = device.block(warps, per_thread * 4 // max(compute.itemsize, 4) // len(results))
-    rows, columns = matrix.tile(area, device.cores * X.get("s_core", 2), line=X.get("s_line", 8))
+    few = matrix.height * matrix.itemsize < device.cores * 32
+    rows, columns = matrix.tile(area, device.cores * X.get("s_core", 2 if prefetches else 8), line=X.get("s_line", 128 if few else 32))
+    if matrix.crosswise and columns < (wanted := min(matrix.columns(), X.get("s_cols", 8))):
+        rows, columns = area // wanted, wanted
+    one_step = columns >= matrix.width and not matrix.small
+    stages = X.get("s_stages", 3) if prefetches and not one_step else 1
     tiles, steps = matrix.tiles(rows), ceil_div(matrix.width, columns)
     # PyTorch's programs wait for each other, and so read once. In half precision they are slower all the same.
     single_pass = matrix.height == len(results) == 1 and source.dtype not in HALVES
     plan.slower_if(single_pass and matrix.width * source.dtype.itemsize > CACHED_BYTES, "one long row")
-    most = least(device.cores * PROGRAMS_PER_CORE // tiles, columns)  # The totals before a split are one tile.
+    most = least(device.cores * PROGRAMS_PER_CORE // tiles, columns * 8)  # The totals before a split are a few tiles.
     each = ceil_div(steps, most) if tiles < device.cores * X.get("s_split", 1) and steps > MAX_UNSPLIT_STEPS else steps
     splits = ceil_div(steps, each)
     totals = [plan.empty((matrix.height, splits), dtype or compute) for dtype in fold.parts if splits > 1]
@@ -159,7 +175,7 @@ def apply(plan: Builder, fold: Fold, results: Sequence[Tensor], source: Tensor, 
             matrix.operand(source),
             totals,
             matrix.extents(),
-            (splits, each) if totals else (),
+            (splits, each, (const(1), matrix.height) if matrix.crosswise else (splits, const(1))) if totals else (),
             constants(TYPES[results[0].dtype], TYPES[compute]),
             warps=warps,
             START=start,
@@ -168,6 +184,7 @@ def apply(plan: Builder, fold: Fold, results: Sequence[Tensor], source: Tensor, 
             ACROSS=across,
             ROWS=rows,
             COLUMNS=columns,
-            STAGES=X.get("s_stages", 1),
+            ONE_STEP=one_step,
+            STAGES=stages,
             WIDE=matrix.wide,
         )

@@ -21,7 +21,7 @@ from tritops.runtime.registry import op
 from tritops.runtime.specs import Number, Tensor
 
 FIRST_SHAPES = 3  # A program with fixed shapes has so many for a kind of head: training, evaluation, a remainder.
-BUCKET = 64  # Lengths that are multiples of this have been padded so as to recur.
+BUCKET = 64  # A program whose lengths are all multiples of this pads them so that they recur.
 LARGE_PRODUCTS = 10**11  # With so many in Q K', a few dozen layers lose more to our kernel than to building the graph.
 
 # For each kind of head, the first shapes of this process. They stay, and so does the choice for a signature.
@@ -37,7 +37,8 @@ def _is_worth_a_graph(q: Tensor, k: Tensor, v: Tensor) -> bool:
     if len(first) < FIRST_SHAPES:
         first.append((int(batch), int(queries), int(keys)))
         return True
-    return queries % BUCKET + keys % BUCKET == 0 or q.numel * keys >= LARGE_PRODUCTS
+    padded = all(length % BUCKET == 0 for shape in (*first, (batch, queries, keys)) for length in shape[1:])
+    return padded or q.numel * keys >= LARGE_PRODUCTS
 
 
 def _problem(

@@ -9,9 +9,9 @@ from typing import Any
 import triton
 from triton.language.extra import libdevice
 
-from tritops.engines import folds, reduce, rows
+from tritops.engines import folds, pointwise, reduce, rows
 from tritops.engines.experiment import X
-from tritops.engines.language import Scalar, Tuple
+from tritops.engines.language import Scalar, Tile, Tuple
 from tritops.engines.layout import suggested_order
 from tritops.engines.reduce import Reduction
 from tritops.engines.rows import RowOp
@@ -35,9 +35,13 @@ def _statistics(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
 
 
 @triton.jit
+def normalised(x: Tile, mean: Tile, rstd: Tile, weight: Tile, bias: Tile) -> Tile:
+    return (x - mean) * (rstd * weight) + bias
+
+
+@triton.jit
 def group_norm(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
-    x, mean, rstd, weight, bias = values
-    return ((x - mean) * (rstd * weight) + bias,)
+    return (normalised(*values),)
 
 
 @triton.jit
@@ -132,7 +136,11 @@ def forward(
     statistics = [*map(call.per_group, saved), *([] if call.dtype is compute else call.scratch(2))]
     moments = Reduction(folds.MOMENTS, compute, _statistics)
     reduce.apply(plan, moments, statistics, [x], [MEMBER, POSITION], [number(eps, compute)])
-    call.map(group_norm, result, [x, *statistics[-2:], *affine])
+    inputs = [x, *statistics[-2:], *affine]
+    if X.get("g_point", positions % 8 and x.dtype.itemsize == 2):
+        pointwise.apply(plan, pointwise.uniform(normalised, 5, compute), [call.whole(result)], inputs)
+    else:
+        call.map(group_norm, result, inputs)
     return [result, *saved]
 
 

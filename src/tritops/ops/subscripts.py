@@ -62,7 +62,7 @@ class Subscript:
         """ATen follows `x`, then the indices. It copies those in int32 and, on a GPU, all if their layouts differ."""
         widened = [i.view(i.shape, strides_like(i)) if i.dtype is torch.int32 else i for i in self._indices]
         indices = [_padded(index, *self._margins) for index in widened]
-        if not is_cpu and len({index.strides for index in indices}) > 1:
+        if not is_cpu and any(index.strides != indices[0].strides for index in indices):
             indices = [index if index.is_contiguous() else index.view(index.shape) for index in indices]
         return result_strides(self.selection.shape, [self.selection.origins(x), *indices])
 
