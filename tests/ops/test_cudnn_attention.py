@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import tritops
 from tritops import backends
 from tritops.dispatch import selection
-from tritops.ops import cudnn_attention
+from tritops.ops import recurring
 from tritops.runtime import signature
 from tritops.runtime.families import Families
 from tritops.runtime.planning import Target
@@ -28,7 +28,7 @@ GPU_ONLY = set(NAMES)
 
 @pytest.fixture(autouse=True)
 def _no_shapes_yet(monkeypatch):
-    monkeypatch.setattr(cudnn_attention, "_first_shapes", {})
+    monkeypatch.setattr(recurring, "_first_shapes", {})
 
 
 def large_calls(empty):
@@ -126,7 +126,7 @@ def test_a_growing_cache_moves_to_our_kernel_unasked():
     q, cache = heads(1, 6, 1, 64, torch.half), heads(1, 6, 40, 64, torch.half)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION), tritops.enabled():
         results = [F.scaled_dot_product_attention(q, cache[:, :, :n], cache[:, :, :n]) for n in range(20, 40)]
-    assert tritops.stats()[NAMES[0]].served == 20 - cudnn_attention.FIRST_SHAPES
+    assert tritops.stats()[NAMES[0]].served == 20 - recurring.COUNT
     for n, result in enumerate(results, 20):
         seen = cache[:, :, :n].double()
         torch.testing.assert_close(result.double(), definition(q.double(), seen, seen), atol=2e-3, rtol=2e-3)

@@ -12,8 +12,7 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
-from tritops.engines.division import reciprocal, unravel_by
-from tritops.engines.experiment import X
+from tritops.engines.division import divisors, unravel_by
 from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, kernel, program
 from tritops.engines.layout import SMALL, ceil_div, needs_wide
 from tritops.runtime.builder import Builder, pointer
@@ -23,8 +22,8 @@ WARPS = 4
 
 
 @triton.jit
-def _join_block(result: Pointer, parts: Tuple, divisors: Tuple, index: Tile, mask: Mask) -> None:
-    column, row = unravel_by(index, divisors)
+def _join_block(result: Pointer, parts: Tuple, by_width: Tuple, index: Tile, mask: Mask) -> None:
+    column, row = unravel_by(index, by_width)
     for k in tl.static_range(len(parts)):
         base, start, width = parts[k]
         in_part = base + (row * width + column - start)
@@ -36,17 +35,16 @@ def _join_block(result: Pointer, parts: Tuple, divisors: Tuple, index: Tile, mas
 
 
 @kernel
-def join(turn: Scalar, result: Pointer, parts: Tuple, numel: Scalar, divisors: Tuple, BLOCK: tl.constexpr) -> None:
+def join(turn: Scalar, result: Pointer, parts: Tuple, numel: Scalar, by_width: Tuple, BLOCK: tl.constexpr) -> None:
     """The result is a matrix, and each part has some of its columns. Only the last block needs a mask."""
     index = program(turn) * BLOCK + tl.arange(0, BLOCK)
     if (program(turn) + 1) * BLOCK <= numel:
-        _join_block(result, parts, divisors, index, None)
+        _join_block(result, parts, by_width, index, None)
     else:
-        _join_block(result, parts, divisors, index, index < numel)
+        _join_block(result, parts, by_width, index, index < numel)
 
 
 def suits(result: Tensor, parts: Sequence[Tensor], dim: int) -> bool:
-    if not X.get("join", 1): return False
     alike = all(x.dtype is result.dtype and x.is_contiguous() for x in (result, *parts))
     if not alike or result.numel <= SMALL or needs_wide(result):
         return False
@@ -56,7 +54,7 @@ def suits(result: Tensor, parts: Sequence[Tensor], dim: int) -> bool:
 def apply(plan: Builder, result: Tensor, parts: Sequence[Tensor], dim: int) -> None:
     widths = [math.prod(part.shape[dim:]) for part in parts]
     *starts, total = 0, *itertools.accumulate(widths)
-    block = plan.device.block(WARPS, X.get("join_per", 8))
+    block = plan.device.block(WARPS, 8)
     pieces = [(pointer(part, 1), start, width) for part, start, width in zip(parts, starts, widths)]
-    arguments = pointer(result, X.get("join_vec", 16)), pieces, result.numel, [(total, *reciprocal(total))]
+    arguments = result, pieces, result.numel, divisors([total], plain=False)
     plan.launch(join, ceil_div(result.numel, block), *arguments, warps=WARPS, BLOCK=block)

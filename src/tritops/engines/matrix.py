@@ -12,7 +12,6 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tritops.engines.experiment import X
 from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, offset_of, unravel, widen
 from tritops.engines.layout import SMALL, ceil_div, merge, needs_wide, power_of_two, stride_arguments
 from tritops.runtime.builder import Argument, integer, pointer
@@ -113,7 +112,7 @@ class Matrix:
         # The compiler lays threads along rows only if it can see that neighbours are contiguous, which takes an even
         # length for the inner run. So an uneven one gets rows that do not exist. A short one is made to fill a tile.
         self.run = self.row_sizes[0]
-        self.padded = self.crosswise and not self.on_grid and len(self.row_sizes) > 1 and not self.wide and X.get("pad", 1)
+        self.padded = self.crosswise and not self.on_grid and len(self.row_sizes) > 1 and not self.wide
         if self.padded:
             self.run = power_of_two(self.run) if self.run <= SHORT_RUN else self.run + self.run % 2
         self.padded_height = self.run * math.prod(self.row_sizes[1:])
@@ -185,7 +184,7 @@ class Matrix:
         its rows to itself, but never in runs of fewer than `line` bytes.
         """
         columns = min(max(self.columns() // steps, 1), area)
-        if self.padded and self.run <= SHORT_RUN and X.get("short_run", 1):
+        if self.padded and self.run <= SHORT_RUN:
             columns = min(columns, area // self.run)
         elif self.crosswise:
             least = min(line // self._lead.dtype.itemsize, power_of_two(self.height))

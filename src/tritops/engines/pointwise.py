@@ -14,7 +14,6 @@ import triton
 import triton.language as tl
 
 from tritops.engines.division import divisors, unravel_by
-from tritops.engines.experiment import X
 from tritops.engines.language import (
     TYPES,
     Mask,
@@ -39,6 +38,7 @@ from tritops.runtime.tuning import Tunable
 from tritops.runtime.variants import const
 
 WARPS = 4
+FEW_TO_TILE = 512
 SMALL_RANK = 4  # Small strided calls are padded to a multiple of this rank.
 
 Operand = Tensor | Number | Argument | float
@@ -232,7 +232,7 @@ class Space:
     def _side(self, tensor: Tensor, first: int, taken: Sequence[int], side: int) -> list[int]:
         """Dimensions that follow `first` in a tensor's memory, until a tile's `side` would waste little of them."""
         dims, length, strides = [first], self.sizes[first], self.strides[tensor]
-        while length < X.get("side_factor", 4) * side and length % side and length * strides[first] in strides:
+        while length < 4 * side and length % side and length * strides[first] in strides:
             if (dim := strides.index(length * strides[first])) in (*taken, *dims):
                 break
             dims, length = [*dims, dim], length * self.sizes[dim]
@@ -245,16 +245,15 @@ class Space:
 
     def launch_tiled(self, plan: Builder, crossing: Tensor) -> None:
         warps, side = plan.choose(TILED, self.outputs[0].dtype, self.numel)
-        warps, side = X.get("tiled_warps", warps), X.get("tiled_side", side)
         down = self._side(crossing, self.strides[crossing].index(1), [0], side)
         across = self._side(self.outputs[0], 0, down, side)
         others = [dim for dim in range(len(self.sizes)) if dim not in across + down]
         column_sizes, row_sizes, batch = ([self.sizes[dim] for dim in dims] for dims in (across, down, others))
         columns, rows, strides = math.prod(column_sizes), math.prod(row_sizes), {}
-        if columns * rows <= X.get("tiled_least", 512):  # Its lines stay in the L1 cache, however they are read.
+        if columns * rows <= FEW_TO_TILE:  # Its lines stay in the L1 cache, however they are read.
             return self.launch_flat(plan, self.block(plan.device), WARPS)
-        if self.vector >= 8 and (columns % self.vector or rows % self.vector) and "tiled_warps" not in X:
-            warps //= 2
+        if self.vector >= 8 and (columns % self.vector or rows % self.vector):
+            warps //= 2  # Single halves keep too few bytes in flight, unless a thread takes more of them.
         for tensor, merged in self.strides.items():
             (by_column, in_columns), (by_row, in_rows) = (self._side_strides(tensor, dims) for dims in (across, down))
             steps = by_column, by_row, *in_columns, *in_rows, *(merged[dim] for dim in others)
@@ -301,8 +300,6 @@ def apply(plan: Builder, maths: Maths, outputs: Sequence[Tensor], inputs: Sequen
         space.launch_tiled(plan, crossing)
     else:
         warps, vectors = FLAT.default if space.small else plan.choose(FLAT, outputs[0].dtype, space.numel)
-        vectors = X.get("flat_vectors", vectors)
-        space.vector = min(space.vector, X.get("flat_vector", 16))
         space.launch_flat(plan, space.block(plan.device, warps, vectors), warps)
 
 

@@ -14,7 +14,6 @@ import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.experiment import X
 from tritops.engines.folds import Fold
 from tritops.engines.language import TYPES, Mask, Scalar, Tile, Tuple, convert, kernel, program, store, unravel
 from tritops.engines.layout import ceil_div, power_of_two
@@ -31,9 +30,9 @@ MAX_UNSPLIT_STEPS = 8  # A second launch costs about as much as this many trips 
 LINE = 128  # Bytes that a tile reads in one run, where its rows lie side by side.
 MIN_LINE = 32
 MIN_PER_THREAD = 16  # With less, starting programs takes longer than running them.
-SHORT_ROW = 1024  # Up to here one warp takes a row, and threads merge their states without a barrier.
+SHORT_ROW = 1024
 STEPS = 4
-ROWS_PER_CORE = 8
+LONG_ROW = 16384
 RAGGED_WIDTH = 512  # Narrower rows have too few whole vectors to be worth finding.
 
 
@@ -172,7 +171,10 @@ def reduce(
             state = _absorb(state, loaded[k], column < body, head + column, step * LOADS + k, per_row, options, how)
     if COUNTS:
         state = (_terms_taken(body, split, splits, ROWS, COLUMNS, LOADS).to(how[4]),) + state[1:]
-    folded = ACROSS(state)
+    if COLUMNS == 1:
+        folded = state
+    else:
+        folded = ACROSS(state)
     if RAGGED:
         edge = edge_columns(head, body, RAGGED)
         on_edge = (edge < extents[2]) & (split == 0)
@@ -198,36 +200,60 @@ class _Tiling(NamedTuple):
     columns: int
     loads: int
     warps: int
-    splits: int  # Programs that share a tile of rows.
+    programs: int  # As many as fill the chip.
 
 
-def _tiling(plan: Builder, matrix: Matrix, ragged: bool, merging: bool, costly: bool) -> _Tiling:
-    warps, loads, per_core = REDUCE.default if matrix.small or merging else plan.choose(REDUCE, *matrix.traits())
-    device = plan.device
+def _along_rows(plan: Builder, matrix: Matrix, fold: Fold, vectors: bool) -> _Tiling:
+    """For rows that are contiguous, before any split."""
+    device, (warps, loads, per_core) = plan.device, plan.choose(REDUCE, *matrix.traits())
+    programs, steps = min(device.cores * per_core, device.grid), 1
+    if not vectors or (matrix.width >= LONG_ROW and len(fold.parts) == 1):
+        loads *= 2
+    loads = min(loads, power_of_two(matrix.width))
+    if vectors:
+        most = max(matrix.columns() // (2 * matrix.vector), 1)  # A step along a row still takes whole sectors.
+        loads = min(loads, most)
+        # With rows enough, few threads share each, since merging their states costs as much as several steps.
+        steps = min(STEPS, most // loads) if matrix.height >= programs else 1
+    if matrix.width >= LONG_ROW and device.cores <= matrix.height <= programs // 2:  # Larger programs spare a split.
+        warps *= 2 if matrix.height > programs // 4 else 4
+        programs = device.cores
+    area = device.block(warps, max(matrix.vector if vectors else 2, MIN_PER_THREAD // loads))
+    return _Tiling(*matrix.tile(area, programs, LINE, loads * steps), loads, warps, programs)
+
+
+def _across_rows(plan: Builder, matrix: Matrix, fold: Fold, merging: bool) -> _Tiling:
+    """For rows that lie side by side, and for states, before any split."""
+    device, (warps, loads, per_core) = plan.device, REDUCE.default if merging else plan.choose(REDUCE, *matrix.traits())
     programs = min(device.cores * per_core, device.grid)
+    loads = min(loads * (1 if matrix.on_grid else 2), power_of_two(matrix.width))
+    if not matrix.crosswise:
+        loads = min(loads, max(matrix.columns() // (2 * matrix.vector), 1))
+    per_thread = max(matrix.vector if matrix.on_grid else 2, MIN_PER_THREAD // loads)
+    # Short rows get narrow tiles, which give enough programs without a second launch.
+    line = MIN_LINE if merging or matrix.width <= SHORT_ROW else LINE
+    rows, columns = matrix.tile(device.block(warps, per_thread), programs, line, loads)
+    if not merging and rows <= (one_warp := device.block(1, per_thread)):
+        # Warps that share a row merge their states through shared memory, which takes long beside little work.
+        unsplit = matrix.tiles(rows) >= programs
+        if fold.counts or (matrix.width <= SHORT_ROW // 2 if unsplit else len(fold.parts) > 1 and matrix.on_grid):
+            return _Tiling(rows, one_warp // rows, loads, 1, min(2 * programs, device.grid))
+    return _Tiling(rows, columns, loads, warps, programs)
+
+
+def _tiling(plan: Builder, matrix: Matrix, fold: Fold, ragged: bool, merging: bool) -> _Tiling:
     if matrix.small:
-        return _Tiling(*matrix.tile(device.block(WARPS, 4), programs, LINE), 1, WARPS, 1)
-    short, vectors = merging or matrix.width <= SHORT_ROW, matrix.on_grid or ragged
-    loads = min(X.get("r_loads", loads * (1 if vectors else 2)), power_of_two(matrix.width))
-    least_steps, line = 1, MIN_LINE if short else LINE
-    if vectors and not matrix.crosswise:  # A step along a row still takes whole sectors.
-        vectors_in_row = max(matrix.columns() // (2 * matrix.vector), 1)
-        loads = min(loads, vectors_in_row)
-        if matrix.height >= ROWS_PER_CORE * device.cores:
-            least_steps = min(X.get("r_steps", STEPS), vectors_in_row // loads)
-    per_thread = max(matrix.vector if vectors else X.get("r_scalar", 2), MIN_PER_THREAD // loads)
-    rows, columns = matrix.tile(device.block(warps, per_thread), programs, line, loads * least_steps)
-    if matrix.crosswise and not merging and rows <= device.block(1, per_thread) and X.get("r_one", costly or matrix.tiles(rows) >= programs):
-        warps, programs = 1, programs * X.get("r_more", 2)
-        columns = device.block(1, per_thread) // rows
-    elif not matrix.crosswise and not merging and X.get("r_row1"):
-        warps, programs = 1, programs * 3
-        rows, columns = matrix.tile(device.block(warps, per_thread), programs, line, loads * least_steps)
-    steps = matrix.width // (columns * loads)
-    splits = least(programs * X.get("r_prog", 2) // 2 // matrix.tiles(rows), steps // X.get("r_min", MIN_STEPS))
-    return _Tiling(
-        rows, columns, loads, warps, splits if splits > 2 and steps > X.get("r_unsplit", MAX_UNSPLIT_STEPS) and not merging else 1
-    )
+        return _Tiling(*matrix.tile(plan.device.block(WARPS, 4), 1, LINE), 1, WARPS, 1)
+    if merging or matrix.crosswise:
+        return _across_rows(plan, matrix, fold, merging)
+    return _along_rows(plan, matrix, fold, matrix.on_grid or ragged)
+
+
+def _splits(matrix: Matrix, tiling: _Tiling) -> int:
+    """How many programs share a tile of rows."""
+    steps = matrix.width // (tiling.columns * tiling.loads)
+    splits = least(tiling.programs // matrix.tiles(tiling.rows), steps // MIN_STEPS)
+    return splits if steps > MAX_UNSPLIT_STEPS and splits > 2 else 1
 
 
 def _states(plan: Builder, reduction: Reduction, count: int) -> list[Tensor]:
@@ -257,7 +283,8 @@ def apply(
     matrix = Matrix([*inputs, *per_row], dims, in_order)
     merging = reduction.term is None
     ragged = len(inputs) == 1 and not merging and matrix.width >= RAGGED_WIDTH and matrix.is_ragged(inputs)
-    rows, columns, loads, warps, splits = _tiling(plan, matrix, ragged, merging, len(reduction.fold.parts) > 1)
+    rows, columns, loads, warps, _ = tiling = _tiling(plan, matrix, reduction.fold, ragged, merging)
+    splits = 1 if merging or matrix.small else _splits(matrix, tiling)
     states = _states(plan, reduction, splits * matrix.height) if splits > 1 else None
     # What the last kernel wrote last is still in the L2 cache, and the next kernel starts where this one ends.
     backwards = states and matrix.crosswise and len(matrix.column_sizes) == 1 and not in_order

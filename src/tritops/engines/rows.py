@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 
 from tritops.engines import reduce
-from tritops.engines.experiment import X
 from tritops.engines.folds import Fold
 from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, kernel, program, store, unravel, widen
 from tritops.engines.layout import ceil_div, power_of_two
@@ -29,11 +28,10 @@ STREAM_WARPS = 32  # Few, large programs keep the rows in flight within the L2 c
 # One pass keeps nothing in the cache, so its programs are small, and each runs while another waits.
 SUMMARY_WARPS, MAP_WARPS = 4, 8
 STREAM_BYTES_PER_THREAD = 64
-RAGGED_RESIDENT = 4096  # Past this, two passes of whole vectors beat one of single elements.
+RAGGED_RESIDENT = 2048  # Past this, two passes of whole vectors beat one of single elements.
 SUMMARY_RESIDENT = 4096  # With no tile to write there is no second pass, and fewer warps wait at fewer barriers.
 ONE_WARP_WIDTH = 1024  # Single elements would spread even a short row over all warps, at a barrier for each statistic.
-LONG_ROW_BYTES = 1 << 18  # One for each core no longer stays in the L2 cache.
-FEW_ROWS_PER_CORE = 4
+CACHED_ROW_BYTES = 1 << 18  # One such row for each core just stays in the L2 cache.
 MAP_LINE = 256  # Bytes that a mapped tile takes in one run, where its rows lie side by side.
 SUMS_PER_THREAD = 8  # Twice this where a row needs it.
 SUMS_THREADS_PER_CORE = 512
@@ -296,8 +294,10 @@ def _matrix(
     return Matrix([widest, *others], dims)
 
 
-def _operands(matrix: Matrix, op: RowOp, outputs: Outputs, inputs: Sequence[Input], ragged: bool = False) -> tuple[Any, ...]:
-    if not (matrix.on_grid or ragged) and X.get("w_nohint", 1):  # A weight that came in vectors would have to be handed between threads.
+def _operands(
+    matrix: Matrix, op: RowOp, outputs: Outputs, inputs: Sequence[Input], ragged: bool = False
+) -> tuple[Any, ...]:
+    if not (matrix.on_grid or ragged):  # A weight that came in vectors would have to be handed between threads.
         matrix.vector = 1
     targets = [matrix.operand(x, per_row=index >= op.tiles) if x else () for index, x in enumerate(outputs)]
     return targets, [() if x is COLUMN else matrix.operand(x) for x in inputs], matrix.extents()
@@ -315,14 +315,12 @@ def map_rows(
     dims: Sequence[int],
     statistics: Sequence[Tensor] = (),
 ) -> None:
-    """Only the formula of an op. What a row's elements share is found once, where the pointwise engine would for each."""
+    """Only an op's formula. What a row's elements share is found once, where the pointwise engine would for each."""
     matrix = _matrix(outputs, inputs, dims, statistics)
-    area = plan.device.block(X.get("m_warps", MIN_WARPS), 4 if matrix.small else X.get("m_per", PER_THREAD))
+    area = plan.device.block(MIN_WARPS, 4 if matrix.small else PER_THREAD)
+    rows = area // min(matrix.columns(), area)
     if matrix.crosswise:
-        rows = min(power_of_two(matrix.run), max(area // matrix.columns(), X.get("m_line", MAP_LINE) // matrix.itemsize), area)
-        rows = max(rows, area // matrix.columns())
-    else:
-        rows = area // min(matrix.columns(), area)
+        rows = max(rows, min(power_of_two(matrix.run), MAP_LINE // matrix.itemsize))
     down, across = matrix.tiles(rows), ceil_div(matrix.width, area // rows)
     plan.launch(
         mapping,
@@ -332,14 +330,14 @@ def map_rows(
         constants(*op.options),
         constants(rows, area // rows),
         down if matrix.crosswise else across,
-        warps=X.get("m_warps", MIN_WARPS),
+        warps=MIN_WARPS,
         FORMULA=op.formula,
         CROSSWISE=matrix.crosswise,
         WIDE=matrix.wide,
     )
 
 
-def _apply_in_two_passes(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], dims: Sequence[int]) -> None:
+def _reduce_then_map(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], dims: Sequence[int]) -> None:
     assert op.fold
     sources = _whole(inputs, inputs[0])
     compute = opmath(sources[0].dtype)
@@ -349,12 +347,12 @@ def _apply_in_two_passes(plan: Builder, op: RowOp, outputs: Outputs, inputs: Seq
     map_rows(plan, op, outputs, inputs, dims, statistics)
 
 
-def fits_registers(plan: Builder, x: Tensor, dims: Sequence[int]) -> bool:
-    return _fits(Matrix([x], dims), plan.device.block(RESIDENT_WARPS, 2 * PER_THREAD * 4 // max(x.dtype.itemsize, 4)))
-
-
-def _fits(matrix: Matrix, elements: int) -> bool:
-    return matrix.columns() * _least_rows(matrix) <= elements
+def _has_few_long_rows(matrix: Matrix, cores: int) -> bool:
+    """Whether a program for each row would leave much of the chip idle, for long enough to pay for more launches."""
+    row_bytes = matrix.width * matrix.itemsize
+    if row_bytes > CACHED_ROW_BYTES:
+        return matrix.height < 4 * cores
+    return row_bytes > CACHED_ROW_BYTES // 4 and cores // 4 <= matrix.height < cores
 
 
 def _least_rows(matrix: Matrix) -> int:
@@ -362,53 +360,75 @@ def _least_rows(matrix: Matrix) -> int:
     return min(32 // matrix.itemsize, power_of_two(matrix.run)) if matrix.crosswise else 1
 
 
+class _Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+def _resident_tiling(plan: Builder, matrix: Matrix, columns: int, words: int, sources: int) -> _Tiling:
+    """An element takes so many `words` of registers in each of the `sources`."""
+    device, least = plan.device, _least_rows(matrix)
+    if matrix.small:
+        rows = max(device.block(MIN_WARPS, 4) // columns, 1)
+        return _Tiling(rows, columns, _warps(rows * columns, device.lanes * 4))
+    if not matrix.on_grid and columns <= SHORT_RUN and matrix.crosswise and matrix.run <= SHORT_RUN:
+        plan.prefer(RESIDENT, per_thread=8)
+    elif matrix.crosswise and columns >= 128 and sources == 1:
+        plan.prefer(RESIDENT, per_thread=32)
+    per_thread, min_warps = plan.choose(RESIDENT, *matrix.traits())
+    per_thread, vector = per_thread // words, matrix.vector if matrix.on_grid else 1
+    if matrix.crosswise and matrix.run > SHORT_RUN and columns * vector * sources * words <= 4 * PER_THREAD:
+        # A thread has whole rows to itself, and waits for no other.
+        rows = min(device.block(min_warps, max(vector, per_thread // columns)), device.max_block // columns)
+        return _Tiling(rows, columns, min_warps)
+    if not (matrix.on_grid or matrix.crosswise) and device.lanes < columns <= ONE_WARP_WIDTH:
+        return _Tiling(max(device.block(1, per_thread) // columns, 1), columns, 1)
+    most = device.block(RESIDENT_WARPS, 2 * PER_THREAD // words)
+    side_by_side = min(2 * least, power_of_two(matrix.run), most // columns) if least > 1 else 1
+    rows = max(device.block(min_warps, per_thread) // columns, side_by_side)
+    return _Tiling(rows, columns, _warps(rows * columns, device.lanes * per_thread))
+
+
+def _streaming_tiling(plan: Builder, matrix: Matrix, itemsize: int, sources: int, one_pass_warps: int) -> _Tiling:
+    device = plan.device
+    per_thread = min(STREAM_BYTES_PER_THREAD // itemsize, 2 * PER_THREAD // power_of_two(sources))
+    warps = 8 if matrix.crosswise else min(STREAM_WARPS, power_of_two(matrix.width // (4 * device.lanes * per_thread)))
+    if one_pass_warps:
+        warps = min(warps, max(one_pass_warps, power_of_two(device.cores * RESIDENT_WARPS // matrix.height)))
+    return _Tiling(*matrix.tile(device.block(warps, per_thread), device.cores * 2, line=32), warps)
+
+
 def apply(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], *dims: int) -> None:
     """The first input has the full shape. An output of None is dropped. Several `dims` need a `fold`."""
-    matrix = _matrix(outputs, inputs, dims)
+    matrix, device = _matrix(outputs, inputs, dims), plan.device
     sources, targets = _whole(inputs, inputs[0]), _whole(outputs[: op.tiles], inputs[0])
-    device, lanes, itemsize = plan.device, plan.device.lanes, max(x.dtype.itemsize for x in targets or sources)
+    itemsize = max(x.dtype.itemsize for x in targets or sources)
     words = 2 if itemsize == 8 else 1  # Registers that an element takes.
     most = device.block(RESIDENT_WARPS, 2 * PER_THREAD // words)
-    ragged = len(dims) == 1 and matrix.width > X.get("w_ragged", RAGGED_RESIDENT) and matrix.is_ragged(sources + targets)
-    named = {"SUMMARISE": op.summarise, "FORMULA": op.formula}
+    ragged = len(dims) == 1 and matrix.width > RAGGED_RESIDENT and matrix.is_ragged(sources + targets)
     # At a width of one, an input for each row has the full shape, and only a tile as narrow keeps its results columns.
-    programs, columns = device.cores * 2, 1 if matrix.width == 1 and outputs[op.tiles :] else matrix.columns()
-    least = _least_rows(matrix)
-    fits = columns * least <= (most if targets else min(most, SUMMARY_RESIDENT)) and not ragged
-    long = matrix.width * itemsize > X.get("w_long", LONG_ROW_BYTES) and matrix.height < FEW_ROWS_PER_CORE * device.cores
-    if op.fold and X.get("w_two", not fits and (matrix.crosswise or long or len(dims) > 1)):
-        return _apply_in_two_passes(plan, op, outputs, inputs, dims)
-    if fits:
-        if not (matrix.small or matrix.on_grid):
-            if columns <= SHORT_RUN and (matrix.run <= SHORT_RUN or not matrix.crosswise):
-                plan.prefer(RESIDENT, per_thread=8)
-            elif matrix.crosswise and columns >= 64 or (not matrix.crosswise and 256 <= columns <= 512 and itemsize == 2 and len(sources) == 1):
-                plan.prefer(RESIDENT, per_thread=32)
-        per_thread, min_warps = (4 * words, MIN_WARPS) if matrix.small else plan.choose(RESIDENT, *matrix.traits())
-        per_thread, min_warps = X.get("w_per", per_thread), X.get("w_warps", min_warps)
-        per_thread //= words
-        narrow = not (matrix.small or matrix.on_grid or matrix.crosswise) and X.get("w_narrow", lanes) < columns <= ONE_WARP_WIDTH
-        rows = max(
-            device.block(1 if narrow else min_warps, per_thread) // columns,
-            min(X.get("w_line", 2) * least, power_of_two(matrix.run), most // columns) if least > 1 else 1,
-        )
-        warps = 1 if narrow else _warps(rows * columns, lanes * per_thread)
-        vector = matrix.vector if matrix.on_grid else 1
-        if matrix.crosswise and columns * vector <= X.get("w_own", 64) // len(sources) // words and matrix.run > SHORT_RUN:
-            # A thread has whole rows to itself, and waits for no other.
-            warps, rows = min_warps, device.block(min_warps, max(vector, per_thread // columns))
-            rows = min(rows, device.max_block // columns)
-        chosen, extra = resident, {}
+    columns = 1 if matrix.width == 1 and outputs[op.tiles :] else matrix.columns()
+    if columns * _least_rows(matrix) <= (most if targets else min(most, SUMMARY_RESIDENT)) and not ragged:
+        tiling, chosen, extra = _resident_tiling(plan, matrix, columns, words, len(sources)), resident, {}
+    elif op.fold and (matrix.crosswise or len(dims) > 1 or _has_few_long_rows(matrix, device.cores)):
+        return _reduce_then_map(plan, op, outputs, inputs, dims)
     else:
-        per_thread = min(STREAM_BYTES_PER_THREAD // itemsize, 2 * PER_THREAD // power_of_two(len(sources)))
-        warps = 8 if matrix.crosswise else min(STREAM_WARPS, power_of_two(matrix.width // (4 * lanes * per_thread)))
-        if not targets or op.summarise is no_summary:
-            filling = power_of_two(device.cores * RESIDENT_WARPS // matrix.height)
-            warps = min(warps, max(MAP_WARPS if targets else SUMMARY_WARPS, filling))
-        rows, columns = matrix.tile(device.block(warps, per_thread), programs, line=32)
+        one_pass_warps = SUMMARY_WARPS if not targets else MAP_WARPS if op.summarise is no_summary else 0
+        tiling = _streaming_tiling(plan, matrix, itemsize, len(sources), one_pass_warps)
         chosen, extra = streaming, {"MERGE": op.merge, "RAGGED": matrix.vector * ragged, "MAPS": bool(targets)}
-    arguments = *_operands(matrix, op, outputs, inputs, ragged), constants(*op.options), constants(rows, columns)
-    plan.launch(chosen, matrix.tiles(rows), *arguments, warps=warps, **named, **extra, WIDE=matrix.wide)
+    plan.launch(
+        chosen,
+        matrix.tiles(tiling.rows),
+        *_operands(matrix, op, outputs, inputs, ragged),
+        constants(*op.options),
+        constants(tiling.rows, tiling.columns),
+        warps=tiling.warps,
+        SUMMARISE=op.summarise,
+        FORMULA=op.formula,
+        **extra,
+        WIDE=matrix.wide,
+    )
 
 
 def can_sum(plan: Builder, result: Tensor) -> bool:

@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from tritops.engines import folds
-from tritops.engines.experiment import X
 from tritops.engines.folds import Fold
 from tritops.engines.language import TYPES, Scalar, Tile, Tuple, convert, kernel, offset_of, program, store, unravel
 from tritops.engines.layout import ceil_div
-from tritops.engines.matrix import Matrix, locate, read, row_tile
+from tritops.engines.matrix import SHORT_RUN, Matrix, locate, read, row_tile
 from tritops.runtime.builder import Builder, constants
+from tritops.runtime.device import Device
 from tritops.runtime.dtypes import HALVES
 from tritops.runtime.sizes import least
 from tritops.runtime.specs import Tensor
@@ -29,7 +29,9 @@ from tritops.runtime.variants import const
 
 MAX_UNSPLIT_STEPS = 4  # Each step waits for memory, and a second launch costs about this many.
 PROGRAMS_PER_CORE = 8
-SHORT_ROW = 32
+SHORT_ROW, LONG_ROW = 32, 4096
+MIN_COLUMNS = 8  # Loads that a thread has in flight, where rows lie side by side.
+STAGES = 3
 CACHED_BYTES = 1 << 24  # Up to here the second reading of a split row comes from the L2 cache.
 
 
@@ -114,7 +116,9 @@ def scan(
         for start in range(0, split, COLUMNS):
             earlier: Tuple = ()
             for k in tl.static_range(len(totals)):
-                total = tl.load(totals[k] + offset_of((row, start + lane), splits[2]), row_mask & (start + lane < split))
+                total = tl.load(
+                    totals[k] + offset_of((row, start + lane), splits[2]), row_mask & (start + lane < split)
+                )
                 earlier = earlier + (tl.where(start + lane < split, total, empty[k]),)
             carry = JOIN(carry, ACROSS(earlier))
     for done in tl.range(first, last, COLUMNS, num_stages=STAGES):
@@ -138,31 +142,57 @@ def scan(
 SCAN = Tunable("cumsum", scan, warps=(4, 2, 8), per_thread=(16, 8, 32))
 
 
+class _Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+def _preferred(matrix: Matrix, device: Device) -> dict[str, int]:
+    """Single elements are scanned across threads, so fewer threads are better, and best is a row for each."""
+    if matrix.crosswise:
+        if matrix.padded and matrix.run <= SHORT_RUN:
+            return {"per_thread": 8}
+        return {"warps": 1, "per_thread": 32} if matrix.padded or matrix.itemsize < 4 else {}
+    if matrix.on_grid or matrix.columns() <= SHORT_ROW:
+        return {} if matrix.on_grid else {"per_thread": 8}
+    return (
+        {"warps": 2, "per_thread": 32 if matrix.width > LONG_ROW else 16} if matrix.height >= 4 * device.cores else {}
+    )
+
+
+def _tiling(plan: Builder, matrix: Matrix, registers: int) -> _Tiling:
+    """A state takes so many `registers`."""
+    device = plan.device
+    if matrix.small:
+        warps, per_thread = SCAN.default
+        return _Tiling(*matrix.tile(device.block(warps, per_thread // registers), 1, 1), warps, 1)
+    if preferred := _preferred(matrix, device):
+        plan.prefer(SCAN, **preferred)
+    warps, per_thread = plan.choose(SCAN, *matrix.traits())
+    area = device.block(warps, per_thread // registers)
+    # Only loads of four bytes and more can be fetched ahead. Without that it takes more programs to cover the latency.
+    prefetches = matrix.crosswise and (matrix.on_grid or matrix.itemsize >= 4)
+    line = 128 if matrix.height * matrix.itemsize < 32 * device.cores else 32
+    rows, columns = matrix.tile(area, device.cores * (2 if prefetches else 8), line)
+    if matrix.crosswise:
+        matrix.vector = min(matrix.vector, 2)  # Wider vectors would leave threads over, to share each row's scan.
+        columns = max(columns, min(matrix.columns(), MIN_COLUMNS))
+        rows = area // columns
+    return _Tiling(rows, columns, warps, STAGES if prefetches and columns < matrix.width else 1)
+
+
 def apply(plan: Builder, fold: Fold, results: Sequence[Tensor], source: Tensor, dim: int, compute: torch.dtype) -> None:
     """There is a result for each part of the fold's state. The terms pass through the first one's dtype."""
     matrix, device = Matrix([source, *results], [dim]), plan.device
-    # Only loads of four bytes and more can be fetched ahead.
-    prefetches = matrix.crosswise and (matrix.on_grid or matrix.itemsize >= 4)
-    if not matrix.small and (matrix.columns() <= SHORT_ROW or matrix.crosswise) and not (prefetches or matrix.on_grid):
-        plan.prefer(SCAN, per_thread=8)
-    elif not (matrix.on_grid or matrix.crosswise) and matrix.height >= 4 * device.cores:
-        plan.prefer(SCAN, warps=2, per_thread=32)  # Single elements are scanned across threads, so fewer are better.
-    warps, per_thread = SCAN.default if matrix.small else plan.choose(SCAN, *matrix.traits())
-    warps, per_thread = X.get("s_warps", warps), X.get("s_per", per_thread)
-    matrix.vector = min(matrix.vector, X.get("s_vector", 16))
-    area = device.block(warps, per_thread * 4 // max(compute.itemsize, 4) // len(results))
-    few = matrix.height * matrix.itemsize < device.cores * 32
-    rows, columns = matrix.tile(area, device.cores * X.get("s_core", 2 if prefetches else 8), line=X.get("s_line", 128 if few else 32))
-    if matrix.crosswise and columns < (wanted := min(matrix.columns(), X.get("s_cols", 8))):
-        rows, columns = area // wanted, wanted
-    one_step = columns >= matrix.width and not matrix.small
-    stages = X.get("s_stages", 3) if prefetches and not one_step else 1
+    rows, columns, warps, stages = _tiling(plan, matrix, max(compute.itemsize, 4) // 4 * len(results))
     tiles, steps = matrix.tiles(rows), ceil_div(matrix.width, columns)
     # PyTorch's programs wait for each other, and so read once. In half precision they are slower all the same.
     single_pass = matrix.height == len(results) == 1 and source.dtype not in HALVES
     plan.slower_if(single_pass and matrix.width * source.dtype.itemsize > CACHED_BYTES, "one long row")
     most = least(device.cores * PROGRAMS_PER_CORE // tiles, columns * 8)  # The totals before a split are a few tiles.
-    each = ceil_div(steps, most) if tiles < device.cores * X.get("s_split", 1) and steps > MAX_UNSPLIT_STEPS else steps
+    each = ceil_div(steps, most) if tiles < device.cores and steps > MAX_UNSPLIT_STEPS else steps
     splits = ceil_div(steps, each)
     totals = [plan.empty((matrix.height, splits), dtype or compute) for dtype in fold.parts if splits > 1]
     start, join, along, across = _functions(fold)
@@ -184,7 +214,7 @@ def apply(plan: Builder, fold: Fold, results: Sequence[Tensor], source: Tensor, 
             ACROSS=across,
             ROWS=rows,
             COLUMNS=columns,
-            ONE_STEP=one_step,
+            ONE_STEP=columns >= matrix.width and not matrix.small,
             STAGES=stages,
             WIDE=matrix.wide,
         )

@@ -13,7 +13,6 @@ import triton
 import triton.language as tl
 
 from tritops.engines.division import divisors, unravel_by
-from tritops.engines.experiment import X
 from tritops.engines.language import (
     INFINITY,
     Mask,
@@ -272,13 +271,15 @@ class _Hints:
         """The numel, sizes and ranks of `_place`."""
         inner = list(reversed(self.order))
         # The compiler sees whole vectors only through a plain division.
-        plain = self.small or self.vector > 1 or wide or not X.get("p_recip", 1)
+        plain = self.small or self.vector > 1 or wide
         sizes: list[tuple[Any, ...]] = []
         for dim in inner[:-1]:
             if shape[dim] == 1 and not self.small:
                 sizes += [(const(1),)]
             else:
-                sizes += [(integer(shape[dim], self.vector if dim == 1 else 1),)] if plain else divisors([shape[dim]], False)
+                sizes += (
+                    [(integer(shape[dim], self.vector if dim == 1 else 1),)] if plain else divisors([shape[dim]], False)
+                )
         return integer(math.prod(shape), self.vector), sizes, [const(inner.index(dim)) for dim in range(5)]
 
     def is_in_order(self, tensor: Tensor) -> bool:
@@ -304,7 +305,7 @@ def maxima(plan: Builder, values: Tensor, indices: Tensor, source: Tensor, axes:
     for dim in () if hints.small else (2, 1, 0):
         unroll[dim] = min(axes[dim].longest, budget)
         budget = budget // unroll[dim] if unroll[dim] == axes[dim].longest else 1
-    block = plan.device.block(WARPS, hints.vector if hints.vector > 1 or hints.small else X.get("p_per", 2))
+    block = plan.device.block(WARPS, hints.vector if hints.vector > 1 or hints.small else 2)
     plan.launch(
         max_pool,
         ceil_div(values.numel, block),

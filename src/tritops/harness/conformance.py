@@ -19,7 +19,7 @@ from tritops.runtime.errors import TritopsWarning
 def check_cases(name: str, device: str, judge: oracle.Oracle, full: bool = True) -> None:
     """Unless `full`, the dtypes of the pointwise ops, which all share their kernels, take turns at the large shapes."""
     shapes, dtypes = recipe_for(name).shapes.checked, recipe_for(name).dtypes
-    layouts = [*itertools.product(shapes, [False]), (shapes[-1], True)]
+    layouts = [*itertools.product(shapes, [False]), *[(shapes[-1], True)] * recipe_for(name).transposes]
     for (turn, dtype), (number, (shape, transposed)) in itertools.product(enumerate(dtypes), enumerate(layouts)):
         case = cases.Case(name, dtype, shape, transposed)
         if full or not number or not is_pointwise(case.op) or number % len(dtypes) == turn:

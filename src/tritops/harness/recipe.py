@@ -102,6 +102,7 @@ class Recipe:
     fit: Fit = lambda inputs: {}  # By name, the arguments that must fit the others. The schema gives the rest.
     shapes: Shapes = ROWS
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float32)
+    transposes: bool = True  # Whether PyTorch's kernel survives a first tensor whose last dimensions are swapped.
     overload: str | None = None  # By default the one that takes a dimension, or else the most tensors.
     entries: tuple[str, ...] = ()  # The OpInfo entries that reach the op, if its name does not give them away.
     unread: tuple[str, ...] = ()  # Arguments that are overwritten, or that give only a shape.

@@ -13,6 +13,7 @@ import torch
 from tritops.engines.attention import Attention
 from tritops.engines.layout import strides_like
 from tritops.ops.attention import MAX_WIDTH, problem_of, result_strides
+from tritops.ops.recurring import first_shapes
 from tritops.runtime import settings
 from tritops.runtime.builder import Builder
 from tritops.runtime.dtypes import HALVES
@@ -20,25 +21,17 @@ from tritops.runtime.errors import require
 from tritops.runtime.registry import op
 from tritops.runtime.specs import Number, Tensor
 
-FIRST_SHAPES = 3  # A program with fixed shapes has so many for a kind of head: training, evaluation, a remainder.
 BUCKET = 64  # A program whose lengths are all multiples of this pads them so that they recur.
 LARGE_PRODUCTS = 10**11  # With so many in Q K', a few dozen layers lose more to our kernel than to building the graph.
-
-# For each kind of head, the first shapes of this process. They stay, and so does the choice for a signature.
-_first_shapes: dict[tuple[Any, ...], list[tuple[int, ...]]] = {}
 
 
 def _is_worth_a_graph(q: Tensor, k: Tensor, v: Tensor) -> bool:
     batch, heads, queries, width = q.shape
     _, shared_heads, keys, _ = k.shape
-    first = _first_shapes.setdefault((q.dtype, heads, shared_heads, width, v.shape[3], queries == 1), [])
-    if (batch, queries, keys) in first:
-        return True
-    if len(first) < FIRST_SHAPES:
-        first.append((int(batch), int(queries), int(keys)))
-        return True
-    padded = all(length % BUCKET == 0 for shape in (*first, (batch, queries, keys)) for length in shape[1:])
-    return padded or q.numel * keys >= LARGE_PRODUCTS
+    shape = batch, queries, keys
+    first = first_shapes(("attention", q.dtype, heads, shared_heads, width, v.shape[3], queries == 1), shape)
+    padded = all(length % BUCKET == 0 for _, *lengths in (*first, shape) for length in lengths)
+    return shape in first or padded or q.numel * keys >= LARGE_PRODUCTS
 
 
 def _problem(

@@ -1,4 +1,4 @@
-"""Group norm: reductions for each group's statistics, then one pass that maps each channel."""
+"""Group norm: layer norm on small groups, and otherwise reductions for their statistics, then one pass that maps them."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 from triton.language.extra import libdevice
 
 from tritops.engines import folds, pointwise, reduce, rows
-from tritops.engines.experiment import X
 from tritops.engines.language import Scalar, Tile, Tuple
 from tritops.engines.layout import suggested_order
 from tritops.engines.reduce import Reduction
@@ -24,6 +24,8 @@ from tritops.runtime.specs import Number, Tensor, dense_strides
 
 BATCH, MEMBER, POSITION = 0, 2, 3  # The dimensions of `Groups`, besides the group.
 FEW_POSITIONS = 16
+# Up to this size a group stays in registers, as a row of layer norm. Each element then finds its own weight and bias.
+ONE_PASS, ONE_PASS_FP32 = 2048, 8192
 
 
 @triton.jit
@@ -35,13 +37,8 @@ def _statistics(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
 
 
 @triton.jit
-def normalised(x: Tile, mean: Tile, rstd: Tile, weight: Tile, bias: Tile) -> Tile:
+def group_norm(x: Tile, mean: Tile, rstd: Tile, weight: Tile, bias: Tile) -> Tile:
     return (x - mean) * (rstd * weight) + bias
-
-
-@triton.jit
-def group_norm(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
-    return (normalised(*values),)
 
 
 @triton.jit
@@ -109,7 +106,7 @@ class Groups:
 
     def map(self, formula: Any, result: Tensor, inputs: Sequence[Tensor | Argument]) -> None:
         """Few positions are taken together with their group's other members, so that a row is worth its set-up."""
-        dims = [MEMBER, POSITION] if self.shape[POSITION] < X.get("g_few", FEW_POSITIONS) else [POSITION]
+        dims = [MEMBER, POSITION] if self.shape[POSITION] < FEW_POSITIONS else [POSITION]
         rows.map_rows(self.plan, RowOp(None, None, formula), [self.whole(result)], inputs, dims)
 
 
@@ -129,18 +126,16 @@ def forward(
     x, compute, result = call.whole(x), call.compute, call.output()
     saved = [plan.output((batch, groups), call.dtype) for _ in range(2)]
     affine = call.parameter(weight, 1.0), call.parameter(bias, -0.0)
-    if X.get("g_one", 1) and rows.fits_registers(plan, x, [MEMBER, POSITION]):
+    if channels // groups * positions <= (ONE_PASS_FP32 if x.dtype is torch.float32 else ONE_PASS):
         outputs = [call.whole(result), *map(call.per_group, saved)]
         rows.apply(plan, LAYER_NORM, outputs, [x, *affine, number(eps, compute)], MEMBER, POSITION)
         return [result, *saved]
     statistics = [*map(call.per_group, saved), *([] if call.dtype is compute else call.scratch(2))]
     moments = Reduction(folds.MOMENTS, compute, _statistics)
     reduce.apply(plan, moments, statistics, [x], [MEMBER, POSITION], [number(eps, compute)])
-    inputs = [x, *statistics[-2:], *affine]
-    if X.get("g_point", positions % 8 and x.dtype.itemsize == 2):
-        pointwise.apply(plan, pointwise.uniform(normalised, 5, compute), [call.whole(result)], inputs)
-    else:
-        call.map(group_norm, result, inputs)
+    pointwise.apply(
+        plan, pointwise.uniform(group_norm, 5, compute), [call.whole(result)], [x, *statistics[-2:], *affine]
+    )
     return [result, *saved]
 
 

@@ -193,7 +193,9 @@ def fused_rms_norm(
 ) -> list[Tensor]:
     call = Normalised(plan, x, shape, weight)
     parameters = call.per_column(weight), number(eps or torch.finfo(call.compute).eps, call.compute)
-    return call.forward(RowOp(rows.energy, rows.add, rms_norm, fold=folds.SUM, term=rows.square), [call.compute], *parameters)
+    return call.forward(
+        RowOp(rows.energy, rows.add, rms_norm, fold=folds.SUM, term=rows.square), [call.compute], *parameters
+    )
 
 
 @op("_fused_rms_norm_backward")

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
+
+import torch
 
 from tritops.engines import matmul
 from tritops.engines.layout import broadcast
+from tritops.ops.recurring import first_shapes
 from tritops.runtime.builder import Builder, number
 from tritops.runtime.dtypes import FLOATS, HALVES, opmath
 from tritops.runtime.errors import require
@@ -17,12 +21,34 @@ MIN_SIDE = 512  # With a shorter side, padding an operand takes as long as the p
 # By the alignment of the worst operand, in elements: the fewest tiles a core and multiply-adds at which we win. cuBLAS
 # runs at a sixth of its speed for single elements and a third for pairs, but fills the chip by splitting the sum.
 WORTHWHILE = {1: (1 / 3, 2e9), 2: (1, 1e10)}
+NARROW = 512
+CHANGING_WORK = 10**9  # Multiply-adds in which our kernel loses less than cuBLAS spends on a new shape.
 
 Ranks = tuple[int, int]
 
 
+def _has_changing_length(result: Tensor, a: Tensor) -> bool:
+    """Whether this is a narrow fp32 layer, or one of its gradients, on yet another number of rows."""
+    sides = (*result.shape[1:], a.shape[2])
+    if (
+        a.dtype is not torch.float32
+        or result.shape[0] != 1
+        or math.prod(sides) > CHANGING_WORK
+        or __import__("os").environ.get("NOMM")
+    ):
+        return False
+    long = 0 if sides[0] > sides[2] else 2
+    widths = sides[1], sides[2 - long]
+    if not all(width % 16 == 0 and 4 * width <= sides[long] and width <= NARROW for width in widths):
+        return False
+    return (sides[long],) not in first_shapes(("product", long, *widths), (sides[long],))
+
+
 def _leave_to_cublas(plan: Builder, result: Tensor, a: Tensor, b: Tensor) -> None:
-    """It keeps all but large half-precision products whose rows are off the 16-byte grid."""
+    """It keeps all but large half-precision products whose rows are off the 16-byte grid, and small ones for
+    which it would take longer to choose a kernel than to run it."""
+    if _has_changing_length(result, a):
+        return
     plan.slower_if(a.dtype not in HALVES, "not half precision")
     alignment = min(map(matmul.alignment, (a, b, result)))
     plan.slower_if(alignment not in WORTHWHILE, "aligned")

@@ -90,5 +90,7 @@ def _backward(row_op: RowOp, plan: Builder, grad: Tensor, output: Tensor, dim: i
 
 op("_softmax")(functools.partial(_forward, RowOp(peak_and_mass, merge_masses, softmax, fold=folds.MASS)))
 op("_log_softmax")(functools.partial(_forward, RowOp(peak_and_mass, merge_masses, log_softmax, fold=folds.MASS)))
-op("_softmax_backward_data")(functools.partial(_backward, RowOp(_weighted_total, rows.add, softmax_backward, fold=folds.SUM, term=_product)))
+op("_softmax_backward_data")(
+    functools.partial(_backward, RowOp(_weighted_total, rows.add, softmax_backward, fold=folds.SUM, term=_product))
+)
 op("_log_softmax_backward_data")(functools.partial(_backward, RowOp(_total, rows.add, log_softmax_backward)))

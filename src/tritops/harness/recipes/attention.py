@@ -9,9 +9,10 @@ from tritops.harness.accuracy import epsilon
 from tritops.harness.agreement import Arguments, Run
 from tritops.harness.recipe import Inputs, Shapes, recipe
 from tritops.harness.recipes.products import allows_tf32
-from tritops.runtime.dtypes import HALVES, opmath
+from tritops.runtime.dtypes import opmath
 
 HEADS = Shapes(((1, 2, 5, 8), (1, 2, 150, 64)), ((16, 12, 128, 64), (8, 12, 1024, 64), (2, 16, 4096, 128)))
+HALVES = torch.bfloat16, torch.float16
 
 
 def _without_dropout(arguments: Arguments) -> bool:
@@ -50,10 +51,12 @@ def _rounded_weights_backward(arguments: Arguments, result: Tensor) -> Tensor | 
     return _rounded_weights((arguments[0][1:], {}), result)
 
 
+# After cuDNN has refused a layout once, PyTorch crashes on it.
 @recipe(
     "_scaled_dot_product_cudnn_*",
+    transposes=False,
     shapes=HEADS,
-    dtypes=tuple(HALVES),
+    dtypes=HALVES,
     reconcile=_same_unset_seed,
     slack=_rounded_weights,
 )
@@ -61,7 +64,7 @@ def cudnn_attention(make: Inputs) -> dict[str, Any]:
     return {**attention(make), "compute_log_sumexp": True}
 
 
-@recipe("_scaled_dot_product_cudnn_*_backward", shapes=HEADS, dtypes=tuple(HALVES), slack=_rounded_weights_backward)
+@recipe("_scaled_dot_product_cudnn_*_backward", shapes=HEADS, dtypes=HALVES, slack=_rounded_weights_backward)
 def cudnn_attention_backward(make: Inputs) -> dict[str, Any]:
     given, (*_, length, width) = attention(make), make.shape
     query, key, value = (given[name].float() for name in ("query", "key", "value"))
