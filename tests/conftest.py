@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 import tritops
 from tritops.ops.slower import slower_calls
 from tritops.runtime.builder import Builder
+from tritops.runtime.planning import Target
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None, suppress_health_check=list(HealthCheck)
@@ -18,6 +19,7 @@ settings.load_profile("seeded")
 os.environ["TRITOPS_TUNING"] = os.path.join(os.devnull, "absent")  # The user's own tuning must not change the plans.
 
 if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["TRITOPS_COMPILE_WORKERS"] = "0"  # The tests keep every core busy as it is.
     torch.set_num_threads(1)
 
 
@@ -63,14 +65,14 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture
 def launches(monkeypatch):
     """The launches of every plan that is made during the test."""
-    recorded, finish = [], Builder.finish
+    recorded, plan = [], Target.plan
 
-    def recording(builder, *arguments):
-        plan = finish(builder, *arguments)
-        recorded.extend(plan.launches)
-        return plan
+    def recording(*arguments):
+        made = plan(*arguments)
+        recorded.extend(made.launches)
+        return made
 
-    monkeypatch.setattr(Builder, "finish", recording)
+    monkeypatch.setattr(Target, "plan", recording)
     return recorded
 
 

@@ -33,6 +33,9 @@ class Spy(Target):
         self.__dict__.setdefault("seen", []).append(list(words))
         return Plan(0)
 
+    def plan_or_raise(self, op, words):
+        raise NotImplementedError("so that no generic plan hides a signature")
+
 
 def signatures(install, overload, calls):
     """The cache misses of some calls, each of which is a function of the overload."""
@@ -190,7 +193,8 @@ def test_lengths_1_to_512_take_a_handful_of_kernels(call, launches):
     with tritops.enabled(["add", "_softmax", "sum"], backend="nvidia", rehearse=True):
         for length in range(1, 513):
             call(x[:length])
-    assert len(launches) > 500 and len({launch.variant for launch in launches}) <= 3
+    assert sum(record.served for record in tritops.stats().values()) == 512
+    assert 1 <= len({launch.variant for launch in launches}) <= 3
 
 
 def test_distinct_shapes_leave_memory_bounded():

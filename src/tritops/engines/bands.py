@@ -42,6 +42,7 @@ class Band(NamedTuple):
 
 
 def average(axis: Axis, count_padding: bool = False, divisor: int | None = None) -> Band:
+    axis = Axis(*map(int, axis))  # The table holds for these sizes alone.
     window = np.arange(axis.windows)
     if axis.taps:
         start = window * axis.stride - axis.padding

@@ -1,4 +1,4 @@
-"""Group norm: layer norm on small groups, and otherwise reductions for their statistics, then one pass that maps them."""
+"""Group norm: layer norm on small groups, and otherwise reductions for their statistics, then a pass that maps."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Tells a program with fixed shapes from one whose shapes keep changing, where a vendor's library is slow on each new one."""
+"""Tells a program with fixed shapes from one whose shapes change, where a vendor's library is slow on a new one."""
 
 from __future__ import annotations
 

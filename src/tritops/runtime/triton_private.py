@@ -146,7 +146,7 @@ def compile_variants(
 
 
 def hash_compiler() -> None:
-    """A process's first compilation spends up to seconds on this, which processes that it forks afterwards are spared."""
+    """A process's first compilation spends up to seconds on this. Those that it forks afterwards are spared."""
     triton.runtime.cache.triton_key()
 
 
