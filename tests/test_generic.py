@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 from support import BACKEND, DEVICE, examples, on, randn, served
 from torch.nn import functional as F
@@ -61,11 +61,13 @@ def test_a_trace_computes_what_python_does_wherever_its_guards_hold(operations, 
             a, b = b, operation(a, b)
         return b
 
-    with contextlib.suppress(ZeroDivisionError):
+    try:
         traced = generic.trace(returning(function), pairs[0], [0, 1])
-        for pair in pairs:
-            if (walked := generic.walk(traced, pair)).accepted:
-                assert traced.instantiate(walked.registers).results == [Integer(function(*pair))]
+    except ArithmeticError:
+        reject()
+    for pair in pairs:
+        if (walked := generic.walk(traced, pair)).accepted:
+            assert traced.instantiate(walked.registers).results == [Integer(function(*pair))]
 
 
 @pytest.mark.parametrize("escape", ESCAPES)
@@ -132,7 +134,9 @@ def assert_as_if_fresh(target, op, signatures):
         warnings.simplefilter("ignore", tritops.TritopsWarning)  # Some are calls that PyTorch would never make.
         for words in signatures:
             assert known.find(op, words).plan.map(int) == target.plan(op, words).map(int)
-    assert not any(family.failures for family in known._families.values())
+    sizes_met = [words[position] for words in signatures for position in signature.size_positions(op, words)]
+    may_overflow = max(sizes_met, default=0) > 2**30
+    assert may_overflow or not any(family.failures for family in known._families.values())
     return len(signatures) - (counters.overhead().plans - planned)
 
 
@@ -266,9 +270,9 @@ def test_new_lengths_give_pytorchs_answers_without_planning(executor):
 
     names = "native_layer_norm", "mse_loss_backward", "arange", "cat", "_softmax", "var", "_foreach_norm"
     with served(*names):
-        for n in 4, 6, 7:
+        for n in 14, 16, 17:
             seeded(n)
-    for n in 5, 8, 9, 11, 11, 11:
+    for n in 15, 18, 19, 21, 21, 21:
         with served(*names):
             results = seeded(n)
             assert counters.overhead().plans == 0

@@ -131,7 +131,7 @@ class Trace:
         values = value_of(left), value_of(right)
         result = int(operation(*values))
         if not all(value in REGISTER_RANGE for value in (result, *values)):
-            return operation(int(left), int(right))
+            raise OverflowError("a register holds 64 bits")
         size = Size(self, self._emit(opcode, self._register(left), self._register(right)), result)
         if opcode is Opcode.EQUAL and result:
             self._equals[left.register] = right
