@@ -29,7 +29,7 @@ def peak_and_mass(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> T
 
 @triton.jit
 def merge_masses(a: Tuple, b: Tuple) -> Tuple:
-    return folds.merge_masses(*a, *b)
+    return folds.merge_masses(a[0], a[1], b[0], b[1])
 
 
 @triton.jit
