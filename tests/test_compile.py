@@ -53,6 +53,7 @@ def build(variant, target):
     assert compiled.metadata.shared <= device.shared_bytes
     if backend is NVIDIA:
         assert cuda.verified_abi(variant, compiled).threads == 32 * variant.warps
+        assert not cuda.is_miscompiled(compiled.asm["ptx"])
     return compiled
 
 
@@ -291,6 +292,18 @@ def test_another_abi_is_noticed(old, new):
     compiled.asm["ptx"] = re.sub(old, new, compiled.asm["ptx"], count=1)
     with pytest.raises(cuda.AbiMismatch):
         cuda.verified_abi(variant, compiled)
+
+
+def test_a_shift_that_spills_into_the_next_index_is_noticed():
+    """From a reduction that Triton 3.6 built. The upper half should have been %r6 << 3, and has %r2 >> 1 mixed in."""
+    ptx = """
+        mul.wide.u32 %rd7, %r2, 2147483648;
+        cvt.u64.u32 %rd8, %r6;
+        shl.b64 %rd9, %rd8, 35;
+        or.b64 %rd10, %rd7, %rd9;
+        mov.b64 {_, %r8}, %rd10;
+    """
+    assert cuda.is_miscompiled(ptx) and not cuda.is_miscompiled(ptx.replace("mul.wide.u32 %rd7, %r2, 2147483648", ""))
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import math
 import operator
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, reject
@@ -46,6 +47,7 @@ BINARY += [lambda a, b: a if a == b else -b, lambda a, b: a + (a <= b) + (b > 2.
 ESCAPES = [int, float, hash, str, round, math.isqrt, math.log2, "{:d}".format, lambda a: a / 2, lambda a: a**2]
 ESCAPES += [lambda a: len(range(a)), lambda a: [0, 1, 2, 3, 4, 5, 6][a], lambda a: a in {5}, lambda a: a * 0.5]
 ESCAPES += [lambda a: a & 1, lambda a: a >> 1, lambda a: math.gcd(a, 10), lambda a: len([0] * a), lambda a: 2**a]
+ESCAPES += [lambda a: a == np.int64(5), lambda a: np.int64(2) * a + 0.5, lambda a: np.arange(a)]
 integers = st.one_of(st.integers(-3, 9), st.integers(-(2**33), 2**33), st.integers(-(2**63), 2**63 - 1))
 
 

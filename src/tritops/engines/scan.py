@@ -154,7 +154,7 @@ def _preferred(matrix: Matrix, device: Device) -> dict[str, int]:
     if matrix.crosswise:
         if matrix.padded and matrix.run <= SHORT_RUN:
             return {"per_thread": 8}
-        return {"warps": 1, "per_thread": 32} if matrix.padded or matrix.itemsize < 4 else {}
+        return {"warps": 1, "per_thread": 32} if not matrix.on_grid or matrix.itemsize < 4 else {}
     if matrix.on_grid or matrix.columns() <= SHORT_ROW:
         return {} if matrix.on_grid else {"per_thread": 8}
     return (

@@ -152,7 +152,7 @@ def max_pool(
     depth, height, width = _length(od, axes[0]), _length(oh, axes[1]), _length(ow, axes[2])
     best = widen(tl.full((BLOCK,), -INFINITY, source[0].dtype.element_ty))
     found = tl.zeros((BLOCK,), tl.int32)  # Relative to the window's corner, so it is the same for all lanes at a step.
-    corner = _at(source, n, c, d0, h0, w0)
+    corner, zero = _at(source, n, c, d0, h0, w0), tl.zeros((), index.dtype)  # Offsets are as wide as the index.
     for d_base in range(0, longest[0], unroll[0]):
         for h_base in range(0, longest[1], unroll[1]):
             for w_base in range(0, longest[2], unroll[2]):
@@ -161,7 +161,9 @@ def max_pool(
                     h = h_base + k // unroll[2] % unroll[1]
                     w = w_base + k % unroll[2]
                     inside = mask & (d < depth) & (h < height) & (w < width)
-                    at = corner + offset_of((d * steps[0], h * steps[1], w * steps[2]), source[1][2:])
+                    at = corner + offset_of(
+                        (zero + d * steps[0], zero + h * steps[1], zero + w * steps[2]), source[1][2:]
+                    )
                     x = widen(tl.load(at, inside, other=-INFINITY))
                     wins = (x > best) | (x != x)
                     best = tl.where(wins, x, best)

@@ -7,11 +7,14 @@ import dataclasses
 import difflib
 import importlib
 import itertools
+import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 
-from tritops.dispatch import selection, switch
+from torch import Tensor
+
+from tritops.dispatch import selection
 from tritops.harness import arithmetic, calls, drawn, environment, fused, shapes, timing
 from tritops.harness.benchmark import add_peers, one_line, time_case
 from tritops.harness.programs import suite as programs
@@ -59,21 +62,29 @@ def _small(bench: Bench) -> Iterator[Row]:
         yield bench.compare(name, call, rounds=15)
 
 
+def _host_time(call: Callable[[Tensor], object], views: Sequence[Tensor]) -> float:
+    timing.synchronize()
+    start = time.perf_counter()
+    for view in views:
+        call(view)
+    return (time.perf_counter() - start) / len(views) * 1e6
+
+
 def _new_shapes(bench: Bench) -> Iterator[Row]:
-    """Each call meets a size for the first time, in a size class that has been compiled."""
-    x = calls.randn(1 << 24)
+    """Each call meets a size for the first time, in a size class that has been compiled. The note has the same sizes
+    once they are among the exact plans."""
+    x, rounds = calls.randn(1 << 24), bench.rounds()
     for name, call in {"add": lambda x: x + x, "softmax": lambda x: x.softmax(1), "sum": lambda x: x.sum(1)}.items():
         views = (x[: rows * 128].view(rows, 128) for rows in itertools.count(300))
-        batches = [list(itertools.islice(views, 500)) for _ in range(3)]
         times = []
-        for batch, setting in zip(batches, (None, bench.setting, bench.setting)):
-            with switch.applied(setting):
-                timing.synchronize()
-                start = time.perf_counter()
-                for view in batch:
-                    call(view)
-                times.append((time.perf_counter() - start) / len(batch) * 1e6)
-        yield Row(name, times[0], times[2])
+        for _ in range(rounds):
+            batch = list(itertools.islice(views, 300))
+            stock = _host_time(call, batch)
+            with bench.enabled():
+                new, _, seen = (_host_time(call, batch) for _ in range(3))
+            times.append((stock, new, seen))
+        stock, new, seen = map(statistics.median, zip(*times))
+        yield Row(name, stock, new, note=f"{seen:.2f} µs once seen")
 
 
 def _operators(bench: Bench) -> Iterator[Row]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
@@ -15,40 +15,35 @@ from tritops.runtime.builder import Builder, number
 from tritops.runtime.dtypes import FLOATS, HALVES, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.registry import op
-from tritops.runtime.specs import Number, Tensor
+from tritops.runtime.specs import Number, Shape, Tensor
 
 MIN_SIDE = 512  # With a shorter side, padding an operand takes as long as the product that it speeds up.
 # By the alignment of the worst operand, in elements: the fewest tiles a core and multiply-adds at which we win. cuBLAS
 # runs at a sixth of its speed for single elements and a third for pairs, but fills the chip by splitting the sum.
 WORTHWHILE = {1: (1 / 3, 2e9), 2: (1, 1e10)}
-NARROW = 512
+NARROW = 256
 CHANGING_WORK = 10**9  # Multiply-adds in which our kernel loses less than cuBLAS spends on a new shape.
 
 Ranks = tuple[int, int]
 
 
-def _has_changing_length(result: Tensor, a: Tensor) -> bool:
-    """Whether this is a narrow fp32 layer, or one of its gradients, on yet another number of rows."""
+def _narrow_layer(result: Tensor, a: Tensor) -> tuple[Hashable, Shape] | None:
+    """The kind and the length of a narrow fp32 layer, or of one of its gradients."""
     sides = (*result.shape[1:], a.shape[2])
-    if (
-        a.dtype is not torch.float32
-        or result.shape[0] != 1
-        or math.prod(sides) > CHANGING_WORK
-        or __import__("os").environ.get("NOMM")
-    ):
-        return False
+    if a.dtype is not torch.float32 or result.shape[0] != 1 or math.prod(sides) > CHANGING_WORK:
+        return None
     long = 0 if sides[0] > sides[2] else 2
     widths = sides[1], sides[2 - long]
-    if not all(width % 16 == 0 and 4 * width <= sides[long] and width <= NARROW for width in widths):
-        return False
-    return (sides[long],) not in first_shapes(("product", long, *widths), (sides[long],))
+    narrow = all(width <= NARROW and width % 16 == 0 and 4 * width <= sides[long] for width in widths)
+    return (("product", long, *widths), (sides[long],)) if narrow else None
 
 
 def _leave_to_cublas(plan: Builder, result: Tensor, a: Tensor, b: Tensor) -> None:
     """It keeps all but large half-precision products whose rows are off the 16-byte grid, and small ones for
     which it would take longer to choose a kernel than to run it."""
-    if _has_changing_length(result, a):
-        return
+    if layer := _narrow_layer(result, a):
+        kind, length = layer
+        return plan.slower_if(length in first_shapes(kind, length), "a shape that is likely to recur")
     plan.slower_if(a.dtype not in HALVES, "not half precision")
     alignment = min(map(matmul.alignment, (a, b, result)))
     plan.slower_if(alignment not in WORTHWHILE, "aligned")

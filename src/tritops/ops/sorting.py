@@ -40,7 +40,7 @@ def topk(plan: Builder, x: Tensor, k: int, dim: int, largest: bool, in_order: bo
 
 def _compared_as(plan: Builder, x: Tensor, members: Tensor) -> torch.dtype:
     """PyTorch gives 0-dim operands their lower rank in type promotion only on the CPU, and only with few members."""
-    if plan.device.is_cpu and members.numel < int(10 * x.numel**0.145) and bool(x.ndim) != bool(members.ndim):
+    if plan.device.is_cpu and bool(x.ndim) != bool(members.ndim) and members.numel < int(10 * x.numel**0.145):
         single, other = (members, x) if x.ndim else (x, members)
         if other.dtype in FLOATS or single.dtype not in FLOATS:
             return other.dtype

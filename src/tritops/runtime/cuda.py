@@ -14,7 +14,8 @@ import torch
 
 from tritops.runtime import counters
 from tritops.runtime.backend import Backend
-from tritops.runtime.errors import warn_once
+from tritops.runtime.device import Device
+from tritops.runtime.errors import CompileError, warn_once
 from tritops.runtime.platform import Accelerator, Handle
 from tritops.runtime.signals import uninterrupted
 from tritops.runtime.variants import Variant
@@ -85,6 +86,15 @@ def verified_abi(variant: Variant, compiled: Any) -> Handle:
     return Handle(threads=int(entry[2]), shared_bytes=metadata["shared"], scratch_pointers=scratch)
 
 
+def is_miscompiled(ptx: str) -> bool:
+    """The LLVM of Triton 3.6 may pack two 32-bit indices into one word, and widen the shift of the lower so that it
+    spills into the upper. That is a wide product, which is combined with another word and then taken apart."""
+    products = set(re.findall(r"mul\.wide\.[us]32\s+(%rd\d+)", ptx))
+    unpacked = set(re.findall(r"mov\.b64\s+\{\S+, %r\d+\}, (%rd\d+);", ptx))
+    combined = re.findall(r"or\.b64\s+(%rd\d+), (%rd\d+), (%rd\d+);", ptx)
+    return any(word in unpacked and not products.isdisjoint(parts) for word, *parts in combined)
+
+
 class Cuda(Accelerator):
     keeps_tables = True
 
@@ -92,6 +102,11 @@ class Cuda(Accelerator):
         super().__init__(host, rehearsed)
         self._handles: dict[tuple[int, int], Handle] = {}
         self._kept: dict[tuple[bytes, int], int] = {}
+
+    def _check(self, variant: Variant, compiled: Any, device: Device) -> None:
+        super()._check(variant, compiled, device)
+        if is_miscompiled(compiled.asm["ptx"]):
+            raise CompileError(f"this release of Triton miscompiles {variant.name}")
 
     def handle(self, variant: Variant, index: int) -> Handle:
         if (handle := self._handles.get((variant.id, index))) is None:

@@ -148,9 +148,12 @@ class Accelerator(Platform):
         for variant, compiled in zip(variants, kernels):
             if not self.rehearsing and triton_private.written_at(compiled) >= began:
                 background.start()
-            if (shared := getattr(compiled.metadata, "shared", 0)) > real.shared_bytes:
-                raise CompileError(f"{variant.name} needs {shared} bytes of shared memory")
+            self._check(variant, compiled, real)
             self._compiled[variant.id, index] = compiled
+
+    def _check(self, variant: Variant, compiled: Any, device: Device) -> None:
+        if (shared := getattr(compiled.metadata, "shared", 0)) > device.shared_bytes:
+            raise CompileError(f"{variant.name} needs {shared} bytes of shared memory")
 
     def compile_target(self, index: int) -> triton_private.GPUTarget | None:
         with self.guard(index):

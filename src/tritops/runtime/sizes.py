@@ -237,9 +237,9 @@ class Size:
         return compute(Opcode.BIT_LENGTH, self, self)
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, float):
-            return self.pin() == other
-        return isinstance(other, int) and bool(int(compute(Opcode.EQUAL, self, other)))
+        if isinstance(other, int):
+            return bool(int(compute(Opcode.EQUAL, self, other)))
+        return other is not None and self.pin() == other
 
     def __bool__(self) -> bool:
         return self != 0
