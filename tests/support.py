@@ -60,12 +60,12 @@ def fused_by_us(*names, real_tiles=False):
     assert set(names) <= set(stats) and not any(record.handed_back for record in stats.values()), stats
 
 
-def plan_for(backend, device, overload, /, *args, **kwargs):
+def plan_for(backend, device, overload, /, *args, everything=True, **kwargs):
     """What a backend would do with a call on such a device. Nothing is compiled or run."""
     op = overload if isinstance(overload, Op) else OPS[overload.name()]
     given = [kwargs.get(argument.name, argument.default_value) for argument in op.schema.arguments[len(args) :]]
     platform = Interpreter(dataclasses.replace(backend, describe=lambda _: device))
-    return Target(platform, True).plan(op, signature.encode(op, [*args, *given], DEVICE).words)
+    return Target(platform, everything).plan(op, signature.encode(op, [*args, *given], DEVICE).words)
 
 
 def examples(count):

@@ -91,6 +91,31 @@ def test_a_full_queue_or_a_dead_server_never_holds_up_a_call(cache):
     assert not background.is_running()
 
 
+def test_a_server_that_has_gone_is_replaced(cache):
+    background.start()
+    os.kill(pid := background._server.pid, 9)
+    wait_until(lambda: not is_alive(pid))
+    background.start()
+    assert background._server.pid != pid and is_alive(background._server.pid)
+
+
+def test_the_server_imports_nothing_from_the_working_folder(cache, monkeypatch, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "heapq.py").write_text("open('imported', 'w')")
+    monkeypatch.chdir(folder), monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    background.start()
+    call = words(NEG, torch.empty(50_001))
+    background.submit(background.Request(NEG.qualified_name, call, [3], "nvidia", NVIDIA.typical, SM_90, False))
+    wait_until(lambda: any(cache.glob("*/__grp__*")) or (folder / "imported").exists())
+    assert not (folder / "imported").exists()
+
+
+def test_a_program_that_embeds_python_is_not_started_again(cache, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/bin/true")
+    background.start()
+    assert not background.is_running()
+
+
 def test_the_server_delays_no_exit_and_no_forked_child_keeps_it(cache):
     program = """if True:
         import os, time

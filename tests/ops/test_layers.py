@@ -278,3 +278,10 @@ def test_an_average_pools_gradient_with_channels_last_and_padding_is_the_cpus():
     with served("avg_pool2d_backward"):
         ours = torch.ops.aten.avg_pool2d_backward(grad.to(DEVICE), x.to(DEVICE), *window)
     assert_accurate(ours, torch.ops.aten.avg_pool2d_backward, grad, x, *window)
+
+
+def test_a_window_may_span_more_than_32_bits():
+    storage = torch.empty((1 << 31) + 4, dtype=torch.half, device=DEVICE)
+    x = storage.as_strided((1, 1, 3, 2), (1, 1, (1 << 30) + 1, 1)).copy_(torch.arange(6).view(3, 2))
+    with served("max_pool2d_with_indices"):
+        assert torch.nn.functional.max_pool2d(x, (3, 1)).flatten().tolist() == [4, 5]

@@ -5,9 +5,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import check
-from support import DEVICE, assert_accurate, randn, served, tensor
+from support import DEVICE, assert_accurate, plan_for, randn, served, tensor
 from test_properties import float_dtype, views
 
+from tritops import backends
+from tritops.ops import recurring
 from tritops.runtime.dtypes import opmath
 
 aten = torch.ops.aten
@@ -57,6 +59,17 @@ def test_a_long_sum_is_shared_among_programs(dtype, launches):
     with served("addmm", real_tiles=True):
         assert_product(torch.addmm(bias, a, b), (product + bias, size), 4099)
     assert [launch.variant.name for launch in launches] == ["matmul", "reduce"] and launches[0].programs > 4
+
+
+def test_a_narrow_layer_is_ours_from_its_fourth_length(monkeypatch):
+    monkeypatch.setattr(recurring, "_first_shapes", {})
+    nvidia = backends.choose("nvidia")
+
+    def is_ours(length):
+        call = aten.mm.default, torch.empty(length, 64, device=DEVICE), torch.empty(64, 64, device=DEVICE)
+        return bool(plan_for(nvidia, nvidia.typical, *call, everything=False).launches)
+
+    assert [is_ours(length) for length in (900, 901, 902, 903, 900, 904)] == [False, False, False, True, False, True]
 
 
 def test_linear_and_outer_and_their_gradients():

@@ -10,7 +10,10 @@ from support import DEVICE, examples, plan_for, randn, served
 from test_properties import assert_served
 
 from tritops import backends
+from tritops.engines import reduce
 from tritops.engines.layout import SMALL
+from tritops.engines.matrix import Matrix
+from tritops.runtime.specs import Tensor
 
 aten = torch.ops.aten
 NVIDIA = backends.choose("nvidia")
@@ -63,6 +66,21 @@ def test_rows_too_few_or_too_long_are_reduced_and_then_mapped(shape, dim):
     for special in 1.0, math.inf, math.nan:
         x.select(1 - dim, 1)[7] = special
         assert_served(aten._softmax.default, x, dim, False)
+
+
+def test_an_infinite_score_spoils_its_whole_row_where_one_lane_reduces_it(monkeypatch):
+    monkeypatch.setattr(reduce, "_tiling", lambda *_: reduce._Tiling(rows=128, columns=1, loads=8, warps=4, programs=1))
+    x = randn(4099, 9)
+    x[7, 2] = math.inf
+    with served("_softmax", real_tiles=True):
+        result = x.softmax(0)
+    assert result[:, 2].isnan().all() and not result[:, 3].isnan().any()
+
+
+def test_padded_rows_are_numbered_within_32_bits():
+    x = Tensor(torch.int8, (130_000_000, 3, 5), (15, 5, 1), 0)
+    broadcast = x.view((400_000_000, 3, 5), (0, 5, 1))
+    assert Matrix([x], [1]).padded and Matrix([broadcast], [1]).padded_height < 2**31
 
 
 def test_norms_of_a_few_long_rows():

@@ -13,7 +13,6 @@ import pickle
 import select
 import signal
 import socket
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from multiprocessing.pool import AsyncResult
@@ -110,10 +109,11 @@ def serve(requests: socket.socket, workers: int) -> None:
             budget -= 1
 
 
-if __name__ == "__main__":
+def main(workers: int) -> None:
+    """Requests arrive on standard input."""
     os.setpgid(0, 0)
     os.nice(NICENESS)
     try:
-        serve(socket.socket(fileno=0), int(sys.argv[1]))
+        serve(socket.socket(fileno=0), workers)
     finally:
         os.killpg(0, signal.SIGKILL)  # The workers and their assemblers too. Triton writes its cache atomically.

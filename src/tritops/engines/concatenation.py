@@ -44,9 +44,10 @@ def join(turn: Scalar, result: Pointer, parts: Tuple, numel: Scalar, by_width: T
         _join_block(result, parts, by_width, index, index < numel)
 
 
-def suits(result: Tensor, parts: Sequence[Tensor], dim: int) -> bool:
+def suits(plan: Builder, result: Tensor, parts: Sequence[Tensor], dim: int) -> bool:
+    """The kernel chooses among pointers, which takes a compiler that allows computed addresses."""
     alike = all(x.dtype is result.dtype and x.is_contiguous() for x in (result, *parts))
-    if not alike or result.numel <= SMALL or needs_wide(result):
+    if not (alike and plan.device.pointer_tables) or result.numel <= SMALL or needs_wide(result):
         return False
     return any(math.prod(part.shape[dim:]) * part.dtype.itemsize % VECTOR_BYTES for part in parts)
 

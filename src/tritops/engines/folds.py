@@ -216,7 +216,8 @@ def _mass_term(state: Tuple, term: Tile, position: Tile, seen: Scalar) -> Tuple:
     """The peak, and the sum of e^(term - peak). Of the two that meet only the lower needs an exponential."""
     peak = tl.maximum(state[0], term)
     ratio = tl.exp(smaller(state[0], term) - shift_of(peak))
-    return peak, tl.where(term > state[0], state[1] * ratio + 1, state[1] + ratio)
+    at_peak = term - term + 1  # e^0, but NaN for an infinite term, as in PyTorch.
+    return peak, tl.where(term > state[0], state[1] * ratio + at_peak, state[1] + ratio)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ The columns are the dimensions that an op runs along, and the rows are all the o
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ import triton
 import triton.language as tl
 
 from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, offset_of, unravel, widen
-from tritops.engines.layout import SMALL, ceil_div, merge, needs_wide, power_of_two, stride_arguments
+from tritops.engines.layout import INT32_LIMIT, SMALL, ceil_div, merge, needs_wide, power_of_two, stride_arguments
 from tritops.runtime.builder import Argument, integer, pointer
 from tritops.runtime.sizes import gcd
 from tritops.runtime.specs import VECTOR_BYTES, Tensor
@@ -112,10 +113,17 @@ class Matrix:
         # The compiler lays threads along rows only if it can see that neighbours are contiguous, which takes an even
         # length for the inner run. So an uneven one gets rows that do not exist. A short one is made to fill a tile.
         self.run = self.row_sizes[0]
-        self.padded = self.crosswise and not self.on_grid and len(self.row_sizes) > 1 and not self.wide
+        has_room = not self.wide and 2 * self.height < INT32_LIMIT  # Padding at most doubles the rows' numbers.
+        self.padded = self.crosswise and not self.on_grid and len(self.row_sizes) > 1 and has_room
         if self.padded:
             self.run = power_of_two(self.run) if self.run <= SHORT_RUN else self.run + self.run % 2
         self.padded_height = self.run * math.prod(self.row_sizes[1:])
+
+    def narrowed(self, vector: int) -> Matrix:
+        """The same matrix, read at most `vector` elements at a time."""
+        narrowed = copy.copy(self)
+        narrowed.vector = min(self.vector, vector)
+        return narrowed
 
     def traits(self) -> tuple[object, ...]:
         """What calls must share, up to size class, for one tuning result to serve them."""

@@ -38,7 +38,7 @@ from tritops.runtime.tuning import Tunable
 from tritops.runtime.variants import const
 
 WARPS = 4
-FEW_TO_TILE = 512
+FEW_TO_TILE = 512  # The lines of so small a matrix stay in the L1 cache, however they are read.
 SMALL_RANK = 4  # Small strided calls are padded to a multiple of this rank.
 
 Operand = Tensor | Number | Argument | float
@@ -250,7 +250,7 @@ class Space:
         others = [dim for dim in range(len(self.sizes)) if dim not in across + down]
         column_sizes, row_sizes, batch = ([self.sizes[dim] for dim in dims] for dims in (across, down, others))
         columns, rows, strides = math.prod(column_sizes), math.prod(row_sizes), {}
-        if columns * rows <= FEW_TO_TILE:  # Its lines stay in the L1 cache, however they are read.
+        if columns * rows <= FEW_TO_TILE:
             return self.launch_flat(plan, self.block(plan.device), WARPS)
         if self.vector >= 8 and (columns % self.vector or rows % self.vector):
             warps //= 2  # Single halves keep too few bytes in flight, unless a thread takes more of them.

@@ -30,9 +30,9 @@ MAX_UNSPLIT_STEPS = 8  # A second launch costs about as much as this many trips 
 LINE = 128  # Bytes that a tile reads in one run, where its rows lie side by side.
 MIN_LINE = 32
 MIN_PER_THREAD = 16  # With less, starting programs takes longer than running them.
-SHORT_ROW = 1024
-STEPS = 4
-LONG_ROW = 16384
+SHORT_ROW = 1024  # Up to here a second launch costs more than reading in short runs does.
+STEPS = 4  # Along a row, for each merge of the threads' states.
+LONG_ROW = 16384  # From here a row keeps a program busy for long enough to pay for more loads and warps.
 RAGGED_WIDTH = 512  # Narrower rows have too few whole vectors to be worth finding.
 
 
@@ -235,8 +235,11 @@ def _across_rows(plan: Builder, matrix: Matrix, fold: Fold, merging: bool) -> _T
     rows, columns = matrix.tile(device.block(warps, per_thread), programs, line, loads)
     if not merging and rows <= (one_warp := device.block(1, per_thread)):
         # Warps that share a row merge their states through shared memory, which takes long beside little work.
-        unsplit = matrix.tiles(rows) >= programs
-        if fold.counts or (matrix.width <= SHORT_ROW // 2 if unsplit else len(fold.parts) > 1 and matrix.on_grid):
+        if matrix.tiles(rows) >= programs:
+            merge_dominates = matrix.width <= SHORT_ROW // 2
+        else:  # The rows will be split, which leaves each program a short part.
+            merge_dominates = len(fold.parts) > 1 and matrix.on_grid
+        if fold.counts or merge_dominates:
             return _Tiling(rows, one_warp // rows, loads, 1, min(2 * programs, device.grid))
     return _Tiling(rows, columns, loads, warps, programs)
 

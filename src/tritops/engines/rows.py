@@ -298,7 +298,7 @@ def _operands(
     matrix: Matrix, op: RowOp, outputs: Outputs, inputs: Sequence[Input], ragged: bool = False
 ) -> tuple[Any, ...]:
     if not (matrix.on_grid or ragged):  # A weight that came in vectors would have to be handed between threads.
-        matrix.vector = 1
+        matrix = matrix.narrowed(1)
     targets = [matrix.operand(x, per_row=index >= op.tiles) if x else () for index, x in enumerate(outputs)]
     return targets, [() if x is COLUMN else matrix.operand(x) for x in inputs], matrix.extents()
 

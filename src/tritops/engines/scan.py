@@ -29,9 +29,10 @@ from tritops.runtime.variants import const
 
 MAX_UNSPLIT_STEPS = 4  # Each step waits for memory, and a second launch costs about this many.
 PROGRAMS_PER_CORE = 8
-SHORT_ROW, LONG_ROW = 32, 4096
+SHORT_ROW = 32  # One warp spans such a row, so its scan needs no barrier.
+LONG_ROW = 4096  # Past this, a larger tile saves more steps than it costs in registers.
 MIN_COLUMNS = 8  # Loads that a thread has in flight, where rows lie side by side.
-STAGES = 3
+STAGES = 3  # Two tiles are on their way while one is scanned, since each step waits for the last one's carry.
 CACHED_BYTES = 1 << 24  # Up to here the second reading of a split row comes from the L2 cache.
 
 
@@ -154,12 +155,14 @@ def _preferred(matrix: Matrix, device: Device) -> dict[str, int]:
     if matrix.crosswise:
         if matrix.padded and matrix.run <= SHORT_RUN:
             return {"per_thread": 8}
-        return {"warps": 1, "per_thread": 32} if not matrix.on_grid or matrix.itemsize < 4 else {}
-    if matrix.on_grid or matrix.columns() <= SHORT_ROW:
-        return {} if matrix.on_grid else {"per_thread": 8}
-    return (
-        {"warps": 2, "per_thread": 32 if matrix.width > LONG_ROW else 16} if matrix.height >= 4 * device.cores else {}
-    )
+        in_word_vectors = matrix.on_grid and matrix.itemsize >= 4
+        return {} if in_word_vectors else {"warps": 1, "per_thread": 32}
+    if matrix.on_grid:
+        return {}
+    if matrix.columns() <= SHORT_ROW:
+        return {"per_thread": 8}
+    fills_the_chip = matrix.height >= 4 * device.cores
+    return {"warps": 2, "per_thread": 32 if matrix.width > LONG_ROW else 16} if fills_the_chip else {}
 
 
 def _tiling(plan: Builder, matrix: Matrix, registers: int) -> _Tiling:
@@ -177,7 +180,6 @@ def _tiling(plan: Builder, matrix: Matrix, registers: int) -> _Tiling:
     line = 128 if matrix.height * matrix.itemsize < 32 * device.cores else 32
     rows, columns = matrix.tile(area, device.cores * (2 if prefetches else 8), line)
     if matrix.crosswise:
-        matrix.vector = min(matrix.vector, 2)  # Wider vectors would leave threads over, to share each row's scan.
         columns = max(columns, min(matrix.columns(), MIN_COLUMNS))
         rows = area // columns
     return _Tiling(rows, columns, warps, STAGES if prefetches and columns < matrix.width else 1)
@@ -187,6 +189,8 @@ def apply(plan: Builder, fold: Fold, results: Sequence[Tensor], source: Tensor, 
     """There is a result for each part of the fold's state. The terms pass through the first one's dtype."""
     matrix, device = Matrix([source, *results], [dim]), plan.device
     rows, columns, warps, stages = _tiling(plan, matrix, max(compute.itemsize, 4) // 4 * len(results))
+    if matrix.crosswise:
+        matrix = matrix.narrowed(2)  # Wider vectors would leave threads over, to share each row's scan.
     tiles, steps = matrix.tiles(rows), ceil_div(matrix.width, columns)
     # PyTorch's programs wait for each other, and so read once. In half precision they are slower all the same.
     single_pass = matrix.height == len(results) == 1 and source.dtype not in HALVES

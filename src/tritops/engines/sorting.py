@@ -190,7 +190,7 @@ def sort(
     length, groups, block = matrix.width, [], plan.device.block(WARPS, PER_THREAD)
     if _has_groups(source, length, wanted, block):
         length, groups = wanted * GROUP.value, [pointer(_leading_groups(plan, matrix, source, wanted, flip), 1)]
-    matrix.vector = 1  # A thread must keep lanes that lie far apart, as `bitonic.places` expects.
+    matrix = matrix.narrowed(1)  # A thread must keep lanes that lie far apart, as `bitonic.places` expects.
     span, tiles = min(power_of_two(length), block), ceil_div(length, block)
     merges, programs = (tiles - 1).bit_length(), ceil_div(matrix.height * span, block) * tiles
     if values and not groups and length > SHORT_ROW:

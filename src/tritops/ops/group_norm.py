@@ -23,7 +23,7 @@ from tritops.runtime.registry import op
 from tritops.runtime.specs import Number, Tensor, dense_strides
 
 BATCH, MEMBER, POSITION = 0, 2, 3  # The dimensions of `Groups`, besides the group.
-FEW_POSITIONS = 16
+FEW_POSITIONS = 16  # A shorter row takes less time to map than to find its scale and shift.
 # Up to this size a group stays in registers, as a row of layer norm. Each element then finds its own weight and bias.
 ONE_PASS, ONE_PASS_FP32 = 2048, 8192
 

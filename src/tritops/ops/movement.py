@@ -152,7 +152,7 @@ def cat(plan: Builder, tensors: list[Tensor], dim: int) -> Tensor:
     if len(pairs) > MAX_BATCHED_COPIES:
         plan.slower_if(not all(map(multi_tensor.is_regular, pairs)), "many interleaved parts")
         _copy_lists(plan, *zip(*pairs))
-    elif len(pairs) > 1 and concatenation.suits(result, sources := [part for _, part in pairs], dim):
+    elif len(pairs) > 1 and concatenation.suits(plan, result, sources := [part for _, part in pairs], dim):
         concatenation.apply(plan, result, sources, dim)
     elif pairs:
         pointwise.copy_all(plan, pairs)

@@ -21,7 +21,7 @@ MIN_SIDE = 512  # With a shorter side, padding an operand takes as long as the p
 # By the alignment of the worst operand, in elements: the fewest tiles a core and multiply-adds at which we win. cuBLAS
 # runs at a sixth of its speed for single elements and a third for pairs, but fills the chip by splitting the sum.
 WORTHWHILE = {1: (1 / 3, 2e9), 2: (1, 1e10)}
-NARROW = 256
+NARROW = 256  # Wider layers take so many kernels, at a long compile each, that the stalls outweigh the gain.
 CHANGING_WORK = 10**9  # Multiply-adds in which our kernel loses less than cuBLAS spends on a new shape.
 
 Ranks = tuple[int, int]

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from tritops.runtime.locks import fork_safe_lock
 from tritops.runtime.specs import Shape
 
 COUNT = 3  # A program with fixed shapes has so many for one kind of call: training, evaluation and a remainder.
 
 # They stay for the life of the process, and so does the choice that they lead to for any signature.
 _first_shapes: dict[Hashable, list[Shape]] = {}
+_lock = fork_safe_lock()
 
 
 def first_shapes(kind: Hashable, shape: Shape) -> list[Shape]:
     """The first few shapes with which this kind of call was planned, counting this one if there is room."""
-    first = _first_shapes.setdefault(kind, [])
-    if shape not in first and len(first) < COUNT:
-        first.append(tuple(map(int, shape)))
-    return first
+    with _lock:
+        first = _first_shapes.setdefault(kind, [])
+        if shape not in first and len(first) < COUNT:
+            first.append(tuple(map(int, shape)))
+        return first.copy()

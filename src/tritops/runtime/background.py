@@ -6,7 +6,6 @@ It starts when a kernel is first missing from the cache, never opens a device, a
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 import socket
@@ -18,7 +17,8 @@ from tritops.runtime import settings, triton_private
 from tritops.runtime.device import Device
 from tritops.runtime.signals import raise_if_from_handler
 
-SERVER = "tritops.dispatch.compile_server"
+# The path is set before anything is imported, since Python would put the working folder at its head.
+SERVER = "import sys; sys.path[:] = {path!r}; from tritops.dispatch.compile_server import main; main({workers})"
 MAX_WORKERS = 12
 MAX_REQUEST_BYTES = 1 << 16
 
@@ -51,15 +51,25 @@ def workers() -> int:
     return min(len(os.sched_getaffinity(0)) * 3 // 4 // max(int(ranks) if ranks.isdecimal() else 1, 1), MAX_WORKERS)
 
 
+def _has_exited(pid: int) -> bool:
+    try:
+        return os.waitpid(pid, os.WNOHANG)[0] == pid
+    except ChildProcessError:  # The program has reaped it, or this is a forked child.
+        return True
+
+
 def start() -> None:
     global _server
-    if _server or not sys.executable or not workers():
+    if _server and _has_exited(_server.pid):
+        _server.socket.close()
+        _server = None
+    # In a frozen or an embedding program, the executable is that program.
+    if _server or not workers() or not os.path.basename(sys.executable or "").startswith("python"):
         return
     environment = {
         **os.environ,
         **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), ""),
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "TRITON_CACHE_DIR": triton_private.cache_folder(),
     }
     try:
@@ -68,7 +78,7 @@ def start() -> None:
             # A program's output ends only when every process that holds it has gone.
             silenced = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
             actions = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), *silenced]
-            command = [sys.executable, "-m", SERVER, str(workers())]
+            command = [sys.executable, "-c", SERVER.format(path=[*map(os.path.abspath, sys.path)], workers=workers())]
             _server = _Server(
                 os.posix_spawn(sys.executable, command, environment, file_actions=actions, setpgroup=0), ours
             )
@@ -97,8 +107,7 @@ def stop() -> None:
     server, _server = _server, None
     if server:
         server.socket.close()
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(server.pid, os.WNOHANG)
+        _has_exited(server.pid)  # Reaps it, if it has.
 
 
 os.register_at_fork(after_in_child=stop)  # A child that kept the socket would keep the server alive.

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tritops.runtime import counters
+from tritops.runtime import counters, triton_private
 from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
 from tritops.runtime.errors import CompileError, warn_once
@@ -107,6 +107,11 @@ class Cuda(Accelerator):
         super()._check(variant, compiled, device)
         if is_miscompiled(compiled.asm["ptx"]):
             raise CompileError(f"this release of Triton miscompiles {variant.name}")
+
+    def compile_target(self, index: int) -> triton_private.GPUTarget | None:
+        """NVIDIA's compiler needs no device. Other vendors' may open one."""
+        with self.guard(index):
+            return None if self.rehearsing else triton_private.current_target()
 
     def handle(self, variant: Variant, index: int) -> Handle:
         if (handle := self._handles.get((variant.id, index))) is None:

@@ -146,7 +146,7 @@ class Accelerator(Platform):
         with guard():
             kernels = triton_private.compile_variants(warps, triton_private.current_target(), self.host.math, guard)
         for variant, compiled in zip(variants, kernels):
-            if not self.rehearsing and triton_private.written_at(compiled) >= began:
+            if triton_private.written_at(compiled) >= began and self.compile_target(index):
                 background.start()
             self._check(variant, compiled, real)
             self._compiled[variant.id, index] = compiled
@@ -154,10 +154,6 @@ class Accelerator(Platform):
     def _check(self, variant: Variant, compiled: Any, device: Device) -> None:
         if (shared := getattr(compiled.metadata, "shared", 0)) > device.shared_bytes:
             raise CompileError(f"{variant.name} needs {shared} bytes of shared memory")
-
-    def compile_target(self, index: int) -> triton_private.GPUTarget | None:
-        with self.guard(index):
-            return None if self.rehearsing else triton_private.current_target()
 
     def launch(self, variant: Variant, index: int, programs: int, words: bytes, stream: int) -> None:
         self.prepare(variant, index)[programs, 1, 1](*variant.arguments(words), stream=stream)

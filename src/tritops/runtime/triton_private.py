@@ -27,7 +27,7 @@ from tritops.runtime.variants import Const, Variant, Word
 
 __all__ = ["GPUTarget", "JITFunction", "dtype", "stock_interpreter"]
 
-MAX_THREADS = 4
+MAX_THREADS = 4  # A plan seldom has more kernels, and Triton's front end holds the GIL.
 
 # The interpreter swaps out `triton.language` while it runs, so it excludes itself and the compiler.
 language_lock = fork_safe_lock()
