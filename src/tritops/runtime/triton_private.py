@@ -158,13 +158,26 @@ def written_at(compiled: Any) -> float:
         return 0
 
 
-def front_end(variant: Variant) -> str:
-    """The kernel in Triton's own IR, which is the same for every target and takes a fraction of the time."""
+def _ir(variant: Variant, inline: bool) -> str:
     target = GPUTarget("cuda", 90, 32) if "nvidia" in backends else current_target()
-    backend, context = make_backend(target), ir.context()
+    backend, context, stages = make_backend(target), ir.context(), dict[str, Any]()
     options = backend.parse_options(_OPTIONS)
     ir.load_dialects(context)
     backend.load_dialects(context)
     tools = backend.get_codegen_implementation(options), backend.get_module_map(), context
     with language_lock:
-        return str(_source(variant).make_ir(target, options, *tools))
+        module = _source(variant).make_ir(target, options, *tools)
+    if not inline:
+        return str(module)
+    backend.add_stages(stages, options, _source(variant).language)
+    return stages["ttir"](module, {}).str_nodebug()
+
+
+def front_end(variant: Variant) -> str:
+    """The kernel in Triton's own IR, which is the same for every target and takes a fraction of the time."""
+    return _ir(variant, inline=False)
+
+
+def inlined_ir(variant: Variant) -> str:
+    """As `front_end`, in one function and without names or lines. It is all that the later stages get."""
+    return _ir(variant, inline=True)
