@@ -18,7 +18,7 @@ compile-all: $(VENV)/installed
 	set -e; for triton in 'triton==3.6.*' triton; do \
 		rm -rf $(VENV)/triton; \
 		$(VENV)/bin/python -m pip install --quiet --no-deps --target $(VENV)/triton "$$triton"; \
-		PYTHONPATH=$(abspath $(VENV)/triton) $(VENV)/bin/python -m pytest -n auto --full tests/test_compile.py; \
+		PYTHONPATH=$(abspath $(VENV)/triton) $(VENV)/bin/python -m pytest -n auto --full tests/engines/test_compile.py; \
 	done
 
 $(VENV)/installed: pyproject.toml

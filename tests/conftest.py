@@ -1,4 +1,5 @@
 import collections
+import functools
 import os
 
 import pytest
@@ -6,9 +7,11 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import tritops
-from tritops.ops.slower import slower_calls
-from tritops.runtime.builder import Builder
-from tritops.runtime.planning import Target
+from tritops import backends
+from tritops.ops.hand_back_rules import slower_calls
+from tritops.runtime.planning.builder import Builder
+from tritops.runtime.planning.generic import Family
+from tritops.runtime.planning.target import Target
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None, suppress_health_check=list(HealthCheck)
@@ -43,7 +46,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _clean_slate(monkeypatch):
     def slower_if(builder, condition, reason, original=Builder.slower_if):
-        assert not condition or slower_calls(builder._name), f"ops/slower.py lacks {builder._name}: {reason}"
+        assert not condition or slower_calls(builder._name), f"ops/hand_back_rules.py lacks {builder._name}: {reason}"
         original(builder, condition, reason)
 
     monkeypatch.setattr(Builder, "slower_if", slower_if)
@@ -64,7 +67,9 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The launches of every plan that is made during the test."""
+    """The launches of every plan that is made during the test, which starts with none and makes no generic ones."""
+    monkeypatch.setattr(backends, "_platform", functools.cache(backends._platform.__wrapped__))
+    monkeypatch.setattr(Family, "can_grow", lambda *_: False)
     recorded, plan = [], Target.plan
 
     def recording(*arguments):

@@ -6,11 +6,11 @@ import os
 from unittest import mock
 
 import torch
-from support import ON_GPU, setting
 
+from tests.support import ON_GPU, setting
 from tritops.dispatch import python_route, switch
-from tritops.harness import oracle
-from tritops.harness.agreement import replicate, tensors_in
+from tritops.harness.conformance import oracle
+from tritops.harness.conformance.agreement import replicate, tensors_in
 from tritops.runtime.registry import OPS
 
 

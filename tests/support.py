@@ -15,11 +15,11 @@ from hypothesis import settings
 
 import tritops
 from tritops.dispatch import switch
-from tritops.harness.agreement import Run, assert_agree, replicate, tensors_in
-from tritops.harness.reference import Reference
-from tritops.runtime import signature
-from tritops.runtime.planning import Target
-from tritops.runtime.platform import Interpreter
+from tritops.harness.conformance.agreement import Run, assert_agree, replicate, tensors_in
+from tritops.harness.conformance.reference import Reference
+from tritops.runtime.execution.platform import Interpreter
+from tritops.runtime.planning import signature
+from tritops.runtime.planning.target import Target
 from tritops.runtime.registry import OPS, Op
 
 ON_GPU = torch.cuda.is_available()
@@ -74,8 +74,11 @@ def examples(count):
 
 
 def gathered(name):
-    """What the families in tests/ops add, under this name, to the tests that cover every op or kernel."""
-    families = [importlib.import_module(path.stem) for path in sorted(Path(__file__).parent.glob("ops/test_*.py"))]
+    """What the families of ops add, under this name, to the tests that cover every op or kernel."""
+    modules = [f"ops.{path.stem}" for path in sorted(Path(__file__).parent.glob("ops/test_*.py"))]
+    families = [
+        importlib.import_module(f"tests.{each}") for each in (*modules, "fused.test_fused", "engines.test_tilings")
+    ]
     return [getattr(family, name) for family in families if hasattr(family, name)]
 
 

@@ -22,11 +22,11 @@ from typing import NamedTuple
 import tritops.ops  # noqa: F401  (importing the ops registers them)
 from tritops import backends
 from tritops.runtime import triton_private
-from tritops.runtime.plan import Launch
-from tritops.runtime.planning import Target
-from tritops.runtime.platform import Interpreter
+from tritops.runtime.compilation.variants import Const, Variant
+from tritops.runtime.execution.platform import Interpreter
+from tritops.runtime.planning.plan import Launch
+from tritops.runtime.planning.target import Target
 from tritops.runtime.registry import OPS, STEPS, first_step
-from tritops.runtime.variants import Const, Variant
 
 SM_90 = triton_private.GPUTarget("cuda", 90, 32)
 MAX_CALL_WORDS = 2000  # A longer list of tensors has no kernels of its own.
@@ -67,7 +67,11 @@ def anonymous_ptx(ptx: str) -> str:
 
 
 def anonymous_ir(ir: str) -> str:
-    return re.sub(r"@\w+", "@kernel", ir)
+    """With each constant in place of its name, since their order follows that of inlining."""
+    definition = r" *(%[\w-]+) = arith\.constant (.*)\n"
+    constants = dict(re.findall(definition, ir))
+    code = re.sub(r"%[\w-]+", lambda name: constants.get(name[0], name[0]), re.sub(definition, "", ir))
+    return re.sub(r"@\w+", "@kernel", code)
 
 
 @functools.cache

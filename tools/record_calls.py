@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import pytest
 
-from tritops.runtime.plan import Plan
-from tritops.runtime.planning import Target
+from tritops.runtime.compilation.variants import Variant
+from tritops.runtime.planning.plan import Plan
+from tritops.runtime.planning.target import Target
 from tritops.runtime.registry import Op
-from tritops.runtime.variants import Variant
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

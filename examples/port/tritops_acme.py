@@ -5,11 +5,11 @@ import dataclasses
 import torch
 
 from tritops.backends import Backend, Device
-from tritops.engines import pointwise
-from tritops.runtime.builder import Builder
+from tritops.engines.elementwise import pointwise
 from tritops.runtime.errors import require
+from tritops.runtime.planning.builder import Builder
+from tritops.runtime.planning.specs import Tensor
 from tritops.runtime.registry import Planner
-from tritops.runtime.specs import Tensor
 
 TYPICAL = Device(cores=8, lanes=64, max_warps=4, shared_bytes=64 << 10, persistent=True, pointer_tables=False)
 

@@ -7,17 +7,17 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import check
-from support import DEVICE, on, plan_for, randn, served
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import tritops
+from tests.oracle import check
+from tests.support import DEVICE, on, plan_for, randn, served
 from tritops import backends
-from tritops.engines.attention import Attention
-from tritops.harness.oracle import WithGradients
-from tritops.ops.attention import attention_backward
+from tritops.engines.attention.flash import Attention
+from tritops.harness.conformance.oracle import WithGradients
+from tritops.ops.nn.attention import attention_backward
 
 NAME = "scaled_dot_product_attention"
 SDPA = torch.ops.aten.scaled_dot_product_attention.default

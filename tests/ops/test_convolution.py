@@ -7,11 +7,11 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from oracle import check
-from support import DEVICE, assert_values, randn, served, tensor
 from torch.nn import functional as F
 
-from tritops.harness.cases import Case
+from tests.oracle import check
+from tests.support import DEVICE, assert_values, randn, served, tensor
+from tritops.harness.cases.from_schema import Case
 from tritops.runtime.dtypes import FLOATS
 
 aten = torch.ops.aten
@@ -122,7 +122,7 @@ def test_invalid_and_empty_calls_are_left_to_pytorch():
 
 
 def layer_variants(target, name, dtype=torch.half):
-    from test_compile import variants_for  # It imports this module.
+    from tests.engines.test_compile import variants_for  # It imports this module.
 
     case = Case(name, dtype, (16, 128, 128, 1, 3, 1, 2, 14, 14))
     return [v for v in variants_for(target, case.overload, *case.arguments(DEVICE)[0]) if v.name == "contract"]
@@ -130,7 +130,7 @@ def layer_variants(target, name, dtype=torch.half):
 
 @pytest.mark.parametrize("name", ["convolution", "convolution_backward"])
 def test_channels_last_is_a_pipelined_product_on_matrix_units(name):
-    from test_compile import build
+    from tests.engines.test_compile import build
 
     for variant in layer_variants("sm_90", name):
         ptx = build(variant, "sm_90").asm["ptx"]

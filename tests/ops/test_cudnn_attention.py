@@ -7,17 +7,17 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DEVICE, examples, randn, served
-from test_attention import definition, heads, with_gradients
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tritops
+from tests.ops.test_attention import definition, heads, with_gradients
+from tests.support import DEVICE, examples, randn, served
 from tritops import backends
 from tritops.dispatch import selection
-from tritops.ops import recurring
-from tritops.runtime import signature
-from tritops.runtime.families import Families
-from tritops.runtime.planning import Target
+from tritops.ops import recurring_shapes
+from tritops.runtime.planning import signature
+from tritops.runtime.planning.families import Families
+from tritops.runtime.planning.target import Target
 from tritops.runtime.registry import OPS
 
 NAMES = "_scaled_dot_product_cudnn_attention", "_scaled_dot_product_cudnn_attention_backward"
@@ -28,7 +28,7 @@ GPU_ONLY = set(NAMES)
 
 @pytest.fixture(autouse=True)
 def _no_shapes_yet(monkeypatch):
-    monkeypatch.setattr(recurring, "_first_shapes", {})
+    monkeypatch.setattr(recurring_shapes, "_first_shapes", {})
 
 
 def large_calls(empty):
@@ -126,7 +126,7 @@ def test_a_growing_cache_moves_to_our_kernel_unasked():
     q, cache = heads(1, 6, 1, 64, torch.half), heads(1, 6, 40, 64, torch.half)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION), tritops.enabled():
         results = [F.scaled_dot_product_attention(q, cache[:, :, :n], cache[:, :, :n]) for n in range(20, 40)]
-    assert tritops.stats()[NAMES[0]].served == 20 - recurring.COUNT
+    assert tritops.stats()[NAMES[0]].served == 20 - recurring_shapes.COUNT
     for n, result in enumerate(results, 20):
         seen = cache[:, :, :n].double()
         torch.testing.assert_close(result.double(), definition(q.double(), seen, seen), atol=2e-3, rtol=2e-3)

@@ -10,14 +10,14 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from oracle import check
-from support import DEVICE, ON_GPU, assert_accurate, assert_values, on, plan_for, randn, served, tensor
-from test_properties import any_dtype, assert_served, broadcast_views, float_dtype, shapes, views
 from torch.nn import functional as F
 
+from tests.engines.test_properties import any_dtype, assert_served, broadcast_views, float_dtype, shapes, views
+from tests.oracle import check
+from tests.support import DEVICE, ON_GPU, assert_accurate, assert_values, on, plan_for, randn, served, tensor
 from tritops import backends
-from tritops.engines import bands
 from tritops.engines.layout import SMALL, channels_last
+from tritops.engines.pooling import interpolation
 from tritops.runtime.triton_private import GPUTarget, compile_variant
 
 aten, NVIDIA = torch.ops.aten, backends.choose("nvidia")
@@ -117,8 +117,10 @@ def test_upsampling(data, rank, kind):
 @pytest.mark.parametrize("centre", [0, 0.5])
 def test_cudas_nearest_gradient_is_the_transpose_where_nothing_rounds(centre):
     for inputs, outputs in ((4, 8), (8, 4), (1, 8), (16, 16)):
-        transposed = bands.nearest(inputs, outputs, None, centre).transposed()
-        np.testing.assert_equal(bands.nearest_inverted(inputs, outputs, None, centre).table(), transposed.table())
+        transposed = interpolation.nearest(inputs, outputs, None, centre).transposed()
+        np.testing.assert_equal(
+            interpolation.nearest_inverted(inputs, outputs, None, centre).table(), transposed.table()
+        )
 
 
 def test_nearest_copies_every_value_exactly():

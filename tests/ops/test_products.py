@@ -4,12 +4,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import check
-from support import DEVICE, assert_accurate, plan_for, randn, served, tensor
-from test_properties import float_dtype, views
 
+from tests.engines.test_properties import float_dtype, views
+from tests.oracle import check
+from tests.support import DEVICE, assert_accurate, plan_for, randn, served, tensor
 from tritops import backends
-from tritops.ops import recurring
+from tritops.ops import recurring_shapes
 from tritops.runtime.dtypes import opmath
 
 aten = torch.ops.aten
@@ -62,7 +62,7 @@ def test_a_long_sum_is_shared_among_programs(dtype, launches):
 
 
 def test_a_narrow_layer_is_ours_from_its_fourth_length(monkeypatch):
-    monkeypatch.setattr(recurring, "_first_shapes", {})
+    monkeypatch.setattr(recurring_shapes, "_first_shapes", {})
     nvidia = backends.choose("nvidia")
 
     def is_ours(length):

@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import check
-from support import DEVICE, ON_GPU, on, randn, run_python, served, setting, tensor
 
+from tests.oracle import check
+from tests.support import DEVICE, ON_GPU, on, randn, run_python, served, setting, tensor
 from tritops.dispatch import python_route
-from tritops.engines import philox, sampling
-from tritops.harness.agreement import MAX_SIGMAS, Run
-from tritops.harness.recipe import recipe_for
+from tritops.engines.random import philox, sampling
+from tritops.harness.cases.recipe import recipe_for
+from tritops.harness.conformance.agreement import MAX_SIGMAS, Run
 from tritops.runtime.registry import Op
 
 aten = torch.ops.aten

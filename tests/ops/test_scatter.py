@@ -9,14 +9,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import check
-from support import BACKEND, DEVICE, ON_GPU, assert_values, on, plan_for, randn, run_python, served, tensor
-from test_properties import any_dtype, assert_served, broadcast_views, views
 
+from tests.engines.test_properties import any_dtype, assert_served, broadcast_views, views
+from tests.oracle import check
+from tests.support import BACKEND, DEVICE, ON_GPU, assert_values, on, plan_for, randn, run_python, served, tensor
 from tritops import backends
-from tritops.engines import layout, ordered, walks
-from tritops.harness.agreement import Run
-from tritops.harness.recipe import recipe_for
+from tritops.engines import layout
+from tritops.engines.indexing import deterministic_scatter, strided_iterator
+from tritops.harness.cases.recipe import recipe_for
+from tritops.harness.conformance.agreement import Run
 from tritops.runtime.dtypes import FLOATS, INTEGERS
 
 aten = torch.ops.aten
@@ -49,7 +50,7 @@ def deterministic(wanted=True):
 @pytest.fixture
 def early_vectors(monkeypatch):
     """Have calls take the kernels of large ones while they are still quick in the interpreter."""
-    for engine in (walks, ordered):
+    for engine in (strided_iterator, deterministic_scatter):
         monkeypatch.setattr(engine, "SMALL", 32)
 
 

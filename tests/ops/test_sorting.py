@@ -8,17 +8,17 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import check
-from support import DEVICE, assert_values, on, randn, served, setting, tensor
-from test_properties import views
 
 import tritops
+from tests.engines.test_properties import views
+from tests.oracle import check
+from tests.support import DEVICE, assert_values, on, randn, served, setting, tensor
 from tritops.dispatch import python_route, switch
-from tritops.engines import sorting
-from tritops.harness.agreement import Run
-from tritops.harness.recipe import recipe_for
-from tritops.harness.verify import Verifier
-from tritops.ops import selecting
+from tritops.engines.sort import sorting
+from tritops.harness.cases.recipe import recipe_for
+from tritops.harness.conformance.agreement import Run
+from tritops.harness.conformance.verify import Verifier
+from tritops.ops.indexing import selecting
 
 aten, nan, inf = torch.ops.aten, math.nan, math.inf
 SHAPES = st.lists(st.sampled_from([1, 2, 3, 7, 18]), min_size=1, max_size=3)

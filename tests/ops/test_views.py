@@ -7,10 +7,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import check
-from support import DEVICE, on, randn, tensor
 
 import tritops
+from tests.oracle import check
+from tests.support import DEVICE, on, randn, tensor
 
 aten = torch.ops.aten
 COMPLEX = [torch.complex32, torch.complex64, torch.complex128]

@@ -5,13 +5,13 @@ import functools
 from importlib import metadata
 
 from tritops.backends import amd, ascend, cambricon, enflame, hygon, intel, interpreter, metax, mthreads, nvidia, thead
-from tritops.runtime import settings
 from tritops.runtime.backend import Backend
-from tritops.runtime.cuda import Cuda
 from tritops.runtime.device import Device
 from tritops.runtime.errors import warn_once
-from tritops.runtime.platform import Accelerator, Interpreter, Platform
-from tritops.runtime.signals import raise_if_from_handler
+from tritops.runtime.execution.cuda import Cuda
+from tritops.runtime.execution.platform import Accelerator, Interpreter, Platform
+from tritops.runtime.process import settings
+from tritops.runtime.process.signals import raise_if_from_handler
 
 __all__ = ["Backend", "Device", "available", "choose", "connect", "detect"]
 

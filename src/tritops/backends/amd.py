@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from tritops.backends import cuda_like
-from tritops.engines import multi_tensor
-from tritops.runtime.builder import Builder
+from tritops.engines.elementwise import multi_tensor
 from tritops.runtime.device import Device
+from tritops.runtime.planning.builder import Builder
+from tritops.runtime.planning.specs import VECTOR_BYTES
 from tritops.runtime.registry import Planner
-from tritops.runtime.specs import VECTOR_BYTES
 
 # A grid has fewer than 2^32 threads, and a program at most 1,024.
 MI325X = Device(cores=304, lanes=64, max_warps=16, shared_bytes=64 << 10, max_programs=2**22 - 1, architecture="gfx942")

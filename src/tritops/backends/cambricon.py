@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from tritops.backends.usual import LEFT_TO_VENDOR
-from tritops.engines.pointwise import Maths, Operand, Space
+from tritops.backends.defaults import LEFT_TO_VENDOR
+from tritops.engines.elementwise.pointwise import Functor, IterationSpace, Operand
 from tritops.runtime.backend import Backend
-from tritops.runtime.builder import Builder
 from tritops.runtime.device import Device
 from tritops.runtime.dtypes import ALL
 from tritops.runtime.errors import require
+from tritops.runtime.planning.builder import Builder
+from tritops.runtime.planning.specs import Tensor
 from tritops.runtime.registry import Planner
-from tritops.runtime.specs import Tensor
 
 # One that the on-chip memory cannot hold does not compile, and the next is tried.
 BLOCKS = (131072, 65536, 16384, 4096)
@@ -41,9 +41,9 @@ def describe(index: int) -> Device:
 def in_blocks_of(block: int, generic: Planner, plan: Builder, *arguments: Any) -> Tensor:
     """A pointwise op on flat memory, if every core gets a whole block or there is no smaller one."""
 
-    def apply(plan: Builder, maths: Maths, outputs: Sequence[Tensor], inputs: Sequence[Operand]) -> None:
+    def apply(plan: Builder, functor: Functor, outputs: Sequence[Tensor], inputs: Sequence[Operand]) -> None:
         require(outputs[0].numel >= (1 if block == BLOCKS[-1] else block * plan.device.cores), "too small")
-        space = Space(maths, outputs, inputs)
+        space = IterationSpace(functor, outputs, inputs)
         require(len(space.sizes) == 1, "not flat")
         space.launch_flat(plan, block, warps=1, wide=True)
 

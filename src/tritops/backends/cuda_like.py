@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tritops.backends.usual import LEFT_TO_VENDOR
+from tritops.backends.defaults import LEFT_TO_VENDOR
 from tritops.runtime import triton_private
 from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from tritops.backends import cuda_like, usual
+from tritops.backends import cuda_like, defaults
 from tritops.runtime.backend import RANDOM_VALUES
 from tritops.runtime.device import Device
 from tritops.runtime.errors import HandBack, warn_once
@@ -21,7 +21,7 @@ def _philox_threads(cores: int, threads_per_core: int) -> int:
 
 H100 = Device(cores=132, lanes=32, max_warps=32, shared_bytes=227 << 10, philox_threads=_philox_threads(132, 2048))
 # cuBLAS loses some calls of mm and addmm, which hand back the others.
-SLOWER = tuple(name for name in usual.LEFT_TO_VENDOR if name not in ("mm", "addmm"))
+SLOWER = tuple(name for name in defaults.LEFT_TO_VENDOR if name not in ("mm", "addmm"))
 # Most programs call these only to make their weights, so compiling them would cost more than they save.
 RARELY_REPEATED = tuple(RANDOM_VALUES - {"native_dropout"})
 

@@ -7,8 +7,8 @@ import typer
 
 from tritops.cli import measuring, program, reporting, status
 from tritops.cli.common import MISUSE, complain
-from tritops.runtime import settings
-from tritops.runtime.storage import FileError
+from tritops.runtime.process import settings
+from tritops.runtime.process.storage import FileError
 
 app = typer.Typer(
     help="Run, test and time tritops. The exit status is 0 for a pass, 1 for a failure and 2 for misuse.",

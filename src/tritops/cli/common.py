@@ -16,7 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from tritops.reports import document
 from tritops.reports.document import Document
-from tritops.runtime import settings, storage
+from tritops.runtime.process import settings, storage
 
 FAILURE, MISUSE, INTERRUPTED = 1, 2, 130
 

@@ -30,11 +30,11 @@ from tritops.cli.common import (
 from tritops.reports.document import Cell, Document, Table
 from tritops.reports.results import Results
 from tritops.reports.summary import summarise
-from tritops.runtime import storage
+from tritops.runtime.process import storage
 
 if TYPE_CHECKING:
     from tritops.dispatch.switch import Setting
-    from tritops.harness.cases import Case
+    from tritops.harness.cases.from_schema import Case
 
 Out = Annotated[
     Path | None, typer.Option("--out", metavar="FILE", callback=expanded, help="Keep the results here, as they come.")
@@ -95,7 +95,8 @@ def test(
 ) -> None:
     """Check ops against PyTorch. A crash or a hang is that op's result, and the rest go on."""
     from tritops.dispatch import selection
-    from tritops.harness import environment, workers
+    from tritops.harness import environment
+    from tritops.harness.conformance import workers
 
     with reading_arguments():
         names, setting = selection.names(ops or None), environment.resolve(backend, rehearse, everything=True)
@@ -114,7 +115,8 @@ def _cases(
     ops: list[str] | None, file: Path | None, dtypes: list[str] | None, setting: "Setting", quick: bool
 ) -> list["Case"]:
     from tritops.dispatch import selection
-    from tritops.harness import environment, shapes
+    from tritops.harness import environment
+    from tritops.harness.cases import shapes
 
     own, wanted = shapes.read(file) if file else {}, [shapes.parse_dtype(name) for name in dtypes or ()]
     names, device = (
@@ -141,7 +143,8 @@ def bench(
     json: Json = False,
 ) -> None:
     """Time ops or suites beside PyTorch, and against the memory bandwidth."""
-    from tritops.harness import benchmark, environment, peers, suites, timing
+    from tritops.harness import environment
+    from tritops.harness.benchmarks import benchmark, catalog, peers, timing
 
     with reading_arguments():
         spare(out, shapes)
@@ -149,15 +152,15 @@ def bench(
             peers.require_installed(name)
         setting = environment.resolve(backend, rehearse, everything)
         options = [f"--backend={backend}"] * bool(backend) + ["--rehearse"] * rehearse + ["--everything"] * everything
-        chosen = suites.named(suite or ())
+        chosen = catalog.named(suite or ())
         timer = timing.Bench(setting, quick, seed, list(dict.fromkeys(peer or ())), options)
-        if seed is not None and not set(chosen) & set(suites.SEEDED):
-            raise ValueError(f"--seed needs one of the suites {' and '.join(suites.SEEDED)}")
+        if seed is not None and not set(chosen) & set(catalog.SEEDED):
+            raise ValueError(f"--seed needs one of the suites {' and '.join(catalog.SEEDED)}")
         if chosen and timer.device != timing.accelerator():
             raise ValueError(f"the suites run on {timing.accelerator()} here, and this backend on {timer.device}")
         cases = _cases(ops, shapes, dtype, setting, quick) if ops or shapes or not chosen else []
-    if peer and (alone := [name for name in chosen if name not in suites.WITH_PEERS]):
-        print(f"note: no peer is timed in {', '.join(alone)}; try {', '.join(suites.WITH_PEERS)}", file=sys.stderr)
+    if peer and (alone := [name for name in chosen if name not in catalog.WITH_PEERS]):
+        print(f"note: no peer is timed in {', '.join(alone)}; try {', '.join(catalog.WITH_PEERS)}", file=sys.stderr)
     profiled = cases if timer.device != "cpu" else []
     with _collecting(setting, out, json) as results, progress(len(cases) + len(chosen) + len(profiled)) as step:
         for case in cases:
@@ -166,7 +169,7 @@ def bench(
             results.save(out)
         for name in chosen:
             step(f"suite {name}")
-            for row in suites.run(timer, name):
+            for row in catalog.run(timer, name):
                 results.add(row)
                 results.save(out)
         for case, row in zip(profiled, results.rows):
@@ -185,9 +188,10 @@ def tune(
     json: Json = False,
 ) -> None:
     """Search tile settings on scratch tensors, and keep the winners for later runs on this kind of device."""
-    from tritops.harness import environment, oracle
+    from tritops.harness import environment
+    from tritops.harness.conformance import oracle
     from tritops.harness.tuner import Finding, Tuner
-    from tritops.runtime import tuning
+    from tritops.runtime.compilation import tuning
 
     with reading_arguments():
         setting = environment.resolve(backend, rehearse, everything=True)

@@ -25,7 +25,8 @@ from tritops.cli.common import (
 )
 from tritops.dispatch import switch
 from tritops.reports.calls import Calls
-from tritops.runtime import counters, settings, storage
+from tritops.runtime import counters
+from tritops.runtime.process import settings, storage
 
 PROFILE_HINT = "tritops run --profile adds each op's device time, and the ops that have no kernel here."
 Names = Annotated[list[str] | None, typer.Option(metavar="OP", help="A name or glob. May be repeated.")]
@@ -83,8 +84,9 @@ def run(
 ) -> None:
     """Run a program with tritops on, then list the calls that were served and handed back, and their times."""
     from tritops.dispatch import supervision
-    from tritops.harness import environment, profiling
-    from tritops.harness.verify import Disagreement, Verifier
+    from tritops.harness import environment
+    from tritops.harness.conformance.verify import Disagreement, Verifier
+    from tritops.harness.profiling import profiler
 
     verifier, rank = Verifier(), settings.variable("RANK")
     command = [os.path.expanduser(command[0]), *command[1:]]
@@ -102,7 +104,7 @@ def run(
         stack.enter_context(supervision.supervised(setting, include or None, exclude, verifier if verify else None))
         counters.time_calls(True)
         stack.callback(counters.time_calls, False)
-        device = stack.enter_context(profiling.profiled(setting.target.platform)) if profile and setting else None
+        device = stack.enter_context(profiler.profiled(setting.target.platform)) if profile and setting else None
         status = _execute(command, module, (Disagreement,))
     sys.stdout.flush()
     unchecked = ", ".join(f"{name} ({count:,})" for name, count in verifier.unchecked.items())

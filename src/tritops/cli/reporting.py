@@ -27,7 +27,7 @@ from tritops.reports import change, results
 from tritops.reports.comparison import Comparison
 from tritops.reports.document import FORMATS, Document
 from tritops.reports.summary import summarise
-from tritops.runtime import storage
+from tritops.runtime.process import storage
 
 
 class Style(str, enum.Enum):

@@ -31,8 +31,8 @@ def ops(patterns: Ops = None, backend: Backend = None, json: Json = False) -> No
     """List each op, its forms, whether it is generic, specialised or off, and which calls PyTorch runs faster."""
     from tritops import backends
     from tritops.dispatch import selection
-    from tritops.ops.slower import slower_calls
-    from tritops.runtime.platform import Interpreter
+    from tritops.ops.hand_back_rules import slower_calls
+    from tritops.runtime.execution.platform import Interpreter
 
     with reading_arguments():
         chosen, record = selection.select(patterns or None, None), backends.choose(backend)

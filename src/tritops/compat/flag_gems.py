@@ -18,13 +18,14 @@ from typing import cast
 import torch
 
 from tritops import backends, fused
-from tritops.dispatch import own, python_route, selection, switch
+from tritops.dispatch import custom_ops, python_route, selection, switch
 from tritops.dispatch.leaves import COMPOSITES
 from tritops.fused import gelu_and_mul as gelu_and_mul
 from tritops.fused import silu_and_mul as silu_and_mul
-from tritops.runtime import settings, storage, torch_private
+from tritops.runtime import torch_private
 from tritops.runtime.errors import TritopsWarning
-from tritops.runtime.locks import setup_lock
+from tritops.runtime.process import settings, storage
+from tritops.runtime.process.locks import setup_lock
 
 Names = str | os.PathLike[str] | Iterable[str] | None
 
@@ -255,7 +256,7 @@ def fused_add_rms_norm(
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, residual, weight)):
         result, total = fused.rms_norm(x, normalized_shape, weight, eps, residual=residual, out_dtype=x.dtype)
         return x.copy_(result), residual.copy_(total)
-    own.ops().add_rms_norm_.default(x, residual, normalized_shape, weight, eps)
+    custom_ops.ops().add_rms_norm_.default(x, residual, normalized_shape, weight, eps)
     return x, residual
 
 

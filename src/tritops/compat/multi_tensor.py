@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tritops.dispatch import own
-from tritops.ops.apex import ListError
+from tritops.dispatch import custom_ops
+from tritops.ops.optim.apex import ListError
 
 Lists = Sequence[Sequence[Tensor]]
 
@@ -31,26 +31,26 @@ def checked(tensor_lists: Lists, *counts: int) -> list[list[Tensor]]:
 
 def multi_tensor_scale(chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, scale: float) -> None:
     """Lists: in, out. Sets the flag if an input is not finite, and writes all the same."""
-    own.ops().apex_scale_.default(noop_flag, *checked(tensor_lists, 2), None, float(scale))
+    custom_ops.ops().apex_scale_.default(noop_flag, *checked(tensor_lists, 2), None, float(scale))
 
 
 def multi_tensor_scale_tensor(chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, scale: Tensor) -> None:
     """`multi_tensor_scale` with a scale on the device."""
-    own.ops().apex_scale_.default(noop_flag, *checked(tensor_lists, 2), scale, 1.0)
+    custom_ops.ops().apex_scale_.default(noop_flag, *checked(tensor_lists, 2), scale, 1.0)
 
 
 def multi_tensor_l2norm(
     chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, per_tensor: bool | None = None
 ) -> tuple[Tensor, Tensor]:
     """The total norm, of shape [1], and each tensor's, of shape [n] or [0]. Sets the flag if a sum is not finite."""
-    return own.ops().apex_l2norm.default(noop_flag, *checked(tensor_lists, 1), None, bool(per_tensor))
+    return custom_ops.ops().apex_l2norm.default(noop_flag, *checked(tensor_lists, 1), None, bool(per_tensor))
 
 
 def multi_tensor_unscale_l2norm(
     chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, inv_scale: Tensor, per_tensor: bool | None = None
 ) -> tuple[Tensor, Tensor]:
     """`multi_tensor_l2norm` of the tensors times `inv_scale`. The tensors are left alone."""
-    return own.ops().apex_l2norm.default(noop_flag, *checked(tensor_lists, 1), inv_scale, bool(per_tensor))
+    return custom_ops.ops().apex_l2norm.default(noop_flag, *checked(tensor_lists, 1), inv_scale, bool(per_tensor))
 
 
 def adam(flag: Tensor, lists: Lists, inv_scale: Tensor | None, *settings: Any, follow: bool = False) -> None:
@@ -59,7 +59,7 @@ def adam(flag: Tensor, lists: Lists, inv_scale: Tensor | None, *settings: Any, f
     if mode not in (0, 1):
         raise ValueError(f"mode must be 0 (L2 decay) or 1 (AdamW), not {mode}")
     rates = (None, None, None, float(lr), float(step)) if inv_scale is None else (lr, step, inv_scale, 0.0, 0.0)
-    own.ops().apex_adam_.default(
+    custom_ops.ops().apex_adam_.default(
         flag, *lists, *rates, beta1, beta2, epsilon, weight_decay, mode == 1, bool(bias_correction), follow
     )
 
@@ -105,4 +105,6 @@ def multi_tensor_sgd(
 ) -> None:
     """Lists: g, p, momentum, and optionally a half-precision copy of p. Skips if the flag is not zero."""
     options = bool(nesterov), bool(first_run), bool(wd_after_momentum)
-    own.ops().apex_sgd_.default(noop_flag, *checked(tensor_lists, 3, 4), wd, momentum, dampening, lr, *options, scale)
+    custom_ops.ops().apex_sgd_.default(
+        noop_flag, *checked(tensor_lists, 3, 4), wd, momentum, dampening, lr, *options, scale
+    )

@@ -20,14 +20,15 @@ from typing import NamedTuple
 
 import tritops.ops  # noqa: F401  (importing the ops registers them)
 from tritops import backends
-from tritops.runtime import triton_private, tuning
-from tritops.runtime.background import MAX_REQUEST_BYTES, Request
+from tritops.runtime import triton_private
+from tritops.runtime.compilation import tuning
+from tritops.runtime.compilation.background import MAX_REQUEST_BYTES, Request
+from tritops.runtime.compilation.siblings import siblings
+from tritops.runtime.compilation.variants import Variant
 from tritops.runtime.device import Device
-from tritops.runtime.planning import Target
-from tritops.runtime.platform import Interpreter
+from tritops.runtime.execution.platform import Interpreter
+from tritops.runtime.planning.target import Target
 from tritops.runtime.registry import OPS, STEPS, first_step
-from tritops.runtime.siblings import siblings
-from tritops.runtime.variants import Variant
 
 MAX_KERNELS = 512
 IDLE_SECONDS = 120
@@ -90,7 +91,7 @@ class Queue:
 def serve(requests: socket.socket, workers: int) -> None:
     """Returns when the program has gone, or has been quiet for long."""
     for op in list(OPS.values()):
-        if op.then and op.inputs == len(op.types):
+        if op.continuation and op.inputs == len(op.types):
             first_step(op)
     triton_private.hash_compiler()
     pool, queue, budget = multiprocessing.get_context("fork").Pool(workers), Queue(), MAX_KERNELS

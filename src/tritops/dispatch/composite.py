@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from tritops.dispatch.overrides import override_for
 from tritops.runtime import counters, torch_private
 from tritops.runtime.errors import HandBack, require
-from tritops.runtime.overrides import override_for
-from tritops.runtime.platform import Platform
+from tritops.runtime.execution.platform import Platform
 from tritops.runtime.registry import Op
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from tritops.runtime.locks import dispatcher_lock
-from tritops.runtime.planning import Target
+from tritops.runtime.planning.target import Target
+from tritops.runtime.process.locks import dispatcher_lock
+from tritops.runtime.process.signals import uninterrupted
 from tritops.runtime.registry import Op
-from tritops.runtime.signals import uninterrupted
 
 _installed: dict[Op, tuple[Target, Callable[[], None]]] = {}
 

@@ -7,15 +7,16 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tritops.dispatch.overrides import override_for
 from tritops.dispatch.switch import Setting
-from tritops.runtime import counters, signature, torch_private
+from tritops.runtime import counters, torch_private
 from tritops.runtime.errors import HandBack
-from tritops.runtime.executor import Entry, Executor
-from tritops.runtime.overrides import override_for
-from tritops.runtime.plan import Plan
-from tritops.runtime.planning import Target
+from tritops.runtime.execution.continuation import Steps
+from tritops.runtime.execution.executor import Entry, Executor
+from tritops.runtime.planning import signature
+from tritops.runtime.planning.plan import Plan
+from tritops.runtime.planning.target import Target
 from tritops.runtime.registry import Op, first_step
-from tritops.runtime.steps import Steps
 
 
 class _Thread(threading.local):
@@ -49,7 +50,7 @@ def observed(setting: Setting, observer: Observer) -> Setting:
 def install(
     target: Target, op: Op, observer: Observer | None = None, natively: Callable[..., Any] | None = None
 ) -> Callable[[], None]:
-    """Override an op, and return the function that restores it. `natively` runs the steps of one that has a `then`."""
+    """Override an op, and return the function that restores it. `natively` runs a continuation's steps."""
     executor, platform = _executor(target), target.platform
     if op.qualified_name in torch_private.WRAPPED_ON_DEVICE and platform.device_type != "cpu":
         return lambda: None
@@ -60,10 +61,10 @@ def install(
         counter = entry.plan.counter
         try:
             results = executor.run(entry, call)
-            if op.then is None:
+            if op.continuation is None:
                 return results
             steps = Steps(executor, results[0].device, arguments[op.inputs :])
-            return op.then(steps, results, *arguments[: op.inputs])
+            return op.continuation(steps, results, *arguments[: op.inputs])
         except HandBack as refusal:
             counter = counters.counter_for(op.name, refusal.args[0])
             raise
@@ -71,9 +72,9 @@ def install(
             counters.count(counter)
 
     def serve_natively(arguments: list[Any], /, *args: Any, **kwargs: Any) -> Any:
-        assert natively and op.then
+        assert natively and op.continuation
         found = natively(first_step(op), *args, **kwargs)
-        result = op.then(Steps(executor, found[0].device, [], natively), found, *arguments)
+        result = op.continuation(Steps(executor, found[0].device, [], natively), found, *arguments)
         counters.count(counters.counter_for(op.name))
         return result
 
@@ -87,7 +88,7 @@ def install(
             entry = executor.lookup(op, call)
             if not entry.plan.served:
                 counters.count(entry.plan.counter)
-            elif (op.then or not executor.can_capture(entry.plan)) and platform.capturing():
+            elif (op.continuation or not executor.can_capture(entry.plan)) and platform.capturing():
                 counters.count(counters.counter_for(op.name, "graph capture"))
             else:
                 try:

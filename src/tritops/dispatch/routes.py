@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 
 from tritops.dispatch import native_steps, python_route
-from tritops.runtime import settings
 from tritops.runtime.errors import warn_once
-from tritops.runtime.native import Native
-from tritops.runtime.native_build import BuildError
-from tritops.runtime.planning import Target
-from tritops.runtime.platform import Platform
+from tritops.runtime.execution.native.bridge import Native
+from tritops.runtime.execution.native.build import BuildError
+from tritops.runtime.execution.platform import Platform
+from tritops.runtime.planning.target import Target
+from tritops.runtime.process import settings
+from tritops.runtime.process.signals import raise_if_from_handler
 from tritops.runtime.registry import Op
-from tritops.runtime.signals import raise_if_from_handler
 
 Install = Callable[[Target, Op], Callable[[], None]]
 
@@ -20,7 +20,7 @@ _load = functools.cache(Native)
 
 def _install_natively(native: Native, target: Target, op: Op) -> Callable[[], None]:
     """Only Python can go on from a plan once the device has answered."""
-    if op.then is None:
+    if op.continuation is None:
         return native.install(target, op)
     has_outs = op.inputs < len(op.types)
     natively = None if has_outs else functools.partial(native_steps.run, native.install, target)

@@ -15,7 +15,7 @@ def aten_ops() -> list[Op]:
     return [op for op in OPS.values() if op.schema.name.startswith("aten::")]
 
 
-def own_ops() -> list[Op]:
+def custom_ops() -> list[Op]:
     return [op for op in OPS.values() if op.schema.name.startswith("tritops::")]
 
 

@@ -19,13 +19,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tritops.runtime import torch_private
 from tritops.runtime.errors import TritopsWarning, warn_once
-from tritops.runtime.locks import dispatcher_lock, setup_lock
-from tritops.runtime.signals import uninterrupted
+from tritops.runtime.process.locks import dispatcher_lock, setup_lock
+from tritops.runtime.process.signals import uninterrupted
 
 if TYPE_CHECKING:
     from tritops.dispatch.routes import Install
     from tritops.dispatch.selection import Patterns
-    from tritops.runtime.planning import Target
+    from tritops.runtime.planning.target import Target
     from tritops.runtime.registry import Op
 
 
@@ -70,8 +70,8 @@ def resolve(include: Patterns, exclude: Patterns, name: str | None, everything: 
         _import_ops()
         from tritops import backends
         from tritops.dispatch import routes, selection
-        from tritops.runtime import tuning
-        from tritops.runtime.planning import Target
+        from tritops.runtime.compilation import tuning
+        from tritops.runtime.planning.target import Target
 
         ops = selection.select(include, exclude)
         if (backend := backends.choose(name)) is None:

@@ -1,1 +1,1 @@
-"""Indexing and tiling. An op brings its formula to one of these, and never launches by itself."""
+"""Every kernel, with the rules that tile it. An op brings its formula to an engine, and never launches by itself."""

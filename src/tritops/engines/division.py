@@ -3,39 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from tritops.engines.language import Tile, Tuple
-from tritops.runtime.builder import Argument
-from tritops.runtime.plan import CONSTANT
-from tritops.runtime.variants import word
+from tritops.engines.language import Scalar, Tile, Tuple
+from tritops.runtime.compilation.variants import word
+from tritops.runtime.planning.builder import Argument
+from tritops.runtime.planning.plan import CONSTANT
 
 
-def reciprocal(size: int) -> tuple[Argument, int]:
-    """The multiplier and the shift that divide any number below 2^31 by `size`."""
+class Reciprocal(NamedTuple):
+    multiplier: Scalar
+    shift: Scalar
+
+
+def reciprocal(size: int) -> Reciprocal:
+    """It divides any number below 2^31 by `size`."""
     shift = (size - 1).bit_length()
     multiplier = (2**32 * ((1 << shift) - size) // size + 1 + 2**31) % 2**32 - 2**31  # As a signed 32-bit word.
-    return Argument(word("i32", 1), (CONSTANT, 0, multiplier)), shift
+    return Reciprocal(Argument(word("i32", 1), (CONSTANT, 0, multiplier)), shift)
 
 
-def divisors(sizes: Sequence[Any], plain: bool) -> list[tuple[Any, ...]]:
-    """What `unravel_by` takes. Indices past 2^31 need a `plain` division."""
-    return [(size,) if plain else (size, *reciprocal(size)) for size in sizes]
+class Divisor(NamedTuple):
+    """A size to divide by. With an empty tuple for its `Reciprocal`, the division is a plain one."""
+
+    size: Scalar
+    reciprocal: Tuple = ()
+
+
+def divisors(sizes: Sequence[Scalar], plain: bool) -> list[Divisor]:
+    """Indices past 2^31 need a `plain` division. Only a plain one takes an `Argument` for a size."""
+    return [Divisor(size) if plain else Divisor(size, reciprocal(size)) for size in sizes]
+
+
+@triton.jit
+def _quotient(index: Tile, by: Reciprocal) -> Tile:
+    bits = index.to(tl.uint32)
+    scaled = tl.umulhi(bits, by.multiplier.to(tl.uint32)) + bits
+    return (scaled >> by.shift.to(tl.uint32)).to(tl.int32)
 
 
 @triton.jit
 def unravel_by(index: Tile, divisors: Tuple) -> Tuple:
-    """As `unravel`, where each divisor is a tuple of a size and perhaps the two parts of its `reciprocal`."""
+    """As `unravel`, with a `Divisor` for each size."""
     coordinates: Tuple = ()
     for dim in tl.static_range(len(divisors)):
-        if len(divisors[dim]) == 1:
-            coordinates, index = coordinates + (index % divisors[dim][0],), index // divisors[dim][0]
+        if len(divisors[dim].reciprocal) == 0:
+            coordinates, index = coordinates + (index % divisors[dim].size,), index // divisors[dim].size
         else:
-            bits = index.to(tl.uint32)
-            scaled = tl.umulhi(bits, divisors[dim][1].to(tl.uint32)) + bits
-            quotient = (scaled >> divisors[dim][2].to(tl.uint32)).to(tl.int32)
-            coordinates, index = coordinates + (index - quotient * divisors[dim][0],), quotient
+            quotient = _quotient(index, divisors[dim].reciprocal)
+            coordinates, index = coordinates + (index - quotient * divisors[dim].size,), quotient
     return coordinates + (index,)

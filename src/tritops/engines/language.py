@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 
 from tritops.runtime.dtypes import TRITON_NAMES
-from tritops.runtime.triton_private import parse_type
+from tritops.runtime.triton_private import JITFunction, Specialisation, parse_type
 
 Tile: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor  # In a formula: a parameter such as `alpha`, which takes no part in type promotion.
 Mask: TypeAlias = tl.tensor  # In a formula: a bool operand that stays bool.
 Pointer: TypeAlias = tl.tensor
-Tuple: TypeAlias = tl.tuple
+Tuple: TypeAlias = tl.tuple  # Of like things, such as operands or coordinates. Unlike ones go in a NamedTuple.
+
+Function: TypeAlias = JITFunction  # One that kernels can call.
+Kernel: TypeAlias = JITFunction
 
 TYPES: dict[torch.dtype, tl.dtype] = {dtype: parse_type(name) for dtype, name in TRITON_NAMES.items()}
 INFINITY = tl.constexpr(float("inf"))
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """An entry point. A profiler shows it as tritops_<formula>_<kernel>. For `turn`, see runtime/persistent.py."""
+def kernel(function: Callable[..., None]) -> Kernel:
+    """An entry point. A profiler shows it as tritops_<formula>_<kernel>. For `pid`, see `persistent`."""
 
-    def name(specialisation: Any) -> str:
+    def name(specialisation: Specialisation) -> str:
         formula = specialisation.constants.get("FORMULA")
         parts = ([formula.__name__] if formula else []) + [function.__name__]
         return "_".join(["tritops", *(part.strip("_") for part in parts)])
@@ -33,7 +36,7 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, repr=name)
 
 
-def flushing(entry: Any) -> Any:
+def flushing(entry: Kernel) -> Kernel:
     """Lets a kernel's math functions flush subnormal numbers to zero, which makes `exp2` a single instruction."""
     entry.flushes = True
     return entry
@@ -130,12 +133,12 @@ def is_finite(x: Tile) -> Mask:
 
 
 @triton.jit
-def program(turn: Scalar, WIDE: tl.constexpr = False) -> Scalar:
-    """This program's number, in 64 bits where offsets that derive from it need them."""
-    if turn is None:
+def program_id(pid: Scalar, WIDE: tl.constexpr = False) -> Scalar:
+    """This program's id, in 64 bits where offsets that derive from it need them. `pid` is a kernel's first argument."""
+    if pid is None:
         number = tl.program_id(0)
     else:
-        number = turn
+        number = pid
     if WIDE:
         wide = number.to(tl.int64)
     else:

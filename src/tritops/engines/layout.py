@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
-from tritops.runtime.builder import INT32_LIMIT, Argument, bind, integer
+from tritops.runtime.compilation.variants import const
 from tritops.runtime.errors import HandBack, require
-from tritops.runtime.sizes import greatest
-from tritops.runtime.specs import Shape, Tensor, dense_strides
-from tritops.runtime.variants import const
+from tritops.runtime.planning.builder import INT32_LIMIT, Argument, bind, integer
+from tritops.runtime.planning.sizes import greatest
+from tritops.runtime.planning.specs import Shape, Tensor, dense_strides
 
 # Up to this many elements a launch costs more than its work. Such calls get no hints, so that they share few kernels.
 SMALL = 1 << 15

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tritops.engines.layout import ceil_div
 from tritops.fused.rules import differentiable, for_product
-from tritops.ops.cross_entropy import RESULTS, RULES, check
+from tritops.ops.fused.cross_entropy import RESULTS, RULES, check
 from tritops.runtime.dtypes import opmath
 from tritops.runtime.errors import TritopsWarning, warn_once
 

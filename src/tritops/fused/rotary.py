@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tritops.fused.rules import differentiable
-from tritops.ops.rotary import quarter_turn
+from tritops.ops.fused.rotary import quarter_turn
 from tritops.runtime.dtypes import opmath
 
 

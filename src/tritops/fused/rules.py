@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tritops.dispatch import own
+from tritops.dispatch import custom_ops
 from tritops.runtime import torch_private
 
 
@@ -34,7 +34,7 @@ def differentiable(name: str, save: Callable[..., None], backward: Callable[...,
     function: Any = type(f"Fused{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
 
     def call(*inputs: Any) -> Any:
-        own.install()
+        custom_ops.install()
         if torch.compiler.is_compiling():
             return op(*inputs)
         if torch_private.is_recorded(inputs):

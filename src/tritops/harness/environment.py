@@ -11,10 +11,12 @@ import triton
 
 from tritops import backends
 from tritops.dispatch import python_route, switch
-from tritops.runtime import settings, storage, triton_private, tuning
+from tritops.runtime import triton_private
+from tritops.runtime.compilation import tuning
 from tritops.runtime.counters import OpStats, reset_stats, stats
 from tritops.runtime.device import Device
 from tritops.runtime.errors import HandBack, TritopsWarning
+from tritops.runtime.process import settings, storage
 
 NO_ACCELERATOR = "there is no accelerator here; --backend interpreter runs the kernels on the CPU"
 

@@ -11,13 +11,15 @@ from typing import NamedTuple
 import triton
 
 from tritops.dispatch import switch
-from tritops.harness import environment, oracle, timing
-from tritops.harness.agreement import Arguments, replicate
-from tritops.harness.cases import Case
-from tritops.runtime import tuning
+from tritops.harness import environment
+from tritops.harness.benchmarks import timing
+from tritops.harness.cases.from_schema import Case
+from tritops.harness.conformance import oracle
+from tritops.harness.conformance.agreement import Arguments, replicate
+from tritops.runtime.compilation import tuning
+from tritops.runtime.compilation.tuning import Config, Tunable, Winner
 from tritops.runtime.device import Device
 from tritops.runtime.errors import TritopsWarning
-from tritops.runtime.tuning import Config, Tunable, Winner
 
 MIN_GAIN = 1.02  # Less than this does not repeat from one run to the next.
 SCREENING_ROUNDS = 3

@@ -8,14 +8,14 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from tritops.engines import matmul
+from tritops.engines.gemm import matmul
 from tritops.engines.layout import broadcast
-from tritops.ops.recurring import first_shapes
-from tritops.runtime.builder import Builder, number
+from tritops.ops.recurring_shapes import first_shapes
 from tritops.runtime.dtypes import FLOATS, HALVES, opmath
 from tritops.runtime.errors import require
+from tritops.runtime.planning.builder import Builder, number
+from tritops.runtime.planning.specs import Number, Shape, Tensor
 from tritops.runtime.registry import op
-from tritops.runtime.specs import Number, Shape, Tensor
 
 MIN_SIDE = 512  # With a shorter side, padding an operand takes as long as the product that it speeds up.
 # By the alignment of the worst operand, in elements: the fewest tiles a core and multiply-adds at which we win. cuBLAS

@@ -13,30 +13,33 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tritops.engines import noise, philox, pointwise, sampling
-from tritops.engines.language import TYPES, Mask, Scalar, Tile, constant, convert, divide, widen
+from tritops.engines.elementwise import pointwise
+from tritops.engines.elementwise.pointwise import Functor, Operand
+from tritops.engines.language import TYPES, Function, Mask, Scalar, Tile, constant, convert, divide, widen
 from tritops.engines.layout import broadcast
-from tritops.engines.noise import precision
-from tritops.engines.pointwise import Maths, Operand
-from tritops.engines.sampling import check_probabilities
-from tritops.runtime.builder import INT32_LIMIT, Builder
+from tritops.engines.random import distribution, philox, sampling
+from tritops.engines.random.distribution import precision
+from tritops.engines.random.sampling import check_probabilities
 from tritops.runtime.dtypes import FLOATS, INTEGERS, LIMITS
 from tritops.runtime.errors import require
+from tritops.runtime.planning.builder import INT32_LIMIT, Builder
+from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import op
-from tritops.runtime.specs import Number, Tensor
 
 MAX_CATEGORIES = 1 << 24  # PyTorch's limit.
 # Up to here a dtype holds every whole number. CUDA has no permutations in bf16.
 LARGEST_INDEX = {torch.float16: 2**11, torch.float32: 2**24, torch.float64: 2**53}
 # PyTorch's kernel for a tensor of probabilities has a thread for every four, and asks for 10 words, rounded up.
-EACH_PROBABILITY = noise.Layout(vector=4, increment=12)
+EACH_PROBABILITY = distribution.Layout(vector=4, increment=12)
 
 
-def _fill(plan: Builder, x: Tensor, maths: Maths, inputs: list[Operand], distribution: Any = philox.uniform) -> Tensor:
+def _fill(
+    plan: Builder, x: Tensor, functor: Functor, inputs: list[Operand], transform: Function = philox.uniform
+) -> Tensor:
     pointwise.check_overlap(x, [])
-    noise.require_match(plan, x.extent * x.dtype.itemsize < 2**31)  # PyTorch splits a larger call into several.
+    distribution.require_match(plan, x.extent * x.dtype.itemsize < 2**31)  # PyTorch splits a larger call into several.
     dtype = precision(x.dtype)
-    noise.apply(plan, maths, [x], inputs, dtype, noise.grid_stride(plan, x.numel, dtype), distribution)
+    distribution.apply(plan, functor, [x], inputs, dtype, distribution.grid_stride(plan, x.numel, dtype), transform)
     return x
 
 
@@ -57,8 +60,8 @@ def uniform_(plan: Builder, x: Tensor, low: float, high: float, generator: None)
     require(x.dtype in FLOATS, "unsupported dtype")
     least, most = LIMITS[x.dtype]
     require(least <= low <= high <= most and high - low <= most)
-    wide, options = precision(x.dtype), (TYPES[x.dtype], noise.matches_pytorch(plan))
-    return _fill(plan, x, Maths(uniform, (x.dtype, x.dtype, wide), (wide,) * 3, options), [low, high])
+    wide, options = precision(x.dtype), (TYPES[x.dtype], distribution.matches_pytorch(plan))
+    return _fill(plan, x, Functor(uniform, (x.dtype, x.dtype, wide), (wide,) * 3, options), [low, high])
 
 
 @triton.jit
@@ -69,7 +72,7 @@ def normal(mean: Scalar, std: Scalar, z: Tile) -> Tile:
 @op("normal_")
 def normal_(plan: Builder, x: Tensor, mean: Number, std: Number, generator: None) -> Tensor:
     require(x.dtype in FLOATS and std.within(0, math.inf))
-    return _fill(plan, x, pointwise.uniform(normal, 3, precision(x.dtype)), [mean, std], philox.normal)
+    return _fill(plan, x, pointwise.typed(normal, 3, precision(x.dtype)), [mean, std], philox.normal)
 
 
 @triton.jit
@@ -81,8 +84,8 @@ def normal_plus_mean(mean: Tile, std: Scalar, z: Tile, DTYPE: tl.constexpr) -> T
 @op("normal.Tensor_float")  # A tensor of deviations is left alone: PyTorch checks it on the host.
 def normal_with_means(plan: Builder, mean: Tensor, std: Number, generator: None) -> Tensor:
     require(mean.dtype in FLOATS and std.within(0, math.inf))
-    maths = pointwise.uniform(normal_plus_mean, 3, precision(mean.dtype), TYPES[mean.dtype])
-    return _fill(plan, plan.output(mean.shape, mean.dtype), maths, [mean, std], philox.normal)
+    functor = pointwise.typed(normal_plus_mean, 3, precision(mean.dtype), TYPES[mean.dtype])
+    return _fill(plan, plan.output(mean.shape, mean.dtype), functor, [mean, std], philox.normal)
 
 
 @triton.jit
@@ -100,7 +103,9 @@ def exponential(rate: Scalar, u: Tile, CUDA: tl.constexpr) -> Tile:
 @op("exponential_")
 def exponential_(plan: Builder, x: Tensor, rate: Number, generator: None) -> Tensor:
     require(x.dtype in FLOATS and rate.within(0, math.inf) and not rate.equals(0))
-    return _fill(plan, x, pointwise.uniform(exponential, 2, precision(x.dtype), noise.matches_pytorch(plan)), [rate])
+    return _fill(
+        plan, x, pointwise.typed(exponential, 2, precision(x.dtype), distribution.matches_pytorch(plan)), [rate]
+    )
 
 
 @triton.jit
@@ -118,12 +123,12 @@ def bernoulli_each(p: Tile, u: Tile, exists: Mask) -> Tile:
 def bernoulli_(plan: Builder, x: Tensor, p: Tensor | Number, generator: None) -> Tensor:
     if isinstance(p, Number):
         require(p.within(0, 1))
-        return _fill(plan, x, pointwise.uniform(bernoulli, 2, precision(x.dtype)), [p])
+        return _fill(plan, x, pointwise.typed(bernoulli, 2, precision(x.dtype)), [p])
     require(p.dtype in FLOATS and broadcast([x, p]) == x.shape)
     pointwise.check_overlap(x, [])
-    noise.require_match(plan, x.numel and x.is_contiguous())
+    distribution.require_match(plan, x.numel and x.is_contiguous())
     dtypes = precision(x.dtype), precision(x.dtype), torch.bool
-    noise.apply(plan, Maths(bernoulli_each, dtypes, dtypes), [x], [p], torch.float32, EACH_PROBABILITY)
+    distribution.apply(plan, Functor(bernoulli_each, dtypes, dtypes), [x], [p], torch.float32, EACH_PROBABILITY)
     return x
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritops.dispatch import own
-from tritops.ops.step_fallback import check_dense
+from tritops.dispatch import custom_ops
+from tritops.ops.optim.step_fallback import check_dense
 from tritops.optim import checkpoints, shards
 from tritops.optim.buckets import Bucket, Keys, Sorting, State
 from tritops.optim.shards import Placement
@@ -131,7 +131,7 @@ class Fused(Unscaling, CachedState):
         return loss
 
     def _step(self, scale: Tensor | None, found_inf: Tensor | None) -> None:
-        ops, work = own.ops(), self._gather(self._sorting)
+        ops, work = custom_ops.ops(), self._gather(self._sorting)
         if work is None:
             self._make_state()
             self._sorting = Sorting(self, self._keys)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from tritops.dispatch import own
+from tritops.dispatch import custom_ops
 from tritops.runtime.dtypes import FLOATS
 
 
@@ -28,6 +28,6 @@ def clip_grad_norm_(
     plain = grads and {kind[:3] for kind in kinds} == {(Tensor, torch.strided, grads[0].device)} and dtypes <= FLOATS
     if not plain or float(norm_type) != 2 or error_if_nonfinite:
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
-    ops = own.ops()
+    ops = custom_ops.ops()
     norm = ops.optim_clip_.default(grads, ops.optim_measure.default(grads, None), float(max_norm))
     return norm.to(functools.reduce(torch.promote_types, dtypes))

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
-from tritops.dispatch import own
+from tritops.dispatch import custom_ops
 from tritops.patching import notices
 from tritops.patching.originals import Original, replacement
 from tritops.runtime import torch_private
@@ -50,7 +50,7 @@ def can_fuse(x: Tensor, *others: Tensor | None) -> bool:
     for other in (x, *others):
         if other is not None and type(other) not in PLAIN:
             return False
-    return own.serves(x.device.type)
+    return custom_ops.serves(x.device.type)
 
 
 class Patched(nn.Module):

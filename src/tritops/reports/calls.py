@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tritops.reports.document import Cell, Document, Table
-from tritops.runtime import storage
 from tritops.runtime.counters import OpStats, Overhead
+from tritops.runtime.process import storage
 
 FORMAT, VERSION = "tritops-calls", 1  # New figures get new fields at the top, so that older readers pass over them.
 

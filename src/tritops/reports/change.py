@@ -18,7 +18,7 @@ from tritops.reports import results, summary
 from tritops.reports.comparison import Comparison
 from tritops.reports.document import Document
 from tritops.reports.results import PASSED, Results
-from tritops.runtime import settings, storage
+from tritops.runtime.process import settings, storage
 
 STEPS = 6
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tritops.runtime import storage
+from tritops.runtime.process import storage
 
 FORMAT, VERSION = "tritops-results", 1
 TIME = "us"

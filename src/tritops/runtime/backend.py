@@ -13,7 +13,7 @@ import torch
 
 from tritops.runtime import triton_private
 from tritops.runtime.device import Device
-from tritops.runtime.signals import raise_if_from_handler
+from tritops.runtime.process.signals import raise_if_from_handler
 
 # Takes the op's generic planner, then that planner's arguments. By handing back, it declines the call to the next.
 Specialist = Callable[..., Any]

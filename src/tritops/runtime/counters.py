@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tritops.runtime.locks import fork_safe_lock
+from tritops.runtime.process.locks import fork_safe_lock
 
 _CAPACITY = 1 << 16  # Reasons are fixed phrases, so ops times reasons stays far below this.
 

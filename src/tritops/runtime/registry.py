@@ -32,12 +32,14 @@ class Op:
     schema: torch.FunctionSchema
     planner: Planner
     host_scalars: bool = False  # The planner takes a Number where the schema has a Tensor.
-    twins: bool = False  # The planner checks for itself arguments that cover the same memory.
+    checks_aliases: bool = False  # The planner checks for itself arguments that cover the same memory.
     comparable: bool = True  # The kernel that it replaces gives the same answers, so `--verify` can ask that one.
     exact: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()  # Arguments that the op writes although its schema does not say so.
-    then: Callable[..., Any] | None = None  # Makes results whose shape depends on the data. See runtime/steps.py.
-    composite: Callable[..., None] | None = None  # Hands back what `then` cannot differentiate, from real arguments.
+    continuation: Callable[..., Any] | None = None  # Makes results whose shape depends on the data.
+    composite: Callable[..., None] | None = (
+        None  # Hands back what continuation cannot differentiate, from real arguments.
+    )
 
     @functools.cached_property
     def name(self) -> str:
@@ -105,7 +107,7 @@ def _define(
     return torch_private.schemas(f"{library.ns}::{name}")[0]
 
 
-def own_op(
+def custom_op(
     schema: str, fallback: Callable[..., Any], differentiable: bool = False, **traits: Any
 ) -> Callable[[AnyPlanner], AnyPlanner]:
     """Define `torch.ops.tritops.<name>`. `fallback` answers on a device with no backend, and takes the hand-backs.
@@ -122,8 +124,8 @@ def own_op(
 
 
 def layer_op(schema: str, fallback: Callable[..., Any], **traits: Any) -> Callable[[AnyPlanner], AnyPlanner]:
-    """An `own_op` that torch.compile can trace, since its fallback lays out the results as its planner does."""
-    decorate = own_op(schema, fallback, comparable=True, **traits)
+    """An `custom_op` that torch.compile can trace, since its fallback lays out the results as its planner does."""
+    decorate = custom_op(schema, fallback, comparable=True, **traits)
     torch.library.register_fake(f"tritops::{schema.partition('(')[0]}", fallback, lib=_own)
     return decorate
 
@@ -133,14 +135,14 @@ def _not_served(*args: Any, **kwargs: Any) -> None:
 
 
 def step(schema: str) -> Callable[[Planner], Op]:
-    """Make a planner one that an op's `then` can run."""
+    """Make a planner one that an op's continuation can run."""
     defined = _define(_steps, schema, _not_served)
     return lambda planner: STEPS.setdefault(torch_private.qualified_name(defined), Op(defined, planner))
 
 
 @functools.cache
 def first_step(op: Op) -> Op:
-    """What the planner of an op's functional form does before its `then`, as a step."""
+    """What the planner of an op's functional form does before its continuation, as a step."""
     return step(f"{op.name}({str(op.schema).partition('(')[2].partition(' -> ')[0]} -> Tensor[]")(op.planner)
 
 

@@ -8,7 +8,7 @@ import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Protocol
 
 import triton
 import triton.language as tl
@@ -21,9 +21,9 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter as stock_interpreter
 from triton.runtime.jit import JITFunction
 
+from tritops.runtime.compilation.variants import Const, Parameter, Variant, Word, like
 from tritops.runtime.errors import CompileError
-from tritops.runtime.locks import fork_safe_lock
-from tritops.runtime.variants import Const, Variant, Word
+from tritops.runtime.process.locks import fork_safe_lock
 
 __all__ = ["GPUTarget", "JITFunction", "dtype", "stock_interpreter"]
 
@@ -31,6 +31,12 @@ MAX_THREADS = 4  # A plan seldom has more kernels, and Triton's front end holds 
 
 # The interpreter swaps out `triton.language` while it runs, so it excludes itself and the compiler.
 language_lock = fork_safe_lock()
+
+
+class Specialisation(Protocol):
+    """What Triton gives the function that names a compiled kernel."""
+
+    constants: Mapping[str, JITFunction]
 
 
 def backend_names() -> set[str]:
@@ -66,8 +72,10 @@ def parse_type(name: str) -> tl.dtype:
     return tl.int1 if name == "u1" else getattr(tl, kinds[kind] + name.removeprefix(kind))
 
 
-def _types(node: Any) -> Any:
-    return "constexpr" if type(node) is Const else node.type if type(node) is Word else tuple(map(_types, node))
+def _types(parameter: Parameter) -> str | tuple[object, ...]:
+    if isinstance(parameter, tuple):
+        return like(parameter, map(_types, parameter))
+    return "constexpr" if isinstance(parameter, Const) else parameter.type
 
 
 def _source(variant: Variant) -> ASTSource:

@@ -4,8 +4,8 @@ import dataclasses
 
 import torch
 
+from tritops.backends.defaults import LEFT_TO_VENDOR
 from tritops.backends.mthreads import pooling, unscale
-from tritops.backends.usual import LEFT_TO_VENDOR
 from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
 from tritops.runtime.dtypes import ALL

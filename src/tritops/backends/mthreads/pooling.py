@@ -7,18 +7,18 @@ from typing import Any
 
 import triton.language as tl
 
-from tritops.engines.language import Pointer, Scalar, Tuple, kernel, program, unravel
+from tritops.engines.language import Pointer, Scalar, Tuple, kernel, program_id, unravel
 from tritops.engines.layout import ceil_div, needs_wide, power_of_two
-from tritops.engines.windows import Axis
-from tritops.runtime.builder import Builder
+from tritops.engines.pooling.max_pool import Axis
 from tritops.runtime.errors import require
+from tritops.runtime.planning.builder import Builder
+from tritops.runtime.planning.specs import Tensor
 from tritops.runtime.registry import Planner
-from tritops.runtime.specs import Tensor
 
 
 @kernel
 def even_pool_gather(
-    turn: Scalar,
+    pid: Scalar,
     result: Pointer,
     grad: Pointer,
     indices: Pointer,
@@ -28,7 +28,7 @@ def even_pool_gather(
 ) -> None:
     """A program takes part of one plane. An element gets its window's gradient if it was chosen, and zero if not."""
     depth, height, width = sizes
-    part, d, volume = unravel(program(turn), (tl.cdiv(height * width, BLOCK), depth))
+    part, d, volume = unravel(program_id(pid), (tl.cdiv(height * width, BLOCK), depth))
     in_plane = part * BLOCK + tl.arange(0, BLOCK)
     mask, element = in_plane < height * width, d * height * width + in_plane
     layer = volume * (depth // window[0]) + d // window[0]

@@ -8,13 +8,13 @@ import torch
 import triton
 import triton.language as tl
 
-from tritops.engines import multi_tensor
+from tritops.engines.elementwise import multi_tensor
+from tritops.engines.elementwise.multi_tensor import find_chunk, follow
 from tritops.engines.language import TYPES, Mask, Pointer, Scalar, Tile, kernel, store, widen
-from tritops.engines.multi_tensor import find_chunk, follow
-from tritops.runtime.builder import Builder, pointer
 from tritops.runtime.errors import require
+from tritops.runtime.planning.builder import Builder, pointer
+from tritops.runtime.planning.specs import Tensor
 from tritops.runtime.registry import Planner
-from tritops.runtime.specs import Tensor
 
 PROGRAMS_PER_CORE = 4
 EXPONENTS = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80, torch.float32: 0x7F800000}

@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+from tritops.harness.benchmarks.timing import Bench
 from tritops.harness.programs.catalog import PROGRAMS, WARM_UP
 from tritops.harness.programs.worker import OURS, STOCK
-from tritops.harness.timing import Bench
 from tritops.reports.results import MILLISECONDS, Row
 
 TIME_LIMIT = 1800  # Seconds for one side. torch.compile takes minutes over a whole model.

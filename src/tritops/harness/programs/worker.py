@@ -15,10 +15,11 @@ from typing import Any
 
 import tritops
 from tritops.dispatch import switch
-from tritops.harness import environment, peers, timing
+from tritops.harness import environment
+from tritops.harness.benchmarks import peers, timing
 from tritops.harness.programs.catalog import PROGRAMS, WARM_UP
 from tritops.harness.programs.program import Trial
-from tritops.runtime import settings
+from tritops.runtime.process import settings
 
 STOCK, OURS = "pytorch", "tritops"
 # Where Triton, torch.compile and CUDA keep what they compile. The native executor's build is elsewhere, and stays.

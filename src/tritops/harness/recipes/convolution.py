@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from tritops.engines.contraction import MIN_TF32_WORK
+from tritops.engines.gemm.implicit_gemm import MIN_TF32_WORK
 from tritops.engines.layout import channels_last
-from tritops.harness.agreement import Arguments
-from tritops.harness.recipe import Inputs, Shapes, recipe
+from tritops.harness.cases.recipe import Inputs, Shapes, recipe
+from tritops.harness.conformance.agreement import Arguments
 from tritops.runtime import torch_private
 
 CONTIGUOUS, CHANNELS_LAST = 1, 2

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritops.harness.accuracy import epsilon
-from tritops.harness.agreement import MAX_SIGMAS, Arguments, Run, expect, tensors_in
-from tritops.harness.recipe import Inputs, add, recipe
+from tritops.harness.cases.recipe import Inputs, add, recipe
+from tritops.harness.conformance.accuracy import epsilon
+from tritops.harness.conformance.agreement import MAX_SIGMAS, Arguments, Run, expect, tensors_in
 from tritops.runtime.dtypes import opmath
 
 add("bitwise_*", dtypes=(torch.int32,))

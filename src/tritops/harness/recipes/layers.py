@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritops.harness.accuracy import epsilon
-from tritops.harness.agreement import Arguments, Run
-from tritops.harness.recipe import Inputs, Shapes, recipe
+from tritops.harness.cases.recipe import Inputs, Shapes, recipe
+from tritops.harness.conformance.accuracy import epsilon
+from tritops.harness.conformance.agreement import Arguments, Run
 from tritops.runtime.dtypes import opmath
 
 # All ranks share a kernel, so only images are checked at a large size.

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tritops.harness.recipe import Inputs, Shapes, add, recipe
+from tritops.harness.cases.recipe import Inputs, Shapes, add, recipe
 
 LISTS = Shapes(((3, 5), (3, 9001)), ((4, 4096), (448, 65536), (4000, 5001), (48, 1 << 21)))
 

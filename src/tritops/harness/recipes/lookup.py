@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tritops.harness.recipe import Inputs, add, recipe
+from tritops.harness.cases.recipe import Inputs, add, recipe
 
 MOST_ROWS = 1 << 14
 

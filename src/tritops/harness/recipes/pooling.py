@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tritops.harness.recipe import Inputs, Shapes, recipe
+from tritops.harness.cases.recipe import Inputs, Shapes, recipe
 from tritops.harness.recipes.rows import IMAGES
 
 VOLUMES = Shapes(((2, 3, 8, 28, 28), (2, 3, 9, 26, 27)), ((2, 4, 8, 8, 8), (8, 64, 32, 56, 56), (8, 64, 30, 55, 55)))

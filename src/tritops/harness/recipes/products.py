@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from tritops.harness.agreement import Arguments
-from tritops.harness.recipe import Inputs, Shapes, add, recipe
+from tritops.harness.cases.recipe import Inputs, Shapes, add, recipe
+from tritops.harness.conformance.agreement import Arguments
 from tritops.runtime import torch_private
 
 MATRICES = Shapes(((5, 7, 3), (6, 6, 6), (130, 257, 265)), ((512, 513, 512), (4096, 4096, 4096), (8192, 50257, 768)))

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritops.harness.agreement import MAX_SIGMAS, Reconcile, Run, expect, replicate
-from tritops.harness.recipe import Inputs, Shapes, add, recipe
+from tritops.harness.cases.recipe import Inputs, Shapes, add, recipe
+from tritops.harness.conformance.agreement import MAX_SIGMAS, Reconcile, Run, expect, replicate
 
 LEVELS = (0.01, 0.25, 0.5, 0.75, 0.99)  # The quantiles at which a distribution is checked.
 FILLS = Shapes(((3, 5), (72, 512), (5, 9001)), ((32, 128), (4096, 1024), (16384, 4096)))

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from tritops.harness.accuracy import epsilon
-from tritops.harness.recipe import Inputs, Shapes, add, recipe
+from tritops.harness.cases.recipe import Inputs, Shapes, add, recipe
+from tritops.harness.conformance.accuracy import epsilon
 from tritops.runtime.dtypes import opmath
 
 IMAGES = Shapes(((2, 3, 5, 5), (3, 16, 27, 27)), ((2, 8, 16, 16), (128, 256, 14, 14), (128, 64, 112, 112)))

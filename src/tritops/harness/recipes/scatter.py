@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritops.harness.agreement import Run
-from tritops.harness.recipe import Inputs, Shapes, add, recipe
+from tritops.harness.cases.recipe import Inputs, Shapes, add, recipe
+from tritops.harness.conformance.agreement import Run
 
 MATRICES = Shapes(((3, 5), (72, 512), (5, 7001)), ((32, 128), (4096, 1024), (16384, 4096)))
 # A third dimension stands for a batch of sequences, whose gradients are added to a table's rows.

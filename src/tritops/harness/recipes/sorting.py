@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritops.harness.agreement import Arguments, Run, expect, replicate
-from tritops.harness.recipe import Inputs, Shapes, add, recipe
+from tritops.harness.cases.recipe import Inputs, Shapes, add, recipe
+from tritops.harness.conformance.agreement import Arguments, Run, expect, replicate
 
 SORTED = Shapes(((3, 5), (520, 64), (2, 2500)), ((32, 128), (4096, 1024), (64, 50257), (1, 1 << 24)))
 LOGITS = Shapes(((3, 5), (520, 64), (2, 6500)), ((1, 50257), (64, 50257), (4096, 1024), (1024, 50257)))

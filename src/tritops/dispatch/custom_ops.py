@@ -1,0 +1,59 @@
+"""Keeps the library's own ops, `torch.ops.tritops.*`, on our kernels whether or not `enable()` was called."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tritops import backends
+from tritops.dispatch import routes, selection, switch
+from tritops.runtime import torch_private
+from tritops.runtime.planning.target import Target
+from tritops.runtime.process.locks import dispatcher_lock, setup_lock
+from tritops.runtime.process.signals import uninterrupted
+
+_UNKNOWN = object()
+_installed: tuple[Target, routes.Install] | None = None
+_installed_for: object = _UNKNOWN  # The setting, or None, that the last call saw.
+_restorers: list[Callable[[], None]] = []
+
+
+@functools.cache
+def _default() -> tuple[Target, routes.Install] | None:
+    with setup_lock:
+        backend = backends.choose()
+        if backend is None or backend.absence():
+            return None
+        platform = backends.connect(backend)
+        return Target(platform, everything=True), routes.route_for(platform)
+
+
+def _move(wanted: tuple[Target, routes.Install] | None, setting: switch.Setting | None) -> None:
+    global _installed, _installed_for
+    with dispatcher_lock:
+        if wanted != _installed:  # Another thread may have got here first, and be calling them.
+            _installed, _installed_for = None, _UNKNOWN
+            while _restorers:
+                _restorers.pop()()
+            _restorers.extend(wanted[1](wanted[0], op) for op in selection.custom_ops() if wanted)
+        _installed, _installed_for = wanted, setting
+
+
+@torch_private.run_while_tracing
+def install() -> None:
+    """Have the enabled backend serve them, or else the detected one."""
+    if (setting := switch.current()) is _installed_for:
+        return
+    wanted = (Target(setting.target.platform, everything=True), setting.install) if setting else _default()
+    uninterrupted(functools.partial(_move, wanted, setting))
+
+
+def ops() -> Any:
+    install()
+    return torch.ops.tritops
+
+
+def serves(device_type: str) -> bool:
+    install()
+    return _installed is not None and _installed[0].platform.device_type == device_type

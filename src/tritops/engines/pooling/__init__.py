@@ -1,0 +1,1 @@
+"""Kernels in which each result reads a window of its input: pooling and interpolation."""

@@ -1,0 +1,1 @@
+"""Kernels that draw random numbers, and the Philox generator under them."""

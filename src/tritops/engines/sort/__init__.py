@@ -1,0 +1,1 @@
+"""Sorting, and the searches that rely on it."""

@@ -1,0 +1,1 @@
+"""Timing work beside PyTorch and other libraries."""

@@ -1,0 +1,150 @@
+"""The named benchmark suites."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import difflib
+import importlib
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import ModuleType
+
+from torch import Tensor
+
+from tritops.dispatch import selection
+from tritops.harness import environment
+from tritops.harness.benchmarks import timing
+from tritops.harness.benchmarks.benchmark import add_peers, one_line, time_case
+from tritops.harness.benchmarks.timing import Bench
+from tritops.harness.cases import shapes
+from tritops.harness.programs import suite as programs
+from tritops.harness.suites import arithmetic, calls, drawn_shapes, fused
+from tritops.reports.results import Row
+from tritops.runtime.dtypes import dtype_name
+
+OPERATORS = """*group_norm* _weight_norm* *avg_pool* adaptive_max_pool2d* upsample_* constant_pad_nd mse_loss*
+    binary_cross* sort topk _unique2 isin nonzero masked_select cum[mp]* scatter* index index_put index_add tri[lu] flip
+    uniform_ normal_ bernoulli_ exponential_ multinomial randperm"""
+SLOW_CALL = 50_000  # µs. PyTorch's scan along a long outer axis is serial, and its rounds would take minutes.
+
+
+def _call(bench: Bench, name: str, call: calls.Call, rounds: int) -> Row:
+    moved = calls.bytes_moved(call)
+    if (once := timing.wall(call, 1)) < SLOW_CALL:
+        row = bench.compare(name, call, moved=moved, rounds=rounds)
+    else:
+        row = bench.row(name, [timing.Side(lambda: None), timing.Side(call, bench.enabled)], moved, rounds=rounds)
+        row.stock, row.note = once, "PyTorch was timed once. "
+    return add_peers(bench, row, lambda peer: peer.call(call))
+
+
+def _calls(bench: Bench, cases: calls.Cases, rounds: int = timing.ROUNDS) -> Iterator[Row]:
+    return (_call(bench, name, call, rounds) for name, call in cases)
+
+
+def _drawn(bench: Bench, seed: int) -> Iterator[Row]:
+    elements = drawn_shapes.INTERPRETED if bench.device == "cpu" else drawn_shapes.LARGE
+    for case in drawn_shapes.calls(seed, elements, drawn_shapes.EACH // (3 if bench.quick else 1)):
+        try:
+            row = _call(bench, case.name, case.call(), rounds=3)
+        except Exception as error:
+            row = Row(case.name, error=one_line(error))
+        yield dataclasses.replace(row, suite=f"sweep, seed {seed}", dtype=dtype_name(case.dtype), shape=case.label)
+
+
+def _sweep(bench: Bench) -> Iterator[Row]:
+    """Without a seed the calls are fixed, so that every release's results can be compared."""
+    return _calls(bench, calls.sweep(), rounds=3) if bench.seed is None else _drawn(bench, bench.seed)
+
+
+def _small(bench: Bench) -> Iterator[Row]:
+    for name, call in calls.small():
+        yield bench.compare(name, call, rounds=15)
+
+
+def _host_time(call: Callable[[Tensor], object], views: Sequence[Tensor]) -> float:
+    timing.synchronize()
+    start = time.perf_counter()
+    for view in views:
+        call(view)
+    return (time.perf_counter() - start) / len(views) * 1e6
+
+
+def _new_shapes(bench: Bench) -> Iterator[Row]:
+    """Each call meets a size for the first time, in a size class that has been compiled. The note has the same sizes
+    once they are among the exact plans."""
+    x, rounds = calls.randn(1 << 24), bench.rounds()
+    for name, call in {"add": lambda x: x + x, "softmax": lambda x: x.softmax(1), "sum": lambda x: x.sum(1)}.items():
+        views = (x[: rows * 128].view(rows, 128) for rows in itertools.count(300))
+        times = []
+        for _ in range(rounds):
+            batch = list(itertools.islice(views, 300))
+            stock = _host_time(call, batch)
+            with bench.enabled():
+                new, _, seen = (_host_time(call, batch) for _ in range(3))
+            times.append((stock, new, seen))
+        stock, new, seen = map(statistics.median, zip(*times))
+        yield Row(name, stock, new, note=f"{seen:.2f} µs once seen")
+
+
+def _operators(bench: Bench) -> Iterator[Row]:
+    """The memory-bound ops that the other suites leave out, each on its usual dtypes and shapes."""
+    names = selection.names(OPERATORS.split())
+    for name in [name for name in names if not (name.endswith("_") and name[:-1] in names)]:
+        alone = Bench(bench.setting.only(name), quick=True, peers=bench.peers)
+        for case in shapes.choose(name, environment.current_device(bench.setting), (), {}, bench.quick):
+            yield time_case(alone, case)
+
+
+def _module(name: str) -> ModuleType:
+    """These need torchvision or transformers, which the other suites do not."""
+    return importlib.import_module(f"tritops.harness.suites.{name}")
+
+
+# In the order in which they must run.
+SUITES: dict[str, Callable[[Bench], Iterable[Row]]] = {
+    "first-steps": lambda bench: _module("models").first_steps(bench),  # Before any kernel is loaded.
+    "programs": programs.rows,  # Before this process holds much of the device's memory.
+    "small": _small,
+    "new-shapes": _new_shapes,
+    "large": lambda bench: _calls(bench, calls.large()),
+    "sweep": _sweep,
+    "operators": _operators,
+    "products": arithmetic.products,
+    "attention": arithmetic.attention,
+    "lists": lambda bench: _module("lists").ops(bench),
+    "lists-moving": lambda bench: _module("lists").ops(bench, moving=True),
+    "steps": lambda bench: _module("lists").steps(bench),
+    "steps-moving": lambda bench: _module("lists").steps(bench, moving=True),
+    "models": lambda bench: _module("models").steps(bench),
+    "losses": lambda bench: _module("models").losses(bench),
+    "fused": fused.layers,
+    "patched": lambda bench: _module("patched").steps(bench),
+    "patched-losses": lambda bench: _module("patched").losses(bench),
+    "lists-device": lambda bench: _module("lists").ops(bench, timing.on_device),  # It attaches the profiler.
+    "coverage": lambda bench: _module("models").coverage(bench),
+}
+SEEDED = "programs", "sweep"
+WITH_PEERS = "programs", "large", "sweep", "operators"
+
+
+def named(names: Iterable[str]) -> list[str]:
+    wanted = {name.lower() for name in names}
+    for name in wanted - {"all", *SUITES}:
+        hint = "".join(f"did you mean {near}?" for near in difflib.get_close_matches(name, SUITES, 1))
+        raise ValueError(f"no suite is named {name!r}; {hint or 'the suites are ' + ', '.join(SUITES)}")
+    return [name for name in SUITES if {name, "all"} & wanted]
+
+
+def run(bench: Bench, name: str) -> Iterator[Row]:
+    seen: collections.Counter[tuple[str, ...]] = collections.Counter()
+    try:
+        for row in SUITES[name](bench):
+            seen[key := (row.op, row.dtype, row.shape)] += 1
+            suite = row.suite if row.suite.startswith(name) else name  # A suite may qualify its own name.
+            yield dataclasses.replace(row, suite=suite, op=row.op + f" ({seen[key]})" * (seen[key] > 1))
+    except Exception as error:
+        yield Row("the rest of the suite", suite=name, error=one_line(error))

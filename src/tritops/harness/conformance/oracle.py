@@ -1,0 +1,157 @@
+"""Checks every ATen call that a program makes against PyTorch's own kernel, on copies of the same arguments."""
+
+from __future__ import annotations
+
+import collections
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tritops
+from tritops.dispatch import switch
+from tritops.harness.cases.recipe import recipe_for
+from tritops.harness.conformance.agreement import Arguments, Run, assert_agree, describe, expect, replicate, tensors_in
+from tritops.harness.conformance.reference import ERRORS, Reference
+from tritops.runtime import torch_private
+from tritops.runtime.dtypes import ALL
+from tritops.runtime.registry import OPS
+
+SERVED, RAISED, NO_REFERENCE = "served", "raised", "no reference"
+BAD_DATA = "index out of bounds", "invalid probabilities"  # Only a kernel can find these, in its own words.
+FORGETS_VERSION = ("_foreach_zero_", "_foreach_lerp_")  # On CUDA, PyTorch writes without advancing the counter.
+
+
+def attempt(function: Callable[..., Any], arguments: Arguments) -> tuple[Any, Exception | None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", category=UserWarning, module=__name__)
+            return function(*arguments[0], **arguments[1]), None
+    except ERRORS as error:
+        return None, error
+
+
+class WithGradients:
+    """A composite op that also returns its gradients, since its backward is no op that could be checked by itself.
+
+    All are contiguous: PyTorch's own layout depends on the kernel that it picks.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._overload = getattr(torch.ops.aten, name).default
+        self.name = self._overload.name
+
+    def __repr__(self) -> str:
+        return f"{self._overload} with its gradients"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in args[:3]]
+        with torch.enable_grad():
+            result = self._overload(*inputs, *args[3:], **kwargs)
+        # Multiples of a quarter are the same in every dtype.
+        weights = (torch.arange(result.numel(), device=result.device) % 7 - 3).to(result.dtype).view(result.shape) / 4
+        return [x.detach().contiguous() for x in (result, *torch.autograd.grad(result, inputs, weights))]
+
+
+def _found_by_kernel(error: Exception | None) -> bool:
+    return any(message in str(error) for message in BAD_DATA)
+
+
+def assert_same_error(ours: Exception | None, stock: Exception | None) -> None:
+    same = stock if _found_by_kernel(ours) else (type(ours), str(ours)) == (type(stock), str(stock))
+    expect(same, f"we raise {ours!r} and PyTorch {stock!r}")
+
+
+def _surroundings(x: Tensor) -> Tensor:
+    """The bytes of a tensor's storage that are not its own."""
+    copy = replicate(x)
+    copy.as_strided([size if stride else min(size, 1) for size, stride in zip(x.shape, x.stride())], x.stride()).zero_()
+    return torch.empty(0, dtype=torch.uint8, device=x.device).set_(copy.untyped_storage())
+
+
+def _assert_same_side_effects(name: str, mine: Arguments, theirs: Arguments) -> None:
+    for a, b in zip(tensors_in(mine), tensors_in(theirs)):
+        ours, stock = torch_private.version(a), torch_private.version(b)
+        expect(ours == stock or (name in FORGETS_VERSION and ours == 2 == stock + 1), "version counters differ")
+        if a.nbytes < a.untyped_storage().nbytes() and a.numel():
+            expect(torch.equal(_surroundings(a).to(b.device), _surroundings(b)), "a neighbour was overwritten")
+
+
+def _lacks_kernel(name: str, tensors: list[Tensor], served: bool) -> bool:
+    """The calls that we serve on purpose although PyTorch cannot."""
+    if name == "_amp_foreach_non_finite_check_and_unscale_":
+        return served and tensors[0].dtype is torch.bfloat16
+    return ("cudnn_" in name or name == "_fused_rms_norm_backward") and not tensors[0].is_cuda
+
+
+def check(setting: switch.Setting, overload: Any, arguments: Arguments, on_cpu: bool = False) -> str:
+    """Run one overload both ways and compare everything. Returns SERVED, or why there was nothing to compare.
+
+    With `on_cpu` the reference runs there, for a device whose own kernels are missing or not to be trusted.
+    """
+    name = OPS[overload.name()].name
+    on_cpu = on_cpu or recipe_for(name).misleads(arguments)
+    home = "cpu" if on_cpu else None
+    mine, theirs = replicate(arguments), replicate(arguments, home)
+    tritops.reset_stats()
+    with switch.applied(setting.only(name)):
+        ours, our_error = attempt(overload, mine)
+    record = tritops.stats().get(name)
+    served = bool(record and record.served)
+    expect(not (record and "planning failed" in record.reasons), "planning failed")
+    stock, stock_error = attempt(overload, theirs)
+    if stock_error and (
+        (on_cpu and not our_error) or _lacks_kernel(name, tensors_in(arguments), served and not our_error)
+    ):
+        return NO_REFERENCE
+    if not (on_cpu and our_error and record and record.handed_back):  # The device's own errors are not the CPU's.
+        assert_same_error(our_error, stock_error)
+    if our_error:
+        expect(not served or _found_by_kernel(our_error), f"a served call raised {our_error!r}")
+        return RAISED
+    if record is None or record.handed_back:
+        return next(iter(record.reasons)) if record else "not dispatched"
+    if not recipe_for(name).comparable(arguments):
+        return NO_REFERENCE
+    op, has_fp64 = OPS[overload.name()], torch.float64 in setting.target.platform.host.typical.dtypes
+    reference = Reference(overload, arguments, op, home, None if has_fp64 else "cpu")
+    is_random = not op.composite and torch.Tag.nondeterministic_seeded in overload.tags
+    runs = Run(ours, mine), Run(stock, theirs), None if is_random else reference.exact
+    assert_agree(*runs, recipe_for(name).reconcile, not on_cpu, reference.rounding())
+    if op.schema.is_mutable:
+        _assert_same_side_effects(name, mine, theirs)
+    return SERVED
+
+
+class Oracle(torch_private.TorchDispatchMode):
+    """While active, calls of the named ops go through `check`. The program itself goes on with PyTorch's results."""
+
+    def __init__(self, names: Iterable[str], check: Callable[[Any, Arguments], str]) -> None:
+        super().__init__()
+        self.names, self._check = set(names), check
+        self.outcomes: collections.Counter[str] = collections.Counter()
+        self.by_op: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        self.failures: list[str] = []
+
+    def judge(self, overload: Any, arguments: Arguments) -> None:
+        try:
+            outcome = self._check(overload, arguments)
+        except AssertionError as error:
+            self.failures.append(f"{overload}({describe(arguments)[:600]}): {' '.join(str(error).split())[:400]}")
+            return
+        tensors = tensors_in(arguments)[:2]
+        supported = all(x.dtype in ALL and x.layout is torch.strided and x.numel() for x in tensors)
+        if outcome == SERVED or (supported and outcome not in (RAISED, "not dispatched")):
+            self.outcomes[outcome] += 1
+            self.by_op[OPS[overload.name()].name][outcome] += 1
+
+    def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if overload.name() in OPS and OPS[overload.name()].name in self.names:
+            with torch_private.counting_versions():
+                self.judge(overload, (args, kwargs or {}))
+        return overload(*args, **(kwargs or {}))
+
+    def verify(self) -> None:
+        expect(not self.failures, f"{len(self.failures)} calls differ:\n" + "\n".join(self.failures[:3]))

@@ -1,0 +1,1 @@
+"""Where the device's time goes in a user's program."""

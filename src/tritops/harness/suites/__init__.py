@@ -1,0 +1,1 @@
+"""The work that each benchmark suite times."""

@@ -1,0 +1,212 @@
+"""RMS norm and layer norm of an input plus a residual, with each tensor in a dtype of its own."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+
+from tritops.engines.language import TYPES, Mask, Scalar, Tile, Tuple, convert, widen
+from tritops.engines.reduction import rows
+from tritops.engines.reduction.rows import RowOp
+from tritops.ops.norms.layer_norm import Normalised, layer_norm, merge_moments, moments, rms_norm
+from tritops.runtime.dtypes import FLOATS, opmath
+from tritops.runtime.errors import require
+from tritops.runtime.planning.builder import Builder, number
+from tritops.runtime.planning.specs import Number, Tensor
+from tritops.runtime.registry import layer_op
+
+
+@triton.jit
+def _total(values: Tuple, options: Tuple) -> Tile:
+    """The sum is normalised as it is stored, rounded, because that is what the backward pass reads."""
+    total = values[0]
+    if len(values) > 4:
+        total = widen(convert(total + values[4], options[1]))
+    return total
+
+
+@triton.jit
+def _summary(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
+    if options[0]:
+        summary = moments((_total(values, options),), mask, count, ())
+    else:
+        summary = rows.energy((_total(values, options),), mask, count, ())
+    return summary
+
+
+@triton.jit
+def mixed_norm(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+    """The values are x, weight, bias, eps and maybe a residual. The options are the centring and the sum's dtype."""
+    total = _total(values, options)
+    if options[0]:
+        result, mean, rstd = layer_norm((total, values[1], values[2], values[3]), statistics, width, ())
+        results: Tuple = (result, total, rstd, mean)
+    else:
+        result, rstd = rms_norm((total, values[1], values[3]), statistics, width, ())
+        results = (result, total, rstd)
+    return results
+
+
+def _check(x: torch.Tensor, residual: torch.Tensor | None, shape: Sequence[int], **others: torch.Tensor | None) -> None:
+    for name, tensor in {"the input": x, "residual": residual, **others}.items():
+        if tensor is not None and tensor.dtype not in FLOATS:
+            raise TypeError(f"a norm takes floating-point tensors, but {name} is {tensor.dtype}")
+    if not shape or list(x.shape[-len(shape) :]) != list(shape):
+        raise ValueError(f"normalized_shape {list(shape)} is not the end of the input's shape {list(x.shape)}")
+    if residual is not None and residual.shape != x.shape:
+        raise ValueError(f"residual has shape {list(residual.shape)}, but the input has {list(x.shape)}")
+    for name, tensor in others.items():
+        if tensor is not None and list(tensor.shape) != list(shape):
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, but normalized_shape is {list(shape)}")
+
+
+def _as_matrix(x: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return x.reshape(math.prod(x.shape[: -len(shape)]), math.prod(shape)).to(dtype)
+
+
+def _shaped(x: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return x.reshape(shape).to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def _norm_in_torch(
+    x: torch.Tensor,
+    residual: torch.Tensor | None,
+    shape: list[int],
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+    centred: bool,
+    dtype: torch.dtype,
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
+    _check(x, residual, shape, weight=weight, bias=bias)
+    if dtype not in FLOATS:
+        raise TypeError(f"a norm's result must be floating-point, not {dtype}")
+    total = x if residual is None else (x + residual).contiguous()
+    result = _as_matrix(total, shape, opmath(total.dtype))
+    means = [result.mean(1, keepdim=True)] if centred else []
+    result = result - means[0] if centred else result
+    rstd = (result.square().mean(1, keepdim=True) + eps).rsqrt()
+    result = result * rstd if weight is None else result * rstd * weight.flatten()
+    result = result + bias.flatten() if centred and bias is not None else result
+    return _shaped(result, x.shape, dtype), None if residual is None else total, torch.stack([rstd, *means])
+
+
+def _precision(*operands: Tensor | torch.dtype | None) -> torch.dtype:
+    dtypes = [x.dtype if isinstance(x, Tensor) else x for x in operands if x]
+    require(FLOATS.issuperset(dtypes), "unsupported dtype")
+    require(len(set(map(opmath, dtypes))) == 1, "dtypes differ")
+    return opmath(dtypes[0])
+
+
+def _normalise(
+    call: Normalised,
+    outputs: rows.Outputs,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: Number,
+    centred: bool,
+) -> None:
+    """The outputs are the result and the sum, then the statistics as columns."""
+    require(residual is None or residual.shape == call.x.shape)
+    inputs = [call.matrix(call.x), call.per_column(weight), call.per_column(bias, -0.0), number(eps, call.compute)]
+    inputs += [call.matrix(residual)] if residual else []
+    options = centred, outputs[1] and TYPES[outputs[1].dtype]
+    row_op = RowOp(_summary, merge_moments if centred else rows.add, mixed_norm, options, tiles=2)
+    rows.apply(call.plan, row_op, [*(x and call.matrix(x) for x in outputs[:2]), *outputs[2:]], inputs, 1)
+
+
+@layer_op(
+    "norm(Tensor x, Tensor? residual, SymInt[] shape, Tensor? weight, Tensor? bias, float eps, bool centred, "
+    "ScalarType dtype) -> (Tensor result, Tensor? total, Tensor statistics)",
+    _norm_in_torch,
+    differentiable=True,
+)
+def norm(
+    plan: Builder,
+    x: Tensor,
+    residual: Tensor | None,
+    shape: list[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: Number,
+    centred: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The statistics are each slice's inverse deviation and, if `centred`, its mean. Only then is a bias added."""
+    call, result = Normalised(plan, x, shape, weight, bias, mixed=True), plan.output(x.shape, dtype)
+    total = residual and plan.output(x.shape, torch.promote_types(x.dtype, residual.dtype))
+    statistics = plan.output((1 + centred, call.height, 1), _precision(x, residual, weight, bias, dtype))
+    _normalise(call, [result, total, *statistics.unbind()], residual, weight, bias, eps, centred)
+    return result, total, statistics
+
+
+def _add_rms_norm_in_torch(
+    x: torch.Tensor, residual: torch.Tensor, shape: list[int], weight: torch.Tensor | None, eps: float
+) -> None:
+    _check(x, residual, shape, weight=weight)
+    total = (x + residual).to(residual.dtype)
+    x.copy_(_norm_in_torch(total, None, shape, weight, None, eps, False, x.dtype)[0])
+    residual.copy_(total)
+
+
+@layer_op(
+    "add_rms_norm_(Tensor(a!) x, Tensor(b!) residual, SymInt[] shape, Tensor? weight, float eps) -> ()",
+    _add_rms_norm_in_torch,
+)
+def add_rms_norm_(
+    plan: Builder, x: Tensor, residual: Tensor, shape: list[int], weight: Tensor | None, eps: Number
+) -> None:
+    require(x.is_contiguous() and residual.is_contiguous(), "not contiguous")
+    _precision(x, residual, weight)
+    _normalise(Normalised(plan, x, shape, weight, mixed=True), [x, residual], residual, weight, None, eps, False)
+    plan.bump([x, residual])
+
+
+def _norm_backward_in_torch(
+    grad: torch.Tensor,
+    carried: torch.Tensor | None,
+    total: torch.Tensor,
+    shape: list[int],
+    statistics: torch.Tensor,
+    weight: torch.Tensor | None,
+    *dtypes: torch.dtype | None,
+) -> tuple[torch.Tensor | None, ...]:
+    matrix, centred = functools.partial(_as_matrix, shape=shape, dtype=statistics.dtype), statistics.shape[0] == 2
+    grad, normalised = matrix(grad), (matrix(total) - statistics[1] if centred else matrix(total)) * statistics[0]
+    weighted = grad if weight is None else grad * weight.flatten()
+    slope = weighted - normalised * (weighted * normalised).mean(1, keepdim=True)
+    slope = (slope - weighted.mean(1, keepdim=True) if centred else slope) * statistics[0]
+    slope = slope if carried is None else slope + matrix(carried)
+    results = (slope, total.shape), (slope, total.shape), ((grad * normalised).sum(0), shape), (grad.sum(0), shape)
+    return tuple(_shaped(*result, dtype) if dtype else None for result, dtype in zip(results, dtypes))
+
+
+@layer_op(
+    "norm_backward(Tensor grad, Tensor? carried, Tensor total, SymInt[] shape, Tensor statistics, Tensor? weight, "
+    "ScalarType? of_x, ScalarType? of_residual, ScalarType? of_weight, ScalarType? of_bias) "
+    "-> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    _norm_backward_in_torch,
+)
+def norm_backward(
+    plan: Builder,
+    grad: Tensor,
+    carried: Tensor | None,
+    total: Tensor,
+    shape: list[int],
+    statistics: Tensor,
+    weight: Tensor | None,
+    *dtypes: torch.dtype | None,
+) -> list[Tensor | None]:
+    """`carried` is the gradient of the sum. A gradient is made only if it has a dtype."""
+    call = Normalised(plan, total, shape, weight, mixed=True)
+    _precision(grad, carried, total, statistics, weight, *dtypes)
+    require(grad.shape == (carried or grad).shape == total.shape and statistics.shape[:1] in ((1,), (2,)))
+    results = [plan.output(shape if k > 1 else total.shape, dtype) if dtype else None for k, dtype in enumerate(dtypes)]
+    rstd, *mean = statistics.unbind()
+    call.write_gradients(results[:2], results[2:], grad, mean[0] if mean else None, rstd, weight, carried)
+    return results

@@ -1,0 +1,128 @@
+"""Ops that write along one dimension through a tensor of indices."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from tritops.engines.elementwise import pointwise
+from tritops.engines.indexing import scatter
+from tritops.engines.indexing.gather import INDEX_DTYPES, Selection
+from tritops.engines.language import Tile, divide
+from tritops.engines.layout import SMALL, at_least_1d, wrap_dim
+from tritops.runtime.dtypes import FLOATS, HALVES, opmath
+from tritops.runtime.errors import require
+from tritops.runtime.planning.builder import Builder
+from tritops.runtime.planning.specs import Number, Tensor
+from tritops.runtime.registry import op
+
+OLD_FOLDS = {None: "assign", "add": "sum", "multiply": "prod"}
+FOLDS = {"sum": "sum", "prod": "prod", "mean": "sum", "amax": "amax", "max": "amax", "amin": "amin", "min": "amin"}
+
+Writer = Callable[..., None]
+
+
+def updates(*overloads: str) -> Callable[[Writer], Writer]:
+    """Serve overloads in all their forms, by a function that takes the tensor to write and then their arguments."""
+
+    def planner(
+        write: Writer, in_place: bool, plan: Builder, x: Tensor, dim: int, indices: Tensor, *rest: Any
+    ) -> Tensor:
+        require(x.numel and indices.numel, "empty")
+        require(indices.dtype in INDEX_DTYPES)
+        result = x if in_place else plan.output(x.shape, x.dtype)
+        write(plan, result, x, wrap_dim(dim, x.ndim), indices, *rest)
+        return result
+
+    def decorate(write: Writer) -> Writer:
+        for name, dot, overload in (name.partition(".") for name in overloads):
+            op(name + dot + overload)(functools.partial(planner, write, False))
+            op(f"{name}_{dot}{overload}")(functools.partial(planner, write, True))
+        return write
+
+    return decorate
+
+
+def _select(x: Tensor, dim: int, indices: Tensor, values: Tensor | Number) -> tuple[Selection, Tensor | Number]:
+    """The places that a scatter writes, and the part of `values` that goes there."""
+    x, indices = at_least_1d(x), at_least_1d(indices)
+    require(indices.ndim == x.ndim)
+    require(all(d == dim or wanted <= size for d, (wanted, size) in enumerate(zip(indices.shape, x.shape))))
+    if isinstance(values, Tensor):
+        values = at_least_1d(values)
+        require(values.dtype is x.dtype and values.ndim == x.ndim)
+        require(all(wanted <= size for wanted, size in zip(indices.shape, values.shape)))
+        values = values.view(indices.shape, values.strides)
+    else:
+        require(values.fits(x.dtype), "scalar out of range")
+    return Selection.along(dim, indices, indices.shape), values
+
+
+def _check_bool(plan: Builder, x: Tensor, fold: str) -> None:
+    require(x.dtype is not torch.bool or fold in ("assign", "sum") or plan.device.is_cpu, "unsupported dtype")
+
+
+def _leave_lone_sums(plan: Builder, indices: Tensor) -> None:
+    """Both sides then wait for one atomic an element, and PyTorch's come up to a tenth sooner."""
+    plan.slower_if(indices.numel > SMALL and indices.is_dense(), "an index for each element")
+
+
+@updates("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce")
+def plan_scatter(
+    plan: Builder, result: Tensor, x: Tensor, dim: int, indices: Tensor, values: Tensor | Number, how: str | None = None
+) -> None:
+    require(how in OLD_FOLDS)
+    _check_bool(plan, x, OLD_FOLDS[how])
+    scatter.write(plan, result, x, *_select(x, dim, indices, values), OLD_FOLDS[how])
+
+
+@updates("scatter_add")
+def scatter_add(plan: Builder, result: Tensor, x: Tensor, dim: int, indices: Tensor, values: Tensor) -> None:
+    _leave_lone_sums(plan, indices)
+    scatter.write(plan, result, x, *_select(x, dim, indices, values), "sum")
+
+
+@triton.jit
+def mean(total: Tile, count: Tile) -> Tile:
+    count = tl.where(count == 0, 1, count).to(total.dtype)
+    if total.dtype.is_floating():
+        quotient = divide(total, count)
+    else:
+        quotient = total // count - ((total % count != 0) & ((total < 0) != (count < 0))).to(total.dtype)
+    return quotient
+
+
+@updates("scatter_reduce.two")
+def scatter_reduce(
+    plan: Builder, result: Tensor, x: Tensor, dim: int, indices: Tensor, source: Tensor, how: str, include_self: bool
+) -> None:
+    require(how in FOLDS and (how != "mean" or x.dtype is not torch.bool))
+    _check_bool(plan, x, FOLDS[how])
+    if how == "sum":
+        _leave_lone_sums(plan, indices)
+    selection, values = _select(x, dim, indices, source)
+    totals = plan.empty(x.shape, torch.float32) if how == "mean" and x.dtype in HALVES else result
+    scatter.write(plan, totals, x, selection, values, FOLDS[how], include_self=include_self)
+    if how == "mean":
+        counts = plan.empty(x.shape, torch.int32 if selection.numel < 2**31 - 1 else torch.int64)
+        scatter.write(plan, counts, pointwise.fill(plan, counts, int(include_self)), selection, 1, "sum")
+        pointwise.apply(plan, pointwise.typed(mean, 2, opmath(x.dtype)), [result], [totals, counts])
+
+
+@updates("index_add")
+def index_add(
+    plan: Builder, result: Tensor, x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Number
+) -> None:
+    shape = (*x.shape[:dim], indices.numel, *x.shape[dim + 1 :])
+    require(
+        indices.ndim <= 1 and source.dtype is x.dtype and source.ndim == x.ndim and at_least_1d(source).shape == shape
+    )
+    require(alpha.fits(x.dtype) and (x.dtype in FLOATS or alpha.kind is not float), "scalar out of range")
+    require(x.dtype is not torch.bool or alpha.within(0, 1), "scalar out of range")
+    selection = Selection.rows(dim, indices, shape)
+    scatter.write(plan, result, x, selection, source, "sum", alpha=None if alpha.equals(1) else alpha)

@@ -1,0 +1,1 @@
+"""Ops that copy, fill or rearrange elements and compute nothing from them."""

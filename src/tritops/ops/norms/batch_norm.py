@@ -1,0 +1,209 @@
+"""Batch norm in any layout: one reduction for each channel's statistics, then one pointwise pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+from triton.language.extra import libdevice
+
+from tritops.engines.elementwise import pointwise
+from tritops.engines.elementwise.pointwise import typed
+from tritops.engines.language import Scalar, Tile, Tuple
+from tritops.engines.layout import strides_like, suggested_order
+from tritops.engines.reduction import combiners, reduce
+from tritops.engines.reduction.reduce import Reduction
+from tritops.runtime.dtypes import FLOATS, opmath
+from tritops.runtime.errors import require
+from tritops.runtime.planning.builder import Argument, Builder, number
+from tritops.runtime.planning.specs import Number, Shape, Tensor, dense_strides
+from tritops.runtime.registry import op
+
+HOST_BOUND_BYTES = 8 << 20
+RUNNING = ("running_mean", "running_var")
+
+
+@triton.jit
+def _statistics(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
+    _, mean, spread = state
+    count, eps, momentum, weight, running_mean, running_variance = extras
+    rstd = libdevice.rsqrt(spread / count + eps)
+    running_mean = (1 - momentum) * running_mean + momentum * mean
+    running_variance = (1 - momentum) * running_variance + momentum * (spread / (count - 1))
+    return mean, rstd, rstd * weight, running_mean, running_variance
+
+
+@triton.jit
+def batch_norm(x: Tile, mean: Tile, scale: Tile, bias: Tile) -> Tile:
+    return (x - mean) * scale + bias
+
+
+@triton.jit
+def batch_norm_frozen(x: Tile, mean: Tile, variance: Tile, weight: Tile, bias: Tile, eps: Scalar) -> Tile:
+    return batch_norm(x, mean, libdevice.rsqrt(variance + eps) * weight, bias)
+
+
+@triton.jit
+def batch_norm_saved(mean: Tile, variance: Tile, eps: Scalar) -> Tuple:
+    return mean, libdevice.rsqrt(variance + eps)
+
+
+@triton.jit
+def _gradient_terms(values: Tuple, extras: Tuple, options: Tuple) -> Tuple:
+    grad, x = values
+    return grad, grad * (x - extras[0])
+
+
+@triton.jit
+def _gradient_factors(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
+    """The parameters' gradients, then the three factors of `batch_norm_backward`."""
+    total, moment = state
+    _, rstd, weight, count = extras
+    return moment * rstd, total, total / count, moment * rstd * rstd / count, rstd * weight
+
+
+@triton.jit
+def batch_norm_backward(grad: Tile, x: Tile, mean: Tile, offset: Tile, slope: Tile, scale: Tile) -> Tile:
+    return (grad - offset - (x - mean) * slope) * scale
+
+
+@triton.jit
+def batch_norm_frozen_backward(grad: Tile, scale: Tile) -> Tile:
+    return grad * scale
+
+
+class Channels:
+    """A call's input, and its per-channel vectors as views that broadcast against it."""
+
+    def __init__(self, plan: Builder, x: Tensor, vectors: Sequence[Tensor | None], cudnn: bool) -> None:
+        require(x.dtype in FLOATS and x.ndim >= 2)
+        require(x.numel, "empty")
+        self.plan, self.x, self.compute, self.cudnn = plan, x, opmath(x.dtype), cudnn
+        given = list(filter(None, vectors))
+        self.dtype = given[0].dtype if given else x.dtype
+        require(all(vector.shape == x.shape[1:2] for vector in given))
+        require(self.dtype in (x.dtype, self.compute) and all(v.dtype is self.dtype for v in given), "dtypes differ")
+        require(not cudnn or (self.dtype is self.compute and x.is_contiguous(suggested_order(x))))
+        require(not (cudnn and x.dtype is torch.bfloat16), "unsupported dtype")
+        self.dims = [0, *range(2, x.ndim)]
+        self.count = x.numel // x.shape[1]
+
+    def leave_resident_to_cudnn(self, tensors: int) -> None:
+        """With channels last, cuDNN reads once what fits in registers and shared memory. Under a few megabytes its
+        time on the host outweighs that."""
+        device, nbytes = self.plan.device, self.x.numel * self.x.dtype.itemsize
+        fits = HOST_BOUND_BYTES < nbytes <= 2 * device.cores * device.shared_bytes // tensors
+        self.plan.slower_if(self.cudnn and fits and not self.x.is_contiguous(), "cuDNN keeps it on the chip")
+
+    def spread(self, vector: Tensor) -> Tensor:
+        return vector.view((1, *vector.shape, *[1] * (self.x.ndim - 2)), (0, *vector.strides, *[0] * (self.x.ndim - 2)))
+
+    def operand(self, vector: Tensor | None, default: float) -> Tensor | Argument:
+        return self.spread(vector) if vector else number(default, self.compute)
+
+    def scratch(self) -> Tensor:
+        return self.spread(self.plan.empty(self.x.shape[1:2], self.compute))
+
+    def strides(self, like: Tensor) -> Shape:
+        if self.cudnn or self.plan.device.is_cpu:
+            return dense_strides(like.shape, suggested_order(like))
+        return strides_like(like)
+
+
+def _forward(
+    plan: Builder,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    training: bool,
+    momentum: Number,
+    eps: Number,
+    cudnn: bool = False,
+) -> list[Tensor]:
+    call = Channels(plan, x, [weight, bias, running_mean, running_variance], cudnn)
+    require((running_mean is None) == (running_variance is None) and (training or running_mean))
+    require(not training or call.count > 1, "one value a channel")
+    compute, is_cpu = call.compute, plan.device.is_cpu
+    result = plan.output(x.shape, x.dtype, call.strides(x))
+    length = x.shape[1] if training or not (cudnn or is_cpu) else 0
+    saved = [plan.output((length,), call.dtype if is_cpu else compute) for _ in range(2)]
+    mean, rstd = map(call.spread, saved)
+    running = [call.operand(running_mean, 0.0), call.operand(running_variance, 0.0)]
+    scale, shift, epsilon = call.operand(weight, 1.0), call.operand(bias, -0.0), number(eps, compute)
+    if not training:
+        pointwise.apply(plan, typed(batch_norm_saved, 3, compute), [mean, rstd], [*running, epsilon])
+        pointwise.apply(plan, typed(batch_norm_frozen, 6, compute), [result], [x, *running, scale, shift, epsilon])
+        return [result, *saved]
+    require(mean.dtype is compute, "statistics in half precision")
+    call.leave_resident_to_cudnn(1)
+    factor = call.scratch()
+    outputs = [mean, rstd, factor, *[vector if isinstance(vector, Tensor) else None for vector in running]]
+    extras = [number(call.count, compute), epsilon, number(momentum, compute), scale, *running]
+    reduce.apply(plan, Reduction(combiners.MOMENTS, compute, _statistics), outputs, [x], call.dims, extras)
+    pointwise.apply(plan, typed(batch_norm, 4, compute), [result], [x, mean, factor, shift])
+    return [result, *saved]
+
+
+op("native_batch_norm", "_native_batch_norm_legit", writes=RUNNING)(_forward)
+
+
+@op("_native_batch_norm_legit.no_stats")
+def without_running(plan: Builder, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> list[Tensor]:
+    return _forward(plan, x, weight, bias, None, None, *rest)
+
+
+@op("cudnn_batch_norm", writes=RUNNING)
+def cudnn_batch_norm(plan: Builder, *arguments: Any) -> list[Tensor]:
+    """cuDNN's reserve space holds nothing for a plain batch norm, so its own backward can follow this forward."""
+    return [*_forward(plan, *arguments, cudnn=True), plan.output((0,), torch.uint8)]  # type: ignore[misc]
+
+
+@op("native_batch_norm_backward")
+def backward(
+    plan: Builder,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    saved_mean: Tensor | None,
+    saved_rstd: Tensor | None,
+    training: bool,
+    eps: Number,
+    wanted: Sequence[bool],
+    cudnn: bool = False,
+) -> list[Tensor | None]:
+    call = Channels(plan, x, [weight, running_mean, running_variance], cudnn)
+    statistics = list(filter(None, (saved_mean, saved_rstd) if training else (running_mean, running_variance)))
+    require(len(statistics) == 2 and all(v.shape == x.shape[1:2] and v.dtype in FLOATS for v in statistics))
+    require(grad.shape == x.shape and grad.dtype is x.dtype and (weight or not any(wanted[1:])))
+    call.leave_resident_to_cudnn(2)
+    compute, (mean, rstd) = call.compute, map(call.spread, statistics)
+    require(not training or mean.dtype is rstd.dtype is compute, "statistics in half precision")
+    if not training:
+        saved = [call.scratch(), call.scratch()]
+        pointwise.apply(plan, typed(batch_norm_saved, 3, compute), saved, [mean, rstd, number(eps, compute)])
+        mean, rstd = saved
+    result = plan.output(x.shape, x.dtype, call.strides(x)) if wanted[0] else None
+    sums = [plan.output(x.shape[1:2], call.dtype) if needed else None for needed in wanted[1:]]
+    factors = [call.scratch() for _ in range(3)]
+    reduction = Reduction(combiners.TWO_SUMS, compute, _gradient_factors, _gradient_terms)
+    extras = [mean, rstd, call.operand(weight, 1.0), number(call.count, compute)]
+    reduce.apply(plan, reduction, [*[s and call.spread(s) for s in sums], *factors], [grad, x], call.dims, extras)
+    if result and training:
+        pointwise.apply(plan, typed(batch_norm_backward, 6, compute), [result], [grad, x, mean, *factors])
+    elif result:
+        pointwise.apply(plan, typed(batch_norm_frozen_backward, 2, compute), [result], [grad, factors[2]])
+    return [result, *sums]
+
+
+@op("cudnn_batch_norm_backward")
+def cudnn_backward(plan: Builder, x: Tensor, grad: Tensor, *arguments: Any) -> list[Tensor | None]:
+    weight, running_mean, running_variance, mean, rstd, eps, _ = arguments
+    return backward(
+        plan, grad, x, weight, running_mean, running_variance, mean, rstd, True, eps, [True] * 3, cudnn=True
+    )

@@ -1,0 +1,206 @@
+"""Layer norm and RMS norm, which is layer norm without the centring, and their backwards."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from tritops.engines.elementwise import pointwise
+from tritops.engines.language import Mask, Scalar, Tuple
+from tritops.engines.reduction import combiners, reduce, rows
+from tritops.engines.reduction.reduce import Reduction
+from tritops.engines.reduction.rows import RowOp
+from tritops.runtime.dtypes import FLOATS, opmath
+from tritops.runtime.errors import require
+from tritops.runtime.planning.builder import Argument, Builder, number
+from tritops.runtime.planning.specs import Number, Tensor
+from tritops.runtime.registry import op
+
+
+@triton.jit
+def moments(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
+    mean = tl.sum(values[0], 1, keep_dims=True) / tl.maximum(count, 1)
+    deviation = tl.where(mask, values[0] - mean, 0)
+    return count, mean, tl.sum(deviation * deviation, 1, keep_dims=True)
+
+
+@triton.jit
+def merge_moments(a: Tuple, b: Tuple) -> Tuple:
+    return combiners.merge_moments(*a, *b)
+
+
+@triton.jit
+def layer_norm(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+    x, weight, bias, eps = values
+    rstd = libdevice.rsqrt(statistics[2] / width + eps)
+    return (x - statistics[1]) * rstd * weight + bias, statistics[1], rstd
+
+
+@triton.jit
+def rms_norm(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+    x, weight, eps = values
+    rstd = libdevice.rsqrt(statistics[0] / width + eps)
+    return x * rstd * weight, rstd
+
+
+@triton.jit
+def _projections(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
+    grad, x, mean, rstd, weight, _ = values
+    return tl.sum(grad * weight * ((x - mean) * rstd), 1, keep_dims=True), tl.sum(grad * weight, 1, keep_dims=True)
+
+
+@triton.jit
+def norm_backward(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+    """With h the normalised input and g = grad * weight, dx = rstd * (g - h * mean(g h) - mean(g)).
+
+    Without centring there is no last term. `carried` is the gradient that reached x by another way. The results are dx
+    twice, for two dtypes, and the terms of the weight's and bias's gradients.
+    """
+    grad, x, mean, rstd, weight, carried = values
+    normalised = (x - mean) * rstd
+    projected = grad * weight - normalised * (statistics[0] / width)
+    if options[0]:
+        projected -= statistics[1] / width
+    slope = projected * rstd + carried
+    return slope, slope, grad * normalised, grad
+
+
+@triton.jit
+def _parameter_terms(values: Tuple, extras: Tuple, options: Tuple) -> Tuple:
+    normalised = values[1]
+    if len(values) == 4:
+        normalised = normalised - values[3]
+    return values[0] * normalised * values[2], values[0]
+
+
+LAYER_NORM = RowOp(moments, merge_moments, layer_norm, fold=combiners.MOMENTS)
+
+
+class Normalised:
+    """A call's tensors as matrices, with one row for each slice that is normalised."""
+
+    def __init__(
+        self, plan: Builder, x: Tensor, shape: Sequence[int], *parameters: Tensor | None, mixed: bool = False
+    ) -> None:
+        require(x.dtype in FLOATS, "unsupported dtype")
+        require(shape and x.shape[-len(shape) :] == tuple(shape))
+        require(x.numel, "empty")
+        require(all(p is None or p.shape == tuple(shape) for p in parameters))
+        require(mixed or all(p is None or p.dtype is x.dtype for p in parameters), "dtypes differ")
+        self.plan, self.x, self.compute = plan, x, opmath(x.dtype)
+        self.width = math.prod(shape)
+        self.height = x.numel // self.width
+        self.statistics_shape = (*x.shape[: -len(shape)], *[1] * len(shape))
+
+    def matrix(self, tensor: Tensor) -> Tensor:
+        return pointwise.contiguous(self.plan, tensor).view((self.height, self.width))
+
+    def per_row(self, tensor: Tensor) -> Tensor:
+        require(tensor.numel == self.height and tensor.dtype in (self.x.dtype, self.compute))
+        return pointwise.contiguous(self.plan, tensor).view((self.height, 1))
+
+    def per_column(self, tensor: Tensor | None, default: float = 1.0) -> Tensor | Argument:
+        if tensor is None:
+            return number(default, self.compute)
+        return pointwise.contiguous(self.plan, tensor).view((self.width,))
+
+    def forward(self, row_op: RowOp, statistics: Sequence[torch.dtype], *parameters: Tensor | Argument) -> list[Tensor]:
+        result = self.plan.output(self.x.shape, self.x.dtype)
+        kept = [self.plan.output(self.statistics_shape, dtype) for dtype in statistics]
+        outputs = [self.matrix(result), *map(self.per_row, kept)]
+        rows.apply(self.plan, row_op, outputs, [self.matrix(self.x), *parameters], 1)
+        return [result, *kept]
+
+    def backward(
+        self,
+        grad: Tensor,
+        mean: Tensor | None,
+        rstd: Tensor,
+        parameters: Sequence[Tensor | None],
+        wanted: Sequence[bool],
+    ) -> list[Tensor | None]:
+        require(grad.shape == self.x.shape and grad.dtype is self.x.dtype)
+        require(all(p or not needed for p, needed in zip(parameters, wanted[1:])))
+        results = [
+            self.plan.output(like.shape, like.dtype) if like and needed else None
+            for like, needed in zip([self.x, *parameters], wanted)
+        ]
+        self.write_gradients([results[0], None], results[1:], grad, mean, rstd, parameters[0])
+        return results
+
+    def write_gradients(
+        self,
+        of_input: rows.Outputs,
+        of_parameters: rows.Outputs,
+        grad: Tensor,
+        mean: Tensor | None,
+        rstd: Tensor,
+        weight: Tensor | None,
+        carried: Tensor | None = None,
+    ) -> None:
+        """The input's gradient goes to either or both of two tensors. See `norm_backward` for `carried`."""
+        plan, slopes = self.plan, [result and self.matrix(result) for result in of_input]
+        sums = [result and result.view((1, self.width)) for result in of_parameters]
+        grad, x, rstd, mean = self.matrix(grad), self.matrix(self.x), self.per_row(rstd), mean and self.per_row(mean)
+        row_op = RowOp(_projections, rows.add, norm_backward, (mean is not None,), tiles=2)
+        inputs = [grad, x, mean or number(0.0, self.compute), rstd, self.per_column(weight)]
+        inputs.append(self.matrix(carried) if carried else number(-0.0, self.compute))
+        if any(slopes) and any(sums) and rows.can_sum(plan, x):
+            partials = rows.apply_with_sums(plan, row_op, slopes, inputs)
+            terms = [
+                partials.view((partials.shape[0], self.width), (2 * self.width, 1), k * self.width) for k in (0, 1)
+            ]
+            return reduce.apply(plan, Reduction(combiners.TWO_SUMS, self.compute, term=reduce.as_is), sums, terms, [0])
+        if any(slopes):
+            rows.apply(plan, row_op, slopes, inputs, 1)
+        if any(sums):
+            terms = [grad, x, rstd, *filter(None, [mean])]
+            reduce.apply(plan, Reduction(combiners.TWO_SUMS, self.compute, term=_parameter_terms), sums, terms, [0])
+
+
+@op("native_layer_norm")
+def native_layer_norm(
+    plan: Builder, x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: Number
+) -> list[Tensor]:
+    call = Normalised(plan, x, shape, weight, bias)
+    parameters = call.per_column(weight), call.per_column(bias, -0.0), number(eps, call.compute)
+    statistics = [x.dtype if plan.device.is_cpu else call.compute] * 2
+    return call.forward(LAYER_NORM, statistics, *parameters)
+
+
+@op("native_layer_norm_backward")
+def native_layer_norm_backward(
+    plan: Builder,
+    grad: Tensor,
+    x: Tensor,
+    shape: list[int],
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    wanted: list[bool],
+) -> list[Tensor | None]:
+    return Normalised(plan, x, shape, weight, bias).backward(grad, mean, rstd, [weight, bias], wanted)
+
+
+@op("_fused_rms_norm")
+def fused_rms_norm(
+    plan: Builder, x: Tensor, shape: list[int], weight: Tensor | None, eps: Number | None
+) -> list[Tensor]:
+    call = Normalised(plan, x, shape, weight)
+    parameters = call.per_column(weight), number(eps or torch.finfo(call.compute).eps, call.compute)
+    return call.forward(
+        RowOp(rows.energy, rows.add, rms_norm, fold=combiners.SUM, term=rows.square), [call.compute], *parameters
+    )
+
+
+@op("_fused_rms_norm_backward")
+def fused_rms_norm_backward(
+    plan: Builder, grad: Tensor, x: Tensor, shape: list[int], rstd: Tensor, weight: Tensor | None, wanted: list[bool]
+) -> list[Tensor | None]:
+    return Normalised(plan, x, shape, weight).backward(grad, None, rstd, [weight], wanted)

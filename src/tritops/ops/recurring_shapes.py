@@ -1,0 +1,23 @@
+"""Tells a program with fixed shapes from one whose shapes change, where a vendor's library is slow on a new one."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from tritops.runtime.planning.specs import Shape
+from tritops.runtime.process.locks import fork_safe_lock
+
+COUNT = 3  # A program with fixed shapes has so many for one kind of call: training, evaluation and a remainder.
+
+# They stay for the life of the process, and so does the choice that they lead to for any signature.
+_first_shapes: dict[Hashable, list[Shape]] = {}
+_lock = fork_safe_lock()
+
+
+def first_shapes(kind: Hashable, shape: Shape) -> list[Shape]:
+    """The first few shapes with which this kind of call was planned, counting this one if there is room."""
+    with _lock:
+        first = _first_shapes.setdefault(kind, [])
+        if shape not in first and len(first) < COUNT:
+            first.append(tuple(map(int, shape)))
+        return first.copy()

@@ -1,0 +1,96 @@
+"""Softmax and log-softmax along any dimension, with their backwards."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+from tritops.engines.language import INFINITY, Mask, Scalar, Tile, Tuple
+from tritops.engines.layout import at_least_1d, wrap_dim
+from tritops.engines.reduction import combiners, rows
+from tritops.engines.reduction.combiners import shift_of
+from tritops.engines.reduction.rows import RowOp
+from tritops.runtime.dtypes import FLOATS
+from tritops.runtime.errors import require
+from tritops.runtime.planning.builder import Builder
+from tritops.runtime.planning.specs import Tensor
+from tritops.runtime.registry import op
+
+
+@triton.jit
+def peak_and_mass(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
+    x = tl.where(mask, values[0], -INFINITY)
+    peak = tl.max(x, 1, keep_dims=True)
+    return peak, tl.sum(tl.where(mask, tl.exp(values[0] - shift_of(peak)), 0), 1, keep_dims=True)
+
+
+@triton.jit
+def merge_masses(a: Tuple, b: Tuple) -> Tuple:
+    return combiners.merge_masses(a[0], a[1], b[0], b[1])
+
+
+@triton.jit
+def softmax(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+    return (tl.exp(values[0] - shift_of(statistics[0])) * (1 / statistics[1]),)
+
+
+@triton.jit
+def log_softmax(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+    return (values[0] - statistics[0] - tl.log(statistics[1]),)
+
+
+@triton.jit
+def _weighted_total(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
+    return (tl.sum(values[0] * values[1], 1, keep_dims=True),)
+
+
+@triton.jit
+def _product(values: Tuple, extras: Tuple, options: Tuple) -> Tile:
+    return values[0] * values[1]
+
+
+@triton.jit
+def _total(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
+    return (tl.sum(values[0], 1, keep_dims=True),)
+
+
+@triton.jit
+def softmax_backward(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+    grad, output = values
+    return (output * (grad - statistics[0]),)
+
+
+@triton.jit
+def log_softmax_backward(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+    grad, output = values
+    return (grad - tl.exp(output) * statistics[0],)
+
+
+def _along(plan: Builder, row_op: RowOp, inputs: list[Tensor], dim: int, dtype: torch.dtype) -> Tensor:
+    require(inputs[0].dtype in FLOATS, "unsupported dtype")
+    dim, result = wrap_dim(dim, inputs[0].ndim), plan.output(inputs[0].shape, dtype)
+    if result.numel:
+        rows.apply(plan, row_op, [at_least_1d(result)], [at_least_1d(x) for x in inputs], dim)
+    return result
+
+
+def _forward(row_op: RowOp, plan: Builder, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    require(not half_to_float or x.dtype is torch.float16)
+    return _along(plan, row_op, [x], dim, torch.float32 if half_to_float else x.dtype)
+
+
+def _backward(row_op: RowOp, plan: Builder, grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    require(grad.shape == output.shape and grad.dtype is output.dtype)
+    require(dtype is grad.dtype or (grad.dtype, dtype) == (torch.float32, torch.float16))
+    return _along(plan, row_op, [grad, output], dim, dtype)
+
+
+op("_softmax")(functools.partial(_forward, RowOp(peak_and_mass, merge_masses, softmax, fold=combiners.MASS)))
+op("_log_softmax")(functools.partial(_forward, RowOp(peak_and_mass, merge_masses, log_softmax, fold=combiners.MASS)))
+op("_softmax_backward_data")(
+    functools.partial(_backward, RowOp(_weighted_total, rows.add, softmax_backward, fold=combiners.SUM, term=_product))
+)
+op("_log_softmax_backward_data")(functools.partial(_backward, RowOp(_total, rows.add, log_softmax_backward)))

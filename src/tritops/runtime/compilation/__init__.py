@@ -1,0 +1,1 @@
+"""From a kernel to code for a device: variants, limits, tuned settings and compiling in the background."""

@@ -1,0 +1,110 @@
+"""One compiled form of a kernel: its argument types, alignment hints and compile-time constants."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from tritops.runtime.planning.sizes import Size
+
+
+# Both kinds of leaf are interned and hash by identity, which makes finding a variant a matter of comparing pointers.
+@dataclass(frozen=True, eq=False, slots=True)
+class Const:
+    """A compile-time constant."""
+
+    value: Any
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Word:
+    """A run-time argument, by its Triton type. The compiler may assume that `divisor` divides its value."""
+
+    type: str
+    divisor: int
+
+
+Parameter: TypeAlias = "Const | Word | tuple[Parameter, ...]"
+Item = TypeVar("Item")
+
+
+def like(original: Iterable[object], items: Iterable[Item]) -> tuple[Item, ...]:
+    """A tuple of `items`, with the names of the original's fields if it has any. Kernels read them by these names."""
+    return getattr(original, "_make", tuple)(items)
+
+
+word = functools.cache(Word)
+_constants: dict[Any, Const] = {}
+
+
+def const(value: Any) -> Const:
+    value = int(value) if type(value) is Size else value
+    kind = type(value)
+    key = (kind, value) if kind is int or kind is str or kind is float else id(value)
+    return _constants.get(key) or _constants.setdefault(key, Const(value))
+
+
+_FORMATS = {"i32": "i4x", "i64": "q", "fp32": "f4x", "fp64": "d"}
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    id: int
+    kernel: Any
+    parameters: tuple[Any, ...]  # For each of the kernel's parameters a Const, a Word or a tuple of these.
+    warps: int
+    stages: int
+
+    @property
+    def body(self) -> Any:
+        """The kernel, or the one which it loops over."""
+        return self.parameters[-1].value if self.kernel.arg_names[-1] == "KERNEL" else self.kernel
+
+    @property
+    def name(self) -> str:
+        return self.body.__name__
+
+    def leaves(self) -> Iterator[tuple[tuple[int, ...], Const | Word]]:
+        """Each constant and word with its path through the nested tuples."""
+
+        def walk(node: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Const | Word]]:
+            if isinstance(node, Const | Word):
+                yield path, node
+            else:
+                for index, child in enumerate(node):
+                    yield from walk(child, (*path, index))
+
+        return walk(self.parameters, ())
+
+    @functools.cached_property
+    def words(self) -> list[Word]:
+        return [leaf for _, leaf in self.leaves() if isinstance(leaf, Word)]
+
+    @functools.cached_property
+    def _layout(self) -> struct.Struct:
+        return struct.Struct("=" + "".join(_FORMATS.get(word.type, "Q") for word in self.words))
+
+    def arguments(self, data: bytes) -> tuple[Any, ...]:
+        """The kernel's nested arguments, from the packed words of one launch."""
+        values = iter(self._layout.unpack(data))
+
+        def fill(node: Any) -> Any:
+            kind = type(node)
+            return node.value if kind is Const else next(values) if kind is Word else tuple(map(fill, node))
+
+        return fill(self.parameters)
+
+
+VARIANTS: dict[int, Variant] = {}
+_ids = itertools.count()
+
+
+@functools.cache
+def variant_of(kernel: Const, parameters: tuple[Any, ...], warps: int, stages: int) -> Variant:
+    variant = Variant(next(_ids), kernel.value, parameters, warps, stages)
+    VARIANTS[variant.id] = variant
+    return variant

@@ -1,0 +1,1 @@
+"""Replaying plans: the two executors, and the platforms on which they launch kernels."""

@@ -1,0 +1,1 @@
+"""From a call to a plan: its signature, what a planner sees and writes, and plans that cover a range of sizes."""

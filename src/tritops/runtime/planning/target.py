@@ -1,0 +1,92 @@
+"""From a signature to a Plan whose kernels are ready to launch."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tritops.runtime.compilation import limits
+from tritops.runtime.compilation.tuning import UNTUNED, Tuning
+from tritops.runtime.counters import counter_for
+from tritops.runtime.errors import CompileError, HandBack, require, warn_once
+from tritops.runtime.execution.platform import Platform
+from tritops.runtime.planning.builder import Builder
+from tritops.runtime.planning.plan import Plan
+from tritops.runtime.planning.signature import Decoder, Flags
+from tritops.runtime.process.signals import raise_if_from_handler
+from tritops.runtime.registry import Op, Planner
+
+CACHE_WORDS = 1 << 21  # Each of a plan cache's two generations holds this many words: about 15,000 small plans.
+
+log = logging.getLogger("tritops")
+
+
+def _handed_back(op: Op, refusal: HandBack) -> Plan:
+    return Plan(counter_for(op.counted_as, refusal.args[0]))
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where plans run, whether calls that PyTorch runs faster are served too, and which tiles were tuned."""
+
+    platform: Platform
+    everything: bool = False
+    tuning: Tuning = UNTUNED
+    own_streams: bool = True  # Whether a call may draw other random numbers than PyTorch's.
+
+    def plan(self, op: Op, signature: Sequence[int]) -> Plan:
+        """Whatever goes wrong here has written nothing, so PyTorch can still answer. Only a rehearsal raises."""
+        try:
+            plan = self._first_plan(op, signature)
+        except HandBack as refusal:
+            log.debug("%s: handed back, %s", op.qualified_name, refusal.args[0])
+            return _handed_back(op, refusal)
+        except Exception as error:
+            raise_if_from_handler(error)
+            if self.platform.rehearsing and isinstance(error, limits.LimitError):
+                raise
+            warn_once(f"tritops leaves some calls of {op.name} to PyTorch: {type(error).__name__}: {error}")
+            return Plan(counter_for(op.counted_as, "planning failed"))
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug("%s", self.describe(op, plan))
+        return plan
+
+    def plan_or_raise(self, op: Op, signature: Sequence[int]) -> Plan:
+        """As `plan`, for a call that no user made: nothing is reported, and a planner's fault is the caller's."""
+        try:
+            return self._first_plan(op, signature)
+        except HandBack as refusal:
+            return _handed_back(op, refusal)
+
+    def describe(self, op: Op, plan: Plan) -> str:
+        kernels = ", ".join(dict.fromkeys(launch.variant.name for launch in plan.launches)) or "no launch"
+        return f"{op.qualified_name}: served on {self.platform.backend.name} by the {plan.origin} kernel ({kernels})"
+
+    def _first_plan(self, op: Op, signature: Sequence[int]) -> Plan:
+        """A specialist also declines if its kernel does not compile, as when its block is too big for the chip."""
+        decoded, backend = Decoder(op, signature[2:]), self.platform.backend
+        if backend.specialised or backend.architectures:
+            for origin, specialist in backend.specialists(self.platform.describe(signature[1]), op.name):
+                try:
+                    planner = functools.partial(specialist, op.planner)
+                    return self._plan(op, planner, decoded, signature)._replace(origin=origin)
+                except (HandBack, CompileError) as refusal:
+                    log.debug("%s: declined by %s, %s", op.qualified_name, origin, refusal)
+        return self._plan(op, op.planner, decoded, signature)
+
+    def _plan(self, op: Op, planner: Planner, decoded: Decoder, signature: Sequence[int]) -> Plan:
+        inputs, outs, index = decoded.arguments[: op.inputs], decoded.arguments[op.inputs :], signature[1]
+        device, flags = self.platform.describe(index), Flags.decode(signature[0])
+        outs, returns = (
+            ([], 1) if op.continuation else (outs, op.returns)
+        )  # continuation gets one list, and takes the outs itself.
+        builder = Builder(op.name, device, flags, len(decoded.tensors), outs, self.everything, self.tuning)
+        results = planner(builder, *inputs)
+        plan = builder.finish(counter_for(op.counted_as), [results] if returns == 1 else results if returns else [])
+        may_draw = self.own_streams or op.name in self.platform.matched_streams
+        require(may_draw or not plan.random, "the random numbers would not be PyTorch's")
+        for launch in plan.launches:
+            if self.platform.rehearsing or launch.programs > device.grid:
+                limits.check(launch, device)
+        self.platform.prepare_all([launch.variant for launch in plan.launches], index)
+        return plan

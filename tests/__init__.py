@@ -1,0 +1,1 @@
+"""The folders mirror the source. `integration` has the tests of the whole."""

@@ -1,0 +1,88 @@
+"""The examples, run as a user runs them."""
+
+import multiprocessing
+import os
+import re
+import runpy
+import socket
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import transformers.models.gpt2.modeling_gpt2  # Once, for every forked process.
+
+from tests.support import ON_GPU, TIME_LIMIT, finish, start
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+ENVIRONMENT = {"COLUMNS": "120", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+RENDEZVOUS = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+
+
+def as_main(arguments, variables):
+    os.chdir(EXAMPLES), os.environ.update(ENVIRONMENT | variables), warnings.resetwarnings(), torch.set_num_threads(1)
+    sys.argv = list(map(str, arguments))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def rank_variables(ranks):
+    """What torchrun would set."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+
+
+@pytest.fixture
+def run(capfd):
+    """Without a GPU an example's processes are forked from this one, which spares them seconds of imports."""
+
+    def run(*arguments, status=0, distributed=False):
+        if ON_GPU:
+            torchrun = ["-m", "torch.distributed.run", *RENDEZVOUS, "--nproc-per-node=1"] * distributed
+            return finish(start(*torchrun, *arguments, cwd=EXAMPLES, **ENVIRONMENT), status)
+        fork, groups = multiprocessing.get_context("fork"), rank_variables(2) if distributed else [{}]
+        processes = [fork.Process(target=as_main, args=(arguments, variables)) for variables in groups]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(TIME_LIMIT / len(processes)), process.kill(), process.join()
+        output = "".join(capfd.readouterr())
+        assert {process.exitcode for process in processes} == {status}, output
+        return output
+
+    return run
+
+
+def test_train_prints_curves_that_agree(run, tmp_path, monkeypatch):
+    config = transformers.GPT2Config  # The interpreter's time goes with the number of layers and of tokens.
+    monkeypatch.setattr("transformers.GPT2Config", lambda **sizes: config(**sizes | {"n_layer": 1, "n_positions": 16}))
+    text = tmp_path / "text.txt"
+    text.write_bytes("\ufeffA line of [bold]text[/].\r\n\r\n".encode() * 60)
+    output = run("train.py", "--text", text, "--steps", "6")
+    assert float(re.search(r"between the curves: (\S+)", output)[1]) < 0.01
+    assert re.search(r"overflow: PyTorch (\[1.*\]), tritops \1", output)
+    assert ON_GPU or not re.search(r"tritops \[.*5", output), "no update came before the last loss"
+    assert re.search(r"_fused_adamw_ +│ 6 +│ +│", output) and ON_GPU != ("mean nothing" in output)
+
+
+@pytest.mark.parametrize("content, cause", [("text".encode("utf-16"), "as UTF-8"), (b"\n\n", "too little text")])
+def test_train_names_what_is_wrong_with_a_file(run, content, cause, tmp_path):
+    (tmp_path / "text.txt").write_bytes(content)
+    assert cause in run("train.py", "--text", tmp_path / "text.txt", status=2)
+
+
+@pytest.mark.parametrize("options", [[], ["--shard"]])
+def test_distributed(run, options):
+    output = run("distributed.py", *options, distributed=True)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+),", output)]
+    assert len(losses) == 5 and losses[-1] < losses[0] / 5
+
+
+def test_trainer(run):
+    assert float(re.search(r"mean loss (\S+)", run("trainer.py"))[1]) < 4.5  # It starts at log(256) = 5.5.
+
+
+def test_the_table_of_ops_is_current():
+    docs = EXAMPLES.parent / "docs"
+    assert runpy.run_path(str(docs / "generate.py"))["op_table"]() == (docs / "ops.md").read_text("utf-8")

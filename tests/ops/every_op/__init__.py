@@ -1,0 +1,1 @@
+"""Tests that go through the whole registry."""

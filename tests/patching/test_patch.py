@@ -1,0 +1,215 @@
+"""`tritops.patch` on tiny models of each family, beside unpatched twins."""
+
+import copy
+import gc
+import logging
+import pickle
+import sys
+import weakref
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import tritops
+from tests.patching.tiny_models import LAYERS, WORDS, assert_same_step, batch, gradients, patch, step, tiny, twins
+from tests.support import DEVICE, ON_GPU, fused_by_us, on
+from tritops.patching.families import FAMILIES
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("defer", [True, None])
+def test_the_loss_and_every_gradient(family, defer):
+    stock = tiny(family, tie_word_embeddings=bool(defer))
+    ours = tritops.patch(copy.deepcopy(stock), defer_logits=defer)
+    assert_same_step(stock, ours, "cross_entropy_slice" if defer else "cross_entropy", *LAYERS * (family != "gpt2"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_under_autocast_it_is_as_near_to_fp32_as_stock_is(family, dtype, monkeypatch):
+    monkeypatch.setattr("tritops.patching.layers.LARGE_NORM", 1)
+
+    def mixed(model):
+        model.zero_grad()
+        with torch.autocast(DEVICE, dtype):
+            output = model(**batch(), output_hidden_states=True)
+        (output.loss * 1024).backward()
+        error = sum((grad / 1024 - exact[name]).square().sum() for name, grad in gradients(model).items())
+        return error.sqrt(), output.loss, [x.dtype for x in (output.logits, *output.hidden_states)]
+
+    stock, ours = twins(family)
+    loss, exact = step(stock)
+    fed, mlp = [], next(module for name, module in ours.named_modules() if name.endswith(".mlp"))
+    mlp.register_forward_pre_hook(lambda module, inputs: fed.append(inputs[0].dtype))
+    with fused_by_us("norm", "norm_backward", "cross_entropy_slice"):
+        actual = mixed(ours)
+    assert fed == [dtype]
+    expected = mixed(stock)
+    assert actual[0] < 2 * expected[0] and actual[2] == expected[2]
+    torch.testing.assert_close(actual[1], loss, rtol=torch.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_new", "gelu_pytorch_tanh", "swish"])
+def test_other_gates(activation):
+    assert_same_step(*twins(hidden_act=activation), "gated")
+
+
+def test_it_changes_that_instance_alone_and_can_be_undone(caplog):
+    model = tiny("qwen3", tie_word_embeddings=True, num_hidden_layers=2)
+    source = sys.modules[type(model).__module__]
+
+    def snapshot():
+        modules = [(module, type(module), dict(vars(type(module))), set(vars(module))) for module in model.modules()]
+        return modules, dict(vars(source))
+
+    before, state, other = snapshot(), model.state_dict(keep_vars=True), copy.deepcopy(model)
+    with caplog.at_level(logging.INFO, "tritops"):
+        assert tritops.patch(tritops.patch(model)) is model
+    assert "2 self_attn, 2 q_norm, 2 k_norm, 2 mlp" in caplog.text and "1 lm_head, 1 loss_function" in caplog.text
+    assert [(k, id(v)) for k, v in model.state_dict(keep_vars=True).items()] == [(k, id(v)) for k, v in state.items()]
+    assert model.lm_head.weight is model.model.embed_tokens.weight and repr(model) == repr(other)
+    assert_same_step(other, copy.deepcopy(model), *LAYERS)
+    assert tritops.unpatch(model) is model and snapshot() == before
+    tritops.reset_stats()
+    with on([]):
+        step(model), step(other)
+    assert not tritops.stats()
+
+
+def test_what_it_does_not_know_is_left_alone():
+    with pytest.warns(tritops.TritopsWarning, match="Sequential: all of it .*llama, mistral"):
+        assert type(tritops.patch(nn.Sequential(nn.LayerNorm(3)))[0]) is nn.LayerNorm
+    with pytest.raises(TypeError, match="not str"):
+        tritops.patch("gpt2")
+    stock = tiny(hidden_act="relu", num_hidden_layers=2)
+    stock.model.norm, stock.loss_function = nn.LayerNorm(16, device=DEVICE), lambda logits, **_: logits.square().mean()
+    ours = copy.deepcopy(stock)
+    ours.model.layers[0].self_attn.forward = ours.model.layers[0].self_attn.forward
+    causes = r"self_attn \(its forward has been.*mlp \(no kernel gates with ReLU.*norm \(it is a torch.*loss_function"
+    with pytest.warns(tritops.TritopsWarning, match=causes):
+        tritops.patch(ours)
+    assert_same_step(stock, ours, "norm", "rotary")
+
+
+def test_a_model_with_another_head():
+    stock, ours = twins(kind=transformers.AutoModelForSequenceClassification)
+    assert_same_step(stock, ours, *LAYERS, labels=torch.tensor([0, 1], device=DEVICE))
+
+
+def test_hooks_still_see_their_modules():
+    stock, ours = twins(num_hidden_layers=2)
+    for model in (stock, ours):
+        model.model.layers[0].mlp.act_fn.register_forward_hook(lambda module, inputs, output: output * 2)
+        model.lm_head.register_full_backward_hook(lambda module, grads, _: (grads[0] * 3,))
+    assert_same_step(stock, ours, "gated", "cross_entropy")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generation(family):
+    stock, ours = (model.eval() for model in twins(family))
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    with fused_by_us(*["norm", "gated", "rotary"] * (family != "gpt2")):
+        actual = ours.generate(batch()["input_ids"], **options)
+    expected = stock.generate(batch()["input_ids"], **options)
+    torch.testing.assert_close((actual.sequences, actual.logits), (expected.sequences, expected.logits))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(reentrant):
+    stock, ours = twins()
+    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_step(stock, ours, *LAYERS, use_cache=False)
+    assert tritops.stats()["gated"].served == 2 * tritops.stats()["gated_backward"].served
+
+
+@pytest.mark.parametrize("first", ["patch", "lora"])
+def test_lora(first):
+    def adapted(model):
+        torch.manual_seed(1)
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+
+    ours = copy.deepcopy(stock := tiny())
+    stock, ours = adapted(stock), adapted(patch(ours)) if first == "patch" else patch(adapted(ours))
+    assert_same_step(stock, ours, *LAYERS, "cross_entropy_slice")
+    assert_same_step(stock.merge_and_unload().requires_grad_(), ours.merge_and_unload().requires_grad_(), *LAYERS)
+
+
+def test_the_trainer_accumulates_over_batches_of_uneven_length(tmp_path):
+    def train(model, **options):
+        options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 1, "optim": "sgd"}
+        arguments = transformers.TrainingArguments(tmp_path, learning_rate=0.1, report_to="none", **options)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        return trainer.train().training_loss, model.state_dict(), trainer.predict(rows[:2]).predictions
+
+    tokens, (stock, ours) = torch.randint(3, WORDS, (8, 11)), twins()
+    rows = [{"input_ids": row, "labels": row.masked_fill(torch.arange(11) < k, -100)} for k, row in enumerate(tokens)]
+    with fused_by_us(*LAYERS, "cross_entropy_slice"):
+        actual = train(ours)
+    torch.testing.assert_close(actual[1:], (expected := train(stock))[1:])
+    assert actual[0] == pytest.approx(expected[0], rel=1e-5)
+    with fused_by_us("cross_entropy_slice"):
+        assert train(ours, bf16=True, use_cpu=not ON_GPU)[0] == pytest.approx(
+            train(stock, bf16=True, use_cpu=not ON_GPU)[0], rel=torch.finfo(torch.bfloat16).eps
+        )
+
+
+def test_what_is_saved_is_a_stock_model(tmp_path):
+    stock, ours = twins(tie_word_embeddings=True)
+    ours.save_pretrained(tmp_path)
+    pickled = pickle.dumps(ours)
+    assert b"tritops" not in pickled + (tmp_path / "config.json").read_bytes()
+    for loaded in (transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE), pickle.loads(pickled)):
+        assert list(map(type, loaded.modules())) == list(map(type, stock.modules()))
+        assert_same_step(stock, patch(loaded.train()), *LAYERS, "cross_entropy_slice")
+
+
+def test_compilers_and_transforms_get_pytorchs_own_ops():
+    stock, ours = twins(attn_implementation="eager", use_cache=False)
+    with on([]):
+        torch.compile(ours, backend="aot_eager", fullgraph=True)(**batch()).loss.backward()
+        loss = torch.func.grad(lambda weights: torch.func.functional_call(ours, weights, (), batch()).loss)
+        functional = loss(dict(ours.named_parameters()))
+    assert not tritops.stats()
+    torch.testing.assert_close([gradients(ours), functional], [step(stock)[1]] * 2)
+
+
+def test_a_device_with_no_backend_gets_pytorchs_own_ops():
+    stock, ours = (model.cpu() for model in twins())
+    inputs = {name: x.cpu() for name, x in batch().items()}
+    torch.testing.assert_close(step(ours, **inputs), step(stock, **inputs), rtol=0, atol=0)
+
+
+def test_a_dropped_model_is_freed_at_once():
+    gc.disable()
+    try:
+        reference = weakref.ref(patch(copy.deepcopy(tiny())))
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_the_log_says_once_that_label_smoothing_bypasses_the_fused_loss(tmp_path, caplog):
+    model, rows = patch(tiny("gpt2")), [{"input_ids": row, "labels": row} for row in batch()["input_ids"].cpu()]
+    with fused_by_us("cross_entropy_slice"):
+        step(model)
+        assert "fused loss" not in caplog.text
+        options = {"label_smoothing_factor": 0.1, "max_steps": 2, "report_to": "none", "save_strategy": "no"}
+        transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **options), train_dataset=rows).train()
+    assert caplog.text.count("the fused loss was not used") == 1
+
+
+def test_the_log_says_so_when_the_head_is_bypassed_too(caplog):
+    model = tritops.patch(tiny(), defer_logits=False)
+    (model.model(batch()["input_ids"]).last_hidden_state @ model.lm_head.weight.t()).sum().backward()
+    assert "the fused loss was not used" in caplog.text
+
+
+def test_the_log_says_that_a_vision_language_wrapper_keeps_its_loss(caplog):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision = transformers.CLIPVisionConfig(image_size=4, patch_size=2, **sizes)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=tiny().config, image_token_index=1)
+    patch(transformers.LlavaForConditionalGeneration(config))
+    assert "the fused loss is not used in LlavaForConditionalGeneration" in caplog.text

@@ -1,0 +1,281 @@
+"""`patch` computes what the model would, whatever another library has replaced, before it or after."""
+
+import contextlib
+import copy
+import functools
+import importlib.util
+import inspect
+import sys
+import textwrap
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
+from torch import nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+from transformers import activations
+from transformers.loss import loss_utils
+from transformers.models.llama import modeling_llama as llama
+
+import tritops
+from tests.patching.tiny_models import LAYERS, assert_same_step, batch, patch, tiny, twins
+from tests.support import DEVICE, fused_by_us, on
+from tritops.patching.originals import hub_modules
+
+ROTARY = "apply_rotary_pos_emb"
+
+
+def doubled(function):
+    """With the name, module and `__wrapped__` of the real one."""
+
+    @functools.wraps(function, updated=())
+    def replacement(*args, **kwargs):
+        return tree_map_only(torch.Tensor, lambda x: 2 * x, function(*args, **kwargs))
+
+    return replacement
+
+
+def loss(model):
+    with on([]):
+        return model(**batch()).loss
+
+
+def assert_follows(change, said, *args, **options):
+    """`change` takes the models that exist. Whether it comes before `patch` or after, a warning matches `said`."""
+
+    def warns():
+        return pytest.warns(tritops.TritopsWarning, match=said) if said else contextlib.nullcontext()
+
+    stock, early = twins(*args, **options)
+    late, unchanged = copy.deepcopy(stock), loss(stock)
+    change([stock, early, late])
+    expected = loss(stock)
+    assert abs(expected - unchanged) > 1e-3
+    with warns():
+        torch.testing.assert_close(loss(early), expected)
+    with warns():
+        patch(late)
+    torch.testing.assert_close(loss(late), expected)
+
+
+@pytest.mark.parametrize(
+    "owner, name, options",
+    [
+        (llama, ROTARY, {}),
+        (llama, "rotate_half", {}),
+        (llama.LlamaAttention, "forward", {}),
+        (llama.LlamaMLP, "forward", {}),
+        (llama.LlamaRMSNorm, "forward", {}),
+        (activations.SiLUActivation, "forward", {}),
+        (nn.SiLU, "forward", {"hidden_act": "swish"}),
+        (nn.Linear, "forward", {}),
+        (F, "silu", {}),
+        (F, "linear", {}),
+        (F, "cross_entropy", {}),
+        (loss_utils, "fixed_cross_entropy", {}),
+        (activations.NewGELUActivation, "forward", {"family": "gpt2"}),
+        (torch, "tanh", {"family": "gpt2"}),
+        (nn.LayerNorm, "forward", {"family": "gpt2"}),
+        (F, "layer_norm", {"family": "gpt2"}),
+    ],
+)
+def test_a_replaced_function(owner, name, options, monkeypatch):
+    def change(_):
+        monkeypatch.setattr(owner, name, doubled(getattr(owner, name)))
+
+    assert_follows(change, f"{name} has been replaced", **options)
+
+
+@pytest.mark.parametrize("name", ["eager_attention_forward", "ALL_ATTENTION_FUNCTIONS"])
+def test_what_attention_looks_up_is_current_and_still_fused(name, monkeypatch):
+    def change(models):
+        loss(models[1])
+        attend = doubled(llama.eager_attention_forward)
+        table = types.SimpleNamespace(get_interface=lambda *_: attend)
+        monkeypatch.setattr(llama, name, table if name.isupper() else attend)
+        tritops.reset_stats()
+
+    assert_follows(change, None, attn_implementation="eager")
+    assert tritops.stats()["rotary"].served == 2
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_source_that_is_rewritten_and_run_in_its_own_module(in_place, monkeypatch):
+    """As Unsloth does, and in place as IPython's autoreload does."""
+    forward, made = llama.LlamaMLP.forward, {}
+    source = textwrap.dedent(inspect.getsource(forward)).replace("return ", "return 2 * ")
+    exec(compile("\n" * (forward.__code__.co_firstlineno - 1) + source, llama.__file__, "exec"), vars(llama), made)
+    edit = (forward, "__code__", made["forward"].__code__) if in_place else (llama.LlamaMLP, "forward", made["forward"])
+    assert_follows(lambda _: monkeypatch.setattr(*edit), "LlamaMLP.forward has been replaced")
+
+
+@pytest.mark.parametrize(
+    "package, said",
+    [("transformers.models.llama", r"mlp \(LlamaMLP.forward has been"), ("transformers_modules.llama", "all of it")],
+)
+def test_an_edited_file_and_remote_code(package, said, tmp_path, monkeypatch):
+    source = Path(llama.__file__).read_text().replace("return down_proj", "return 2 * down_proj")
+    source = source.replace("from ...", "from transformers.").replace("from .c", "from transformers.models.llama.c")
+    (path := tmp_path / "edited.py").write_text(source.replace("@auto_docstring", ""))
+    spec = importlib.util.spec_from_file_location(f"{package}.edited", path)
+    monkeypatch.setitem(sys.modules, spec.name, edited := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(edited)
+    stock = edited.LlamaForCausalLM(tiny().config).to(DEVICE)
+    with pytest.warns(tritops.TritopsWarning, match=said):
+        ours = patch(copy.deepcopy(stock))
+    torch.testing.assert_close(loss(ours), loss(stock))
+
+
+def test_fusing_resumes_when_the_original_is_put_back(monkeypatch):
+    stock, ours = twins()
+    with monkeypatch.context() as scope, pytest.warns(tritops.TritopsWarning) as said:
+        scope.setattr(llama, "rotate_half", torch.neg)
+        loss(ours), loss(ours)
+    assert len(said) == 1 and "rotary" not in tritops.stats()
+    assert_same_step(stock, ours, *LAYERS)
+
+
+def mlp(model):
+    return model.model.layers[0].mlp
+
+
+def double_forward(module):
+    module.forward = doubled(module.forward)
+
+
+@pytest.mark.parametrize(
+    "change, said, options",
+    [
+        (lambda model: setattr(mlp(model), "act_fn", nn.Tanh()), "no kernel gates with Tanh", {}),
+        (lambda model: setattr(mlp(model), "act_fn", type("SiLU", (nn.Tanh,), {})()), "no kernel gates", {}),
+        (lambda model: double_forward(mlp(model).act_fn), "usual code", {}),
+        (lambda model: setattr(mlp(model).act_fn, "act", torch.sin), "usual code", {"hidden_act": "gelu"}),
+        (lambda model: setattr(mlp(model).act_fn, "act", F.relu), "usual code", {"hidden_act": "gelu_pytorch_tanh"}),
+        (lambda model: setattr(model.model.norm, "variance_epsilon", 1), None, {}),
+        (lambda model: setattr(model.model.norm, "weight", nn.Parameter(model.model.norm.weight[:1] * 3)), None, {}),
+        (lambda model: setattr(model, "loss_type", "ForMaskedLM"), "loss_function", {}),
+    ],
+)
+def test_a_changed_attribute(change, said, options):
+    assert_follows(lambda models: list(map(change, models)), said, **options)
+
+
+def test_a_replaced_entry_in_the_table_of_losses(monkeypatch):
+    table = loss_utils.LOSS_MAPPING
+    assert_follows(lambda _: monkeypatch.setitem(table, "ForCausalLM", doubled(table["ForCausalLM"])), "loss_function")
+
+
+def test_a_copy_follows_its_own_loss_type_and_an_assigned_loss_is_kept():
+    stock, ours = twins(num_hidden_layers=0)
+    (twin := copy.deepcopy(ours)).loss_type = stock.loss_type = "ForMaskedLM"
+    with pytest.warns(tritops.TritopsWarning, match="loss_function"):
+        torch.testing.assert_close(loss(twin), loss(stock))
+    stock.loss_function = loss_utils.ForCausalLMLoss
+    torch.testing.assert_close(loss(patch(stock)), loss(ours))
+    assert tritops.unpatch(stock).loss_function is loss_utils.ForCausalLMLoss
+
+
+def test_a_kernel_from_the_hub(monkeypatch):
+    def change(models):
+        for function in [x for model in models for x in hub_modules(model.model.layers[0].self_attn)] or [rotary]:
+            kernel = types.MethodType(lambda _, q, k, *angles: (q, k), function)
+            monkeypatch.setitem(vars(function), "forward", kernel)
+
+    if not isinstance(rotary := getattr(llama, ROTARY), nn.Module):
+        pytest.skip("needs the kernels package")
+    assert_follows(change, "another kernel")
+
+
+def test_a_wrapper_that_outlives_the_patch():
+    stock, ours = twins()
+    for module in ours.modules():
+        add_hook_to_module(module, ModelHook())
+    with pytest.warns(tritops.TritopsWarning, match="usual code"):
+        assert_same_step(stock, ours, "norm", "rotary")
+    torch.testing.assert_close(loss(tritops.unpatch(ours)), loss(stock), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+@pytest.mark.filterwarnings("ignore:.*backward hook")
+def test_global_hooks_see_every_module(kind):
+    def hook(module, *values):
+        calls.append(type(module).__name__)
+        if isinstance(module, (activations.SiLUActivation, nn.Linear)):
+            return tree_map_only(torch.Tensor, lambda x: 1.1 * x, values[-1 if kind == "forward" else 0])
+
+    calls, (stock, ours) = [], twins()
+    with getattr(nn.modules.module, f"register_module_{kind}_hook")(hook):
+        assert_same_step(stock, ours, "norm", "cross_entropy")
+    assert sorted(calls[: len(calls) // 2]) == sorted(calls[len(calls) // 2 :])
+
+
+def test_a_function_mode_sees_the_stock_calls_but_a_default_device_stops_nothing():
+    class Doubling(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return (doubled(function) if function in (F.silu, F.cross_entropy) else function)(*args, **kwargs or {})
+
+    stock, ours = twins()
+    with Doubling():
+        torch.testing.assert_close(loss(ours), loss(stock))
+    inputs = batch()
+    with fused_by_us("gated", "cross_entropy_slice"), torch.device(DEVICE):
+        ours(**inputs)
+
+
+@pytest.mark.parametrize("reader", ["hook", "block"])
+def test_under_autocast_others_read_a_norms_stock_dtype(reader, monkeypatch):
+    def forward(block, x, *args, **kwargs):
+        seen.append((x := block.input_layernorm(x)).dtype)
+        return x
+
+    seen, model = [], patch(tiny())
+    if reader == "hook":
+        model.model.layers[0].input_layernorm.register_forward_hook(lambda module, x, y: seen.append(y.dtype))
+    else:
+        monkeypatch.setattr(llama.LlamaDecoderLayer, "forward", forward)
+    with fused_by_us("norm"), torch.autocast(DEVICE, torch.bfloat16):
+        model(**batch())
+    assert seen == [torch.float32]
+
+
+@pytest.mark.parametrize(
+    "function, defaults",
+    [
+        (loss_utils.ForCausalLMLoss, (None, 5, None)),
+        (F.cross_entropy, (*F.cross_entropy.__defaults__[:-1], 0.5)),
+    ],
+)
+def test_a_changed_default_argument_is_followed(function, defaults, monkeypatch):
+    (stock, ours), tokens = twins(), torch.tensor([[3, 5, 7, 5]], device=DEVICE)
+    loss(ours)
+    monkeypatch.setattr(function, "__defaults__", defaults)
+    with on([]), pytest.warns(tritops.TritopsWarning, match="loss_function"):
+        torch.testing.assert_close(ours(tokens, labels=tokens).loss, stock(tokens, labels=tokens).loss)
+
+
+class Passing(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    "observing", [Passing, lambda: nn.modules.module.register_module_forward_hook(lambda *_: None)]
+)
+def test_a_checkpoint_is_recomputed_as_its_forward_ran(observing):
+    gradients = []
+    for model in twins():
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        with on([]):
+            with observing():
+                observed = model(**batch()).loss
+            unobserved = model(**batch()).loss
+            observed.backward(retain_graph=True), observed.backward()
+            with observing():
+                unobserved.backward()
+        gradients.append([parameter.grad for parameter in model.parameters()])
+    torch.testing.assert_close(*gradients)
+    assert tritops.stats()["gated_backward"].served == 1
