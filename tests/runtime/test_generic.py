@@ -69,15 +69,15 @@ def test_a_trace_computes_what_python_does_wherever_its_guards_hold(operations, 
     except ArithmeticError:
         reject()
     for pair in pairs:
-        if (walked := generic.walk(traced, pair)).accepted:
-            assert traced.instantiate(walked.registers).results == [Integer(function(*pair))]
+        if (found := generic.match(traced, pair)).accepted:
+            assert traced.instantiate(found.registers).results == [Integer(function(*pair))]
 
 
 @pytest.mark.parametrize("escape", ESCAPES)
 def test_a_size_that_escapes_pins_the_plan_or_raises(escape):
     with contextlib.suppress(TypeError):
         traced = generic.trace(lambda words: (escape(words[0] + 1), Plan(0))[1], [4], [0])
-        assert [size for size in range(7) if generic.walk(traced, [size]).accepted] == [4]
+        assert [size for size in range(7) if generic.match(traced, [size]).accepted] == [4]
 
 
 def test_a_size_that_outlives_its_trace_is_its_value():
@@ -85,7 +85,7 @@ def test_a_size_that_outlives_its_trace_is_its_value():
     first = generic.trace(returning(lambda a: kept.append(a * 2) or a), [4], [0])
     second = generic.trace(returning(lambda a: a + kept[0]), [5], [0])
     assert kept[0] + 1 == 9 and len(first.instructions) == 3
-    assert second.instantiate(generic.walk(second, [7]).registers).results == [Integer(15)]
+    assert second.instantiate(generic.match(second, [7]).registers).results == [Integer(15)]
 
 
 @step("arithmetic(Tensor x, int a, int b) -> (int, int, int, int, int, int, int, int, int, int, int, int, int)")

@@ -1,7 +1,6 @@
 """AMD GPUs, on ROCm's build of torch."""
 
 import dataclasses
-from typing import Any
 
 import torch
 
@@ -21,13 +20,13 @@ def describe(index: int) -> Device:
     return dataclasses.replace(cuda_like.describe(MI325X, index), architecture=architecture)
 
 
-def norm(generic: Planner, plan: Builder, *arguments: Any) -> Any:
+def norm(generic: Planner, plan: Builder, *arguments: object) -> object:
     """One wave takes a chunk, so its sum needs neither shared memory nor a barrier."""
     plan.prefer(multi_tensor.READING, warps=1)
     return generic(plan, *arguments)
 
 
-def adam(generic: Planner, plan: Builder, *arguments: Any) -> Any:
+def adam(generic: Planner, plan: Builder, *arguments: object) -> object:
     """A lane takes one 128-bit access of the narrowest list. More would only take registers from other waves."""
     itemsize = min(x.dtype.itemsize for members in arguments if isinstance(members, list) for x in members[:1])
     per_wave = plan.device.lanes * VECTOR_BYTES // itemsize

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -38,7 +37,7 @@ def describe(index: int) -> Device:
     return dataclasses.replace(TYPICAL, cores=properties.multi_processor_count, dtypes=dtypes, name=properties.name)
 
 
-def in_blocks_of(block: int, generic: Planner, plan: Builder, *arguments: Any) -> Tensor:
+def in_blocks_of(block: int, generic: Planner, plan: Builder, *arguments: object) -> Tensor:
     """A pointwise op on flat memory, if every core gets a whole block or there is no smaller one."""
 
     def apply(plan: Builder, functor: Functor, outputs: Sequence[Tensor], inputs: Sequence[Operand]) -> None:

@@ -41,5 +41,7 @@ def describe(typical: Device, index: int) -> Device:
 
 def backend(name: str, typical: Device, **fields: Any) -> Backend:
     """The record of a vendor that `vendor` can name."""
-    usual = Backend(name, "cuda", "CUDA", typical, functools.partial(describe, typical), left_to_vendor=LEFT_TO_VENDOR)
-    return dataclasses.replace(usual, **{"recognise": lambda: vendor() == name, **fields})
+    defaults = Backend(
+        name, "cuda", "CUDA", typical, functools.partial(describe, typical), left_to_vendor=LEFT_TO_VENDOR
+    )
+    return dataclasses.replace(defaults, **{"recognise": lambda: vendor() == name, **fields})

@@ -1,4 +1,4 @@
-"""The process behind runtime/background.py: plans each request's siblings, and compiles their kernels in parallel."""
+"""The process behind `background`: plans each request's siblings, and compiles their kernels in parallel."""
 
 from __future__ import annotations
 

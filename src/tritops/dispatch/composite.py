@@ -18,7 +18,7 @@ def guard(platform: Platform, op: Op, check: Callable[..., None]) -> Callable[[]
     key, overload = f"Autograd{platform.dispatch_key}", getattr(torch.ops.aten, op.name).default
     override, below = override_for(op.qualified_name, key), torch_private.keys(platform.dispatch_key)
 
-    def guarded(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def guarded(keys: torch_private.KeySet, *args: object, **kwargs: object) -> Any:
         try:
             require(torch_private.only_autograd_is_above(keys, below), "traced or transformed")
             check(*args, **kwargs)

@@ -1,26 +1,26 @@
-"""Keeps the library's own ops, `torch.ops.tritops.*`, on our kernels whether or not `enable()` was called."""
+"""Keeps our custom ops, `torch.ops.tritops.*`, on our kernels whether or not `enable()` was called."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tritops import backends
 from tritops.dispatch import routes, selection, switch
+from tritops.dispatch.setting import Install, Restore, Setting
 from tritops.runtime import torch_private
 from tritops.runtime.planning.target import Target
 from tritops.runtime.process.locks import dispatcher_lock, setup_lock
 from tritops.runtime.process.signals import uninterrupted
 
 _UNKNOWN = object()
-_installed: tuple[Target, routes.Install] | None = None
+_installed: tuple[Target, Install] | None = None
 _installed_for: object = _UNKNOWN  # The setting, or None, that the last call saw.
-_restorers: list[Callable[[], None]] = []
+_restorers: list[Restore] = []
 
 
 @functools.cache
-def _default() -> tuple[Target, routes.Install] | None:
+def _default() -> tuple[Target, Install] | None:
     with setup_lock:
         backend = backends.choose()
         if backend is None or backend.absence():
@@ -29,7 +29,7 @@ def _default() -> tuple[Target, routes.Install] | None:
         return Target(platform, everything=True), routes.route_for(platform)
 
 
-def _move(wanted: tuple[Target, routes.Install] | None, setting: switch.Setting | None) -> None:
+def _move(wanted: tuple[Target, Install] | None, setting: Setting | None) -> None:
     global _installed, _installed_for
     with dispatcher_lock:
         if wanted != _installed:  # Another thread may have got here first, and be calling them.

@@ -3,7 +3,7 @@
 The dispatcher keeps a stack of kernels for each overload and key. A library that falls back on the kernel below its own
 has saved that kernel, and PyTorch invalidates a saved kernel when it is removed. So while another lies above ours, ours
 stays in the stack and passes every call on. When the one below is removed, ours is registered afresh to find the next.
-native.cpp follows the same rules.
+The native executor's registration.h follows the same rules.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from tritops.runtime.process.locks import dispatcher_lock
 from tritops.runtime.process.signals import uninterrupted
 
 # The dispatcher frees a removed kernel at once, although another thread may be waiting for the GIL inside it.
-_retired: collections.deque[Any] = collections.deque(maxlen=4096)
+_retired: collections.deque[torch_private.SavedKernel] = collections.deque(maxlen=4096)
 
 
 class Override:
@@ -28,7 +28,7 @@ class Override:
         self._name, self._key = name, key
         self._function: Callable[..., Any] | None = None
         self._unregister: Callable[[], None] | None = None
-        self._below: Any = None
+        self._below: torch_private.SavedKernel = None
 
     def install(self, function: Callable[..., Any]) -> Callable[[], None]:
         """Have `function` called with the dispatcher's keys and the arguments. Returns what undoes that."""
@@ -38,7 +38,7 @@ class Override:
         self._function = function
         return self._remove
 
-    def hand_back(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def hand_back(self, keys: torch_private.KeySet, /, *args: object, **kwargs: object) -> Any:
         """Call the kernel below ours."""
         below = self._below
         try:
@@ -48,7 +48,13 @@ class Override:
                 raise
         return self._call_kernel(self._below, keys, args, kwargs)
 
-    def _call_kernel(self, kernel: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_kernel(
+        self,
+        kernel: torch_private.SavedKernel,
+        keys: torch_private.KeySet,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> Any:
         if kernel is None:
             raise NotImplementedError(f"{self._name} has no kernel for this call on {self._key}")
         call = functools.partial(kernel.call_boxed, keys, *args, **kwargs)
@@ -59,11 +65,11 @@ class Override:
         arguments = enumerate(torch_private.schema_of(self._name).arguments)
         return [(index, argument.name) for index, argument in arguments if "Tensor" in str(argument.type)]
 
-    def _has_wrapped_number(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _has_wrapped_number(self, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
         values = (args[index] if index < len(args) else kwargs.get(name) for index, name in self._tensor_arguments)
         return any(isinstance(value, int | float | complex) for value in values)
 
-    def _call(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, keys: torch_private.KeySet, /, *args: object, **kwargs: object) -> Any:
         return (self._function or self.hand_back)(keys, *args, **kwargs)
 
     def _register(self) -> None:
@@ -83,7 +89,7 @@ class Override:
         self._function = None
         self._unregister_if_on_top()
 
-    def _renew(self, invalid: Any) -> bool:
+    def _renew(self, invalid: torch_private.SavedKernel) -> bool:
         """Whether there is another kernel to try."""
         with dispatcher_lock:
             if self._below is invalid and self._unregister_if_on_top():

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tritops.dispatch.overrides import override_for
-from tritops.dispatch.switch import Setting
+from tritops.dispatch.setting import Restore, Setting
 from tritops.runtime import counters, torch_private
 from tritops.runtime.errors import HandBack
 from tritops.runtime.execution.continuation import Steps
@@ -49,7 +49,7 @@ def observed(setting: Setting, observer: Observer) -> Setting:
 
 def install(
     target: Target, op: Op, observer: Observer | None = None, natively: Callable[..., Any] | None = None
-) -> Callable[[], None]:
+) -> Restore:
     """Override an op, and return the function that restores it. `natively` runs a continuation's steps."""
     executor, platform = _executor(target), target.platform
     if op.qualified_name in torch_private.WRAPPED_ON_DEVICE and platform.device_type != "cpu":
@@ -71,14 +71,14 @@ def install(
         finally:
             counters.count(counter)
 
-    def serve_natively(arguments: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    def serve_natively(arguments: list[Any], /, *args: object, **kwargs: object) -> Any:
         assert natively and op.continuation
         found = natively(first_step(op), *args, **kwargs)
         result = op.continuation(Steps(executor, found[0].device, [], natively), found, *arguments)
         counters.count(counters.counter_for(op.name))
         return result
 
-    def route(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def route(keys: torch_private.KeySet, *args: object, **kwargs: object) -> Any:
         arguments = [*args, *(kwargs.get(name, default) for name, default in defaults[len(args) :])]
         if not _thread.replaying:
             if natively and not platform.capturing():
@@ -104,7 +104,7 @@ def install(
                     _thread.replaying = False
         return override.hand_back(keys, *args, **kwargs)
 
-    def timed_route(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def timed_route(keys: torch_private.KeySet, *args: object, **kwargs: object) -> Any:
         if not counters.timing.value or _thread.replaying:
             return route(keys, *args, **kwargs)
         began = counters.clock()

@@ -1,9 +1,9 @@
 """The choice between the native executor and the Python one."""
 
 import functools
-from collections.abc import Callable
 
 from tritops.dispatch import native_steps, python_route
+from tritops.dispatch.setting import Install, Restore
 from tritops.runtime.errors import warn_once
 from tritops.runtime.execution.native.bridge import Native
 from tritops.runtime.execution.native.build import BuildError
@@ -13,12 +13,10 @@ from tritops.runtime.process import settings
 from tritops.runtime.process.signals import raise_if_from_handler
 from tritops.runtime.registry import Op
 
-Install = Callable[[Target, Op], Callable[[], None]]
-
 _load = functools.cache(Native)
 
 
-def _install_natively(native: Native, target: Target, op: Op) -> Callable[[], None]:
+def _install_natively(native: Native, target: Target, op: Op) -> Restore:
     """Only Python can go on from a plan once the device has answered."""
     if op.continuation is None:
         return native.install(target, op)

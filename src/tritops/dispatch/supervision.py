@@ -8,8 +8,8 @@ from typing import Any
 
 from tritops.dispatch import python_route, selection, switch
 from tritops.dispatch.python_route import Observer, Served
-from tritops.dispatch.routes import Install
 from tritops.dispatch.selection import Patterns
+from tritops.dispatch.setting import Install, Setting
 
 
 def _both(outer: Observer, inner: Observer, call: Served) -> Any:
@@ -18,13 +18,13 @@ def _both(outer: Observer, inner: Observer, call: Served) -> Any:
 
 @contextlib.contextmanager
 def supervised(
-    start: switch.Setting | None, include: Patterns, exclude: Patterns, observer: Observer | None
+    start: Setting | None, include: Patterns, exclude: Patterns, observer: Observer | None
 ) -> Iterator[None]:
     """Apply `start`. No setting within serves other ops than the selected ones, or a call that `observer` misses."""
     allowed = set(selection.select(include, exclude))
     observed: dict[Install, Install] = {}
 
-    def rule(setting: switch.Setting | None) -> switch.Setting | None:
+    def rule(setting: Setting | None) -> Setting | None:
         if setting is None and observer and start:
             setting = start.only()  # The library's own ops are served after `disable` too.
         if setting is None:

@@ -14,31 +14,16 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tritops.dispatch.setting import Restore, Setting
 from tritops.runtime import torch_private
 from tritops.runtime.errors import TritopsWarning, warn_once
 from tritops.runtime.process.locks import dispatcher_lock, setup_lock
 from tritops.runtime.process.signals import uninterrupted
 
 if TYPE_CHECKING:
-    from tritops.dispatch.routes import Install
     from tritops.dispatch.selection import Patterns
-    from tritops.runtime.planning.target import Target
-    from tritops.runtime.registry import Op
-
-
-@dataclass(frozen=True)
-class Setting:
-    """What one call of `enable` asked for."""
-
-    target: Target
-    install: Install
-    ops: tuple[Op, ...]
-
-    def only(self, *names: str) -> Setting:
-        return Setting(self.target, self.install, tuple(op for op in self.ops if op.name in names))
 
 
 class _Request(NamedTuple):
@@ -52,7 +37,7 @@ _order = itertools.count()
 _requests: dict[object, _Request] = {_OUTSIDE_BLOCKS: _Request(next(_order), 0, None)}
 _current: Setting | None = None
 _settled = True  # Whether every op of the current setting is installed.
-_restorers: list[Callable[[], None]] = []
+_restorers: list[Restore] = []
 rules: list[Callable[[Setting | None], Setting | None]] = []  # Each amends every setting that is requested.
 
 

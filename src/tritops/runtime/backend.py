@@ -38,7 +38,7 @@ class Backend:
     left_to_vendor: tuple[str, ...] = ()  # ATen names that are served only with `everything=True`.
     specialised: Specialists = field(default_factory=dict)
     architectures: Mapping[str, Specialists] = field(default_factory=dict)
-    native: bool = False  # Whether native.cpp can allocate and launch here.
+    native: bool = False  # Whether the native executor can allocate and launch here.
     automatic: bool = True  # Whether detection may pick it.
     everything: bool = False  # Whether it serves even the calls that PyTorch runs faster.
 

@@ -14,7 +14,7 @@ from tritops.runtime.process.locks import fork_safe_lock
 
 _CAPACITY = 1 << 16  # Reasons are fixed phrases, so ops times reasons stays far below this.
 
-native_counts = (ctypes.c_int64 * _CAPACITY)()  # native.cpp adds to these under its mutex.
+native_counts = (ctypes.c_int64 * _CAPACITY)()  # The native executor adds to these under its mutex.
 nanoseconds = (ctypes.c_int64 * _CAPACITY)()  # Both executors add to these while `timing` is set.
 timing = ctypes.c_int64()
 _python_counts: collections.Counter[int] = collections.Counter()

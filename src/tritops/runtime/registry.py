@@ -18,7 +18,7 @@ AnyPlanner = TypeVar("AnyPlanner", bound=Planner)
 
 
 class Role(enum.IntFlag):
-    """What an encoder must know of an argument beyond its value. native.cpp has the same bits."""
+    """What an encoder must know of an argument beyond its value. signature.h has the same bits."""
 
     NUMBER = 1  # An integer here is an operand that goes to the kernel, not a dimension or a size.
     WRITTEN = 2
@@ -94,7 +94,7 @@ def leaves(name: str) -> list[torch.FunctionSchema]:
     return [schema for schema in torch_private.schemas(name) if torch_private.is_leaf(schema)]
 
 
-_own, _steps = torch.library.Library("tritops", "DEF"), torch.library.Library("tritops_steps", "DEF")
+_custom, _steps = torch.library.Library("tritops", "DEF"), torch.library.Library("tritops_steps", "DEF")
 
 
 def _define(
@@ -114,7 +114,7 @@ def custom_op(
 
     A `differentiable` op gets its gradient from `tritops.fused`.
     """
-    defined = _define(_own, schema, fallback, differentiable)
+    defined = _define(_custom, schema, fallback, differentiable)
 
     def decorate(planner: AnyPlanner) -> AnyPlanner:
         register(defined, planner, **{"comparable": False, **traits})
@@ -126,11 +126,11 @@ def custom_op(
 def layer_op(schema: str, fallback: Callable[..., Any], **traits: Any) -> Callable[[AnyPlanner], AnyPlanner]:
     """An `custom_op` that torch.compile can trace, since its fallback lays out the results as its planner does."""
     decorate = custom_op(schema, fallback, comparable=True, **traits)
-    torch.library.register_fake(f"tritops::{schema.partition('(')[0]}", fallback, lib=_own)
+    torch.library.register_fake(f"tritops::{schema.partition('(')[0]}", fallback, lib=_custom)
     return decorate
 
 
-def _not_served(*args: Any, **kwargs: Any) -> None:
+def _not_served(*args: object, **kwargs: object) -> None:
     raise HandBack("a later step is not supported")
 
 

@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch._library.utils import RegistrationHandle
@@ -23,6 +23,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["TorchDispatchMode", "pytree"]
 
 _C: Any = torch._C
+# The dispatcher's own objects, for which torch has no usable type.
+KeySet: TypeAlias = Any
+SavedKernel: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # PyTorch's own kernels call these with a number that is wrapped on the device, which it cannot pass to Python.
@@ -51,7 +54,7 @@ def is_leaf(schema: torch.FunctionSchema) -> bool:
     return not has("CompositeImplicitAutograd") or has("CPU") or has("Autograd")
 
 
-def current_kernel(name: str, key: str) -> Any:
+def current_kernel(name: str, key: str) -> SavedKernel:
     """The kernel that serves an overload now, or None: PyTorch lacks a few on the CPU."""
     return torch.library.get_kernel(name, key) if _C._dispatch_has_computed_kernel_for_dispatch_key(name, key) else None
 
@@ -144,7 +147,7 @@ def before_data_is_taken(function: Callable[[torch.Tensor], None]) -> torch.libr
     name, key = "_has_compatible_shallow_copy_type", "PythonTLSSnapshot"
     stock, library = torch.library.get_kernel(f"aten::{name}", key), torch.library.Library("aten", "IMPL")
 
-    def kernel(keys: Any, x: torch.Tensor, y: torch.Tensor) -> Any:
+    def kernel(keys: KeySet, x: torch.Tensor, y: torch.Tensor) -> Any:
         function(y)
         return stock.call_boxed(keys, x, y)
 
@@ -160,20 +163,20 @@ def is_transforming() -> bool:
     return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
-def is_recorded(arguments: Sequence[Any]) -> bool:
+def is_recorded(arguments: Sequence[object]) -> bool:
     """Whether autograd, in either mode, may have to follow a call."""
     return (
         torch.is_grad_enabled() and _C._any_requires_grad(*arguments)
     ) or torch.autograd.forward_ad._current_level >= 0
 
 
-def apply(function: Any, arguments: Sequence[Any]) -> Any:
+def apply(function: Any, arguments: Sequence[object]) -> Any:
     """An autograd function's `apply`, without the Python around it that only torch.func needs."""
     quick: Any = super(torch.autograd.Function, function)
     return (function if _C._are_functorch_transforms_active() else quick).apply(*arguments)
 
 
-def below_autograd(op: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+def below_autograd(op: Callable[..., Any], arguments: Sequence[object]) -> Any:
     with _C._AutoDispatchBelowAutograd():
         return op(*arguments)
 
@@ -226,11 +229,11 @@ def forget_dispatch(name: str) -> None:
     found._dispatch_cache.clear()
 
 
-def is_our_python_kernel(kernel: Any) -> bool:
+def is_our_python_kernel(kernel: SavedKernel) -> bool:
     return _PYTHON_KERNEL in repr(kernel)
 
 
-def is_invalidated(kernel: Any, error: RuntimeError) -> bool:
+def is_invalidated(kernel: SavedKernel, error: RuntimeError) -> bool:
     """Whether a saved kernel refused a call because it has been removed from the dispatcher since."""
     _, refused, origin = str(error).partition("\n")[0].partition("SafeKernelFunction has been invalidated ")
     return bool(refused) and origin in repr(kernel)
@@ -274,11 +277,11 @@ def on_destroy(library: torch.library.Library, undo: Callable[[], None]) -> None
     library._registration_handles.append(RegistrationHandle(undo))
 
 
-def keys(name: str) -> Any:
+def keys(name: str) -> KeySet:
     return _C.DispatchKeySet(getattr(_C.DispatchKey, name))
 
 
-def only_autograd_is_above(present: Any, backend: Any) -> bool:
+def only_autograd_is_above(present: KeySet, backend: KeySet) -> bool:
     """Whether a call that has reached autograd meets no mode, subclass, transform or forward gradient on its way."""
     rest = present & _C._dispatch_keyset_full_after(_C.DispatchKey.ADInplaceOrView)
     return (

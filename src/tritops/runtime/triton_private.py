@@ -8,14 +8,14 @@ import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Protocol
 
 import triton
 import triton.language as tl
 from triton._C.libtriton import ir
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.language import dtype
 from triton.language.extra import libdevice
 from triton.runtime import interpreter as stock_interpreter
@@ -25,7 +25,7 @@ from tritops.runtime.compilation.variants import Const, Parameter, Variant, Word
 from tritops.runtime.errors import CompileError
 from tritops.runtime.process.locks import fork_safe_lock
 
-__all__ = ["GPUTarget", "JITFunction", "dtype", "stock_interpreter"]
+__all__ = ["CompiledKernel", "GPUTarget", "JITFunction", "dtype", "stock_interpreter"]
 
 MAX_THREADS = 4  # A plan seldom has more kernels, and Triton's front end holds the GIL.
 
@@ -117,7 +117,7 @@ def _math_from(folders: Sequence[str]) -> Iterator[None]:
         vars(libdevice).update(generic)
 
 
-def _compile(variant: Variant, target: GPUTarget, warps: int) -> Any:
+def _compile(variant: Variant, target: GPUTarget, warps: int) -> CompiledKernel:
     options = {"num_warps": warps, "num_stages": variant.stages, **_OPTIONS}
     options["enable_reflect_ftz"] = hasattr(variant.body, "flushes")  # PyTorch keeps subnormal numbers.
     try:
@@ -126,7 +126,9 @@ def _compile(variant: Variant, target: GPUTarget, warps: int) -> Any:
         raise CompileError(f"{variant.name} does not compile: {type(error).__name__}: {error}") from error
 
 
-def compile_variant(variant: Variant, target: GPUTarget, math: Sequence[str] = (), warps: int | None = None) -> Any:
+def compile_variant(
+    variant: Variant, target: GPUTarget, math: Sequence[str] = (), warps: int | None = None
+) -> CompiledKernel:
     """Compile for any target, present or not."""
     with language_lock, _math_from(math):
         return _compile(variant, target, warps or variant.warps)
@@ -136,11 +138,11 @@ def compile_variants(
     warps: Mapping[Variant, int],
     target: GPUTarget,
     math: Sequence[str],
-    guard: Callable[[], contextlib.AbstractContextManager[Any]],
-) -> list[Any]:
+    guard: Callable[[], contextlib.AbstractContextManager[object]],
+) -> list[CompiledKernel]:
     """One thread each, inside `guard`. LLVM and the assembler, which take most of the time, run without the GIL."""
 
-    def guarded(variant: Variant) -> Any:
+    def guarded(variant: Variant) -> CompiledKernel:
         with guard():
             return _compile(variant, target, warps[variant])
 
@@ -158,7 +160,7 @@ def hash_compiler() -> None:
     triton.runtime.cache.triton_key()
 
 
-def written_at(compiled: Any) -> float:
+def written_at(compiled: CompiledKernel) -> float:
     """When a kernel entered Triton's cache, or 0 if that is not known."""
     try:
         return max(map(os.path.getmtime, getattr(compiled, "metadata_group", {}).values()), default=0)
@@ -168,7 +170,7 @@ def written_at(compiled: Any) -> float:
 
 def _ir(variant: Variant, inline: bool) -> str:
     target = GPUTarget("cuda", 90, 32) if "nvidia" in backends else current_target()
-    backend, context, stages = make_backend(target), ir.context(), dict[str, Any]()
+    backend, context, stages = make_backend(target), ir.context(), dict[str, Callable[..., ir.module]]()
     options = backend.parse_options(_OPTIONS)
     ir.load_dialects(context)
     backend.load_dialects(context)

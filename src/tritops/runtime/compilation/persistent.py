@@ -18,5 +18,5 @@ def _name(specialisation: Specialisation) -> str:
 
 @triton.jit(repr=_name)
 def persistent(arguments: tl.tuple, programs: tl.tensor, KERNEL: tl.constexpr) -> None:
-    for lap in range(tl.cdiv(programs - tl.program_id(0), tl.num_programs(0))):
-        KERNEL(tl.program_id(0) + lap * tl.num_programs(0), *arguments)
+    for iteration in range(tl.cdiv(programs - tl.program_id(0), tl.num_programs(0))):
+        KERNEL(tl.program_id(0) + iteration * tl.num_programs(0), *arguments)

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 from filelock import FileLock
@@ -28,7 +28,7 @@ class Tunable:
     A winner serves every call of its size class, so each combination must be right for any shape.
     """
 
-    def __init__(self, name: str, kernel: Any, **options: tuple[int, ...]) -> None:
+    def __init__(self, name: str, kernel: triton_private.JITFunction, **options: tuple[int, ...]) -> None:
         self.name, self.kernel, self.options = name, kernel, options
         self.default = tuple(values[0] for values in options.values())
         TUNABLES[name] = self

@@ -7,9 +7,12 @@ import itertools
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from tritops.runtime.planning.sizes import Size
+
+if TYPE_CHECKING:
+    from tritops.runtime.triton_private import JITFunction
 
 
 # Both kinds of leaf are interned and hash by identity, which makes finding a variant a matter of comparing pointers.
@@ -38,7 +41,7 @@ def like(original: Iterable[object], items: Iterable[Item]) -> tuple[Item, ...]:
 
 
 word = functools.cache(Word)
-_constants: dict[Any, Const] = {}
+_constants: dict[object, Const] = {}
 
 
 def const(value: Any) -> Const:
@@ -54,13 +57,13 @@ _FORMATS = {"i32": "i4x", "i64": "q", "fp32": "f4x", "fp64": "d"}
 @dataclass(frozen=True, eq=False)
 class Variant:
     id: int
-    kernel: Any
-    parameters: tuple[Any, ...]  # For each of the kernel's parameters a Const, a Word or a tuple of these.
+    kernel: JITFunction
+    parameters: tuple[Any, ...]  # A `Parameter` for each of the kernel's.
     warps: int
     stages: int
 
     @property
-    def body(self) -> Any:
+    def body(self) -> JITFunction:
         """The kernel, or the one which it loops over."""
         return self.parameters[-1].value if self.kernel.arg_names[-1] == "KERNEL" else self.kernel
 
@@ -71,14 +74,14 @@ class Variant:
     def leaves(self) -> Iterator[tuple[tuple[int, ...], Const | Word]]:
         """Each constant and word with its path through the nested tuples."""
 
-        def walk(node: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Const | Word]]:
+        def visit(node: Parameter, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Const | Word]]:
             if isinstance(node, Const | Word):
                 yield path, node
             else:
                 for index, child in enumerate(node):
-                    yield from walk(child, (*path, index))
+                    yield from visit(child, (*path, index))
 
-        return walk(self.parameters, ())
+        return visit(self.parameters, ())
 
     @functools.cached_property
     def words(self) -> list[Word]:
@@ -88,7 +91,7 @@ class Variant:
     def _layout(self) -> struct.Struct:
         return struct.Struct("=" + "".join(_FORMATS.get(word.type, "Q") for word in self.words))
 
-    def arguments(self, data: bytes) -> tuple[Any, ...]:
+    def arguments(self, data: bytes) -> tuple[object, ...]:
         """The kernel's nested arguments, from the packed words of one launch."""
         values = iter(self._layout.unpack(data))
 
@@ -104,7 +107,7 @@ _ids = itertools.count()
 
 
 @functools.cache
-def variant_of(kernel: Const, parameters: tuple[Any, ...], warps: int, stages: int) -> Variant:
+def variant_of(kernel: Const, parameters: tuple[Parameter, ...], warps: int, stages: int) -> Variant:
     variant = Variant(next(_ids), kernel.value, parameters, warps, stages)
     VARIANTS[variant.id] = variant
     return variant

@@ -31,7 +31,7 @@ class Steps:
     outs: list[torch.Tensor]  # The `out=` arguments that are yet to be taken.
     natively: Callable[..., Any] | None = None  # A quicker `run`, which may decline.
 
-    def run(self, step: Op, *arguments: Any) -> Any:
+    def run(self, step: Op, *arguments: object) -> Any:
         if self.natively:
             with contextlib.suppress(HandBack):
                 return self.natively(step, *arguments)

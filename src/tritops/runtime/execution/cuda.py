@@ -8,7 +8,6 @@ import functools
 import re
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_void_p
-from typing import Any
 
 import torch
 
@@ -27,7 +26,7 @@ _OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
 
 
 class AbiMismatch(Exception):
-    """A compiled kernel does not take its arguments in the way that native.cpp passes them."""
+    """A compiled kernel does not take its arguments in the way that the native executor passes them."""
 
 
 @functools.cache
@@ -35,12 +34,12 @@ def driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _call(name: str, *arguments: Any) -> None:
+def _call(name: str, *arguments: object) -> None:
     if status := getattr(driver(), name)(*arguments):
         raise RuntimeError(f"{name} failed with CUDA error {status}")
 
 
-def _create(name: str, *arguments: Any) -> c_void_p:
+def _create(name: str, *arguments: object) -> c_void_p:
     handle = c_void_p()
     _call(name, byref(handle), *arguments)
     return handle
@@ -68,7 +67,7 @@ def _outside_capture(index: int) -> Iterator[None]:
             _create("cuCtxPopCurrent_v2")
 
 
-def verified_abi(variant: Variant, compiled: Any) -> Handle:
+def verified_abi(variant: Variant, compiled: triton_private.CompiledKernel) -> Handle:
     """Check the kernel's PTX against our arguments. Triton may append scratch pointers, which must be unused."""
     metadata = compiled.metadata._asdict()
     if any(value for key, value in metadata.items() if key.endswith("scratch_size")):
@@ -103,7 +102,7 @@ class Cuda(Accelerator):
         self._handles: dict[tuple[int, int], Handle] = {}
         self._kept: dict[tuple[bytes, int], int] = {}
 
-    def _check(self, variant: Variant, compiled: Any, device: Device) -> None:
+    def _check(self, variant: Variant, compiled: triton_private.CompiledKernel, device: Device) -> None:
         super()._check(variant, compiled, device)
         if is_miscompiled(compiled.asm["ptx"]):
             raise CompileError(f"this release of Triton miscompiles {variant.name}")

@@ -1,4 +1,4 @@
-"""The Python executor: replays plans on any platform, and is the reference for native.cpp."""
+"""The Python executor: replays plans on any platform, and is the reference for the native one."""
 
 from __future__ import annotations
 
@@ -40,8 +40,8 @@ class Entry:
 class Executor:
     def __init__(self, target: Target) -> None:
         self._families, self._platform = Families(target), target.platform
-        self._young: dict[tuple[Any, ...], Entry] = {}
-        self._old: dict[tuple[Any, ...], Entry] = {}
+        self._young: dict[tuple[object, ...], Entry] = {}
+        self._old: dict[tuple[object, ...], Entry] = {}
         self._weight = 0
 
     def lookup(self, op: Op, call: Call) -> Entry:
@@ -115,7 +115,9 @@ class Executor:
         return _signed(generator.initial_seed()), _signed(offset), 0, 0
 
 
-def _result(result: int | list[int] | Integer, tensors: Sequence[torch.Tensor]) -> Any:
+def _result(
+    result: int | list[int] | Integer, tensors: Sequence[torch.Tensor]
+) -> torch.Tensor | list[torch.Tensor] | int | None:
     if isinstance(result, int):
         return tensors[result] if result >= 0 else None
     return result.value if isinstance(result, Integer) else [tensors[register] for register in result]

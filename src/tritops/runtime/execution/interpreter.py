@@ -12,20 +12,25 @@ import functools
 import math
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tritops.runtime.compilation.variants import Const, Variant, Word, like
+from tritops.runtime.compilation.variants import Const, Parameter, Variant, Word, like
 from tritops.runtime.process.signals import uninterrupted
 from tritops.runtime.triton_private import JITFunction, language_lock, parse_type
 from tritops.runtime.triton_private import stock_interpreter as stock
 
+Handle: TypeAlias = stock.TensorHandle  # A tile's NumPy array and dtype.
+Function: TypeAlias = Callable[..., Any]
+Patch: TypeAlias = tuple[object, str, object]  # An attribute's owner, name and value.
+
 _ABSENT = object()
 
-_ATTRIBUTES: dict[Any, dict[str, Any]] = {}  # Those of tiles and of block types, by what they derive from.
+_ATTRIBUTES: dict[object, dict[str, object]] = {}  # Those of tiles and of block types, by what they derive from.
 _NUMPY_DTYPES: dict[str, np.dtype] = {}
 _PLAIN = ("int1", "int32", "int64", "fp32", "fp64")  # NumPy's operators mean for these what Triton's do.
 _OPERATORS: dict[str, Callable[..., np.ndarray]] = {
@@ -34,7 +39,7 @@ _OPERATORS: dict[str, Callable[..., np.ndarray]] = {
     **{"eq": np.equal, "ne": np.not_equal},
 }
 
-_LIBDEVICE: dict[str, Callable[..., Any]] = {
+_LIBDEVICE: dict[str, Function] = {
     **{name: getattr(np, name) for name in "sin cos tan sinh cosh tanh exp exp2 expm1 log log2 log10 log1p".split()},
     **{name: getattr(np, name) for name in "sqrt trunc fmod hypot copysign".split()},
     **{f"a{name}": getattr(np, f"arc{name}") for name in "sin cos tan sinh cosh tanh tan2".split()},
@@ -48,14 +53,14 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 }
 
 
-def _values(handle: Any) -> np.ndarray:
+def _values(handle: Handle) -> np.ndarray:
     """A handle's numbers, with bf16 widened to the fp32 that has the same upper half."""
     if handle.dtype.scalar == tl.bfloat16 and handle.data.dtype == np.uint16:
         return (handle.data.astype(np.uint32) << 16).view(np.float32)
     return handle.data
 
 
-def _handle(values: Any, dtype: tl.dtype) -> Any:
+def _handle(values: npt.ArrayLike, dtype: tl.dtype) -> Handle:
     if dtype != tl.bfloat16:
         return stock.TensorHandle(np.asarray(values).astype(stock._get_np_dtype(dtype), copy=False), dtype)
     single = np.asarray(values).astype(np.float32)
@@ -64,26 +69,28 @@ def _handle(values: Any, dtype: tl.dtype) -> Any:
     return stock.TensorHandle(np.where(np.isnan(single), 0x7FFF, nearest_even).astype(np.uint16), dtype)
 
 
-def _binary(builder: Any, left: Any, right: Any, function: Callable[..., np.ndarray]) -> Any:
+def _binary(
+    builder: stock.InterpreterBuilder, left: Handle, right: Handle, function: Callable[..., np.ndarray]
+) -> Handle:
     result = function(_values(left), _values(right))
     return _handle(result, tl.int1 if result.dtype == bool else left.dtype.scalar)
 
 
-def _shift_right(builder: Any, left: Any, right: Any) -> Any:
+def _shift_right(builder: stock.InterpreterBuilder, left: Handle, right: Handle) -> Handle:
     signed = f"i{left.data.itemsize}"
     return _handle(left.data.view(signed) >> right.data.astype(signed), left.dtype.scalar)
 
 
-def _dot(builder: Any, left: Any, right: Any, total: Any, *precision: Any) -> Any:
+def _dot(builder: stock.InterpreterBuilder, left: Handle, right: Handle, total: Handle, *precision: object) -> Handle:
     return _handle(np.matmul(_values(left), _values(right), dtype=total.data.dtype) + total.data, total.dtype.scalar)
 
 
-def _assert(builder: Any, condition: Any, message: str) -> None:
+def _assert(builder: stock.InterpreterBuilder, condition: Handle, message: str) -> None:
     if not condition.data.all():
         raise RuntimeError(message)
 
 
-_BUILDER: dict[str, Callable[..., Any]] = {
+_BUILDER: dict[str, Function] = {
     "binary_op": _binary,
     "cast_impl": lambda _, source, to: _handle(_values(source), to.scalar),
     "create_fp_to_fp": lambda _, source, to, rounding: _handle(_values(source), to.scalar),
@@ -99,13 +106,15 @@ _BUILDER: dict[str, Callable[..., Any]] = {
 }
 
 
-def _combine(operation: Any, tiles: Sequence[Any], left: list[np.ndarray], right: list[np.ndarray]) -> list[np.ndarray]:
+def _combine(
+    operation: stock.ReduceScanOpInterface, tiles: Sequence[tl.tensor], left: list[np.ndarray], right: list[np.ndarray]
+) -> list[np.ndarray]:
     operands = [operation.to_tensor(data, tile.dtype) for data, tile in zip(left + right, [*tiles, *tiles])]
     combined = operation.combine_fn.fn(*operands)
     return [part.handle.data for part in (combined if isinstance(combined, tuple) else [combined])]
 
 
-def _reduce(operation: Any, tiles: Sequence[Any]) -> list[Any]:
+def _reduce(operation: stock.ReduceScanOpInterface, tiles: Sequence[tl.tensor]) -> list[tl.tensor]:
     """Combiner the axis in halves, on whole arrays: the stock version makes a Python call for each element."""
     axis = operation.axis
     parts = [tile.handle.data.ravel() if axis is None else np.moveaxis(tile.handle.data, axis, 0) for tile in tiles]
@@ -115,7 +124,7 @@ def _reduce(operation: Any, tiles: Sequence[Any]) -> list[Any]:
     return [operation.to_tensor(part, tile.dtype) for part, tile in zip(parts, tiles)]
 
 
-def _cumsum(operation: Any, tile: Any) -> list[Any]:
+def _cumsum(operation: stock.ReduceScanOpInterface, tile: tl.tensor) -> list[tl.tensor]:
     """Sum at doubling distances, as a GPU's lanes do. The stock version's errors add up along the whole axis."""
     sums, distance = np.moveaxis(tile.handle.data, operation.axis, 0).copy(), 1
     while distance < len(sums):
@@ -123,7 +132,7 @@ def _cumsum(operation: Any, tile: Any) -> list[Any]:
     return [operation.to_tensor(np.moveaxis(sums, 0, operation.axis), tile.dtype)]
 
 
-def _scan(operation: Any, tiles: Sequence[Any]) -> list[Any]:
+def _scan(operation: stock.ReduceScanOpInterface, tiles: Sequence[tl.tensor]) -> list[tl.tensor]:
     """Combine at doubling distances, on whole arrays: the stock version makes a Python call for each element."""
     parts, distance = [np.moveaxis(tile.handle.data, operation.axis, 0) for tile in tiles], 1
     while distance < len(parts[0]):
@@ -134,8 +143,8 @@ def _scan(operation: Any, tiles: Sequence[Any]) -> list[Any]:
     return [operation.to_tensor(np.moveaxis(part, 0, operation.axis), tile.dtype) for part, tile in zip(parts, tiles)]
 
 
-def _libdevice(name: str) -> Callable[..., Any]:
-    def call(*tiles: Any) -> Any:
+def _libdevice(name: str) -> Function:
+    def call(*tiles: tl.tensor) -> tl.tensor:
         dtype = tiles[0].dtype
         if dtype not in (tl.float32, tl.float64) or any(tile.dtype != dtype for tile in tiles):
             raise TypeError(f"libdevice.{name} does not compile for {[tile.dtype for tile in tiles]}")
@@ -146,24 +155,24 @@ def _libdevice(name: str) -> Callable[..., Any]:
     return call
 
 
-def _multiple_of(tile: Any, divisor: int) -> Any:
+def _multiple_of(tile: tl.tensor, divisor: int) -> tl.tensor:
     if isinstance(tile, tl.tensor) and (tile.handle.data % divisor).any():
         raise AssertionError(f"a value that is declared a multiple of {divisor} is not")
     return tile
 
 
-def _constant_operator(name: str) -> Callable[..., Any]:
+def _constant_operator(name: str) -> Function:
     """A constant on the left of a tile gives a tile, as it does when compiled."""
     stock_operator = getattr(tl.constexpr, name)
 
-    def apply(constant: Any, other: Any) -> Any:
+    def apply(constant: tl.constexpr, other: object) -> tl.tensor | tl.constexpr:
         result = stock_operator(constant, other)
         return result.value if isinstance(other, tl.tensor) else result
 
     return apply
 
 
-def _initialise(tile: Any, handle: Any, type: Any, stock_init: Any = tl.tensor.__init__) -> None:
+def _initialise(tile: tl.tensor, handle: Handle, type: tl.dtype, stock_init: Function = tl.tensor.__init__) -> None:
     """A tile's attributes take longer to derive than most tiles do to compute."""
     if (known := _ATTRIBUTES.get(type.name)) is None:
         stock_init(tile, None, type)
@@ -171,7 +180,9 @@ def _initialise(tile: Any, handle: Any, type: Any, stock_init: Any = tl.tensor._
     vars(tile).update(known, handle=handle)
 
 
-def _initialise_block(block: Any, element_ty: Any, shape: Any, stock_init: Any = tl.block_type.__init__) -> None:
+def _initialise_block(
+    block: tl.block_type, element_ty: tl.dtype, shape: Sequence[int], stock_init: Function = tl.block_type.__init__
+) -> None:
     key = element_ty.name, *[getattr(side, "value", side) for side in shape]
     if (known := _ATTRIBUTES.get(key)) is None:
         stock_init(block, element_ty, shape)
@@ -179,11 +190,11 @@ def _initialise_block(block: Any, element_ty: Any, shape: Any, stock_init: Any =
     vars(block).update(known)
 
 
-def _operator(stock_operator: Callable[..., Any], function: Callable[..., np.ndarray]) -> Callable[..., Any]:
+def _operator(stock_operator: Function, function: Callable[..., np.ndarray]) -> Function:
     """Triton checks each pair of types once. After that, operands that need no conversion go straight to NumPy."""
-    results: dict[tuple[str, str], Any] = {}
+    results: dict[tuple[str, str], tl.dtype] = {}
 
-    def apply(left: Any, right: Any, **named: Any) -> Any:
+    def apply(left: tl.tensor, right: tl.tensor | tl.constexpr, **named: object) -> tl.tensor:
         value, kind = right.value if type(right) is tl.constexpr else right, left.dtype.name
         if type(value) is tl.tensor:
             key, other, operand = (left.type.name, value.type.name), value.dtype.name, value.handle.data
@@ -204,13 +215,13 @@ def _operator(stock_operator: Callable[..., Any], function: Callable[..., np.nda
     return apply
 
 
-def _numpy_dtype(dtype: Any, stock_function: Any = stock._get_np_dtype) -> np.dtype:
+def _numpy_dtype(dtype: tl.dtype, stock_function: Function = stock._get_np_dtype) -> np.dtype:
     if dtype.name not in _NUMPY_DTYPES:
         _NUMPY_DTYPES[dtype.name] = stock_function(dtype)
     return _NUMPY_DTYPES[dtype.name]
 
 
-def _make_patches() -> list[tuple[Any, str, Any]]:
+def _make_patches() -> list[Patch]:
     scope = stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     patches = {(owner, name): getattr(owner, name) for owner, name, _ in scope._changes}
     scope.restore()
@@ -233,11 +244,11 @@ def _make_patches() -> list[tuple[Any, str, Any]]:
 
 
 @functools.cache
-def _patches() -> list[tuple[Any, str, Any]]:
+def _patches() -> list[Patch]:
     return uninterrupted(_make_patches)  # It patches the language for a moment.
 
 
-def _assign(attributes: list[tuple[Any, str, Any]]) -> None:
+def _assign(attributes: list[Patch]) -> None:
     for owner, name, value in attributes:
         if value is not _ABSENT:
             setattr(owner, name, value)
@@ -245,7 +256,7 @@ def _assign(attributes: list[tuple[Any, str, Any]]) -> None:
             delattr(owner, name)
 
 
-def _argument(parameter: Any, value: Any) -> Any:
+def _argument(parameter: Parameter, value: Any) -> Any:
     if isinstance(parameter, Const):
         return value
     if isinstance(parameter, Word):
@@ -257,7 +268,7 @@ def _argument(parameter: Any, value: Any) -> Any:
     return like(parameter, map(_argument, parameter, value))
 
 
-def run(variant: Variant, programs: int, arguments: tuple[Any, ...]) -> None:
+def run(variant: Variant, programs: int, arguments: tuple[object, ...]) -> None:
     builder = stock.interpreter_builder
     with language_lock, np.errstate(all="ignore"):
         saved = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in _patches()]

@@ -9,7 +9,7 @@ import functools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -21,10 +21,11 @@ from tritops.runtime.device import Device
 from tritops.runtime.errors import CompileError
 from tritops.runtime.execution import interpreter
 from tritops.runtime.process.signals import in_new_thread, uninterrupted
+from tritops.runtime.triton_private import CompiledKernel
 
 
 class Handle(NamedTuple):
-    """What native.cpp needs to start a kernel itself. Without a function it calls `Platform.launch`."""
+    """What the native executor needs to start a kernel itself. Without a function it calls `Platform.launch`."""
 
     function: int = 0
     context: int = 0
@@ -65,7 +66,7 @@ class Platform(ABC):
     @abstractmethod
     def launch(self, variant: Variant, index: int, programs: int, words: bytes, stream: int) -> None: ...
 
-    def prepare(self, variant: Variant, index: int) -> Any:
+    def prepare(self, variant: Variant, index: int) -> CompiledKernel | None:
         """Compile ahead of the first launch, while the call can still be handed back."""
         return None
 
@@ -80,7 +81,7 @@ class Platform(ABC):
     def handle(self, variant: Variant, index: int) -> Handle:
         return Handle()
 
-    def guard(self, index: int) -> contextlib.AbstractContextManager[Any]:
+    def guard(self, index: int) -> contextlib.AbstractContextManager[object]:
         """Make a device the current one."""
         return contextlib.nullcontext()
 
@@ -111,7 +112,7 @@ class Platform(ABC):
 class Interpreter(Platform):
     """Runs the real kernels on CPU tensors, one program after another."""
 
-    _reserved: ClassVar[list[Any]] = []
+    _reserved: ClassVar[list[ctypes.Array[ctypes.c_char]]] = []
 
     def launch(self, variant: Variant, index: int, programs: int, words: bytes, stream: int) -> None:
         interpreter.run(variant, programs, variant.arguments(words))
@@ -127,9 +128,9 @@ class Accelerator(Platform):
     def __init__(self, host: Backend, rehearsed: Backend | None = None) -> None:
         super().__init__(host, rehearsed)
         self._module = getattr(torch, host.device_type)
-        self._compiled: dict[tuple[int, int], Any] = {}
+        self._compiled: dict[tuple[int, int], CompiledKernel] = {}
 
-    def prepare(self, variant: Variant, index: int) -> Any:
+    def prepare(self, variant: Variant, index: int) -> CompiledKernel:
         if (variant.id, index) not in self._compiled:
             self.prepare_all([variant], index)
         return self._compiled[variant.id, index]
@@ -153,14 +154,14 @@ class Accelerator(Platform):
             self._check(variant, compiled, real)
             self._compiled[variant.id, index] = compiled
 
-    def _check(self, variant: Variant, compiled: Any, device: Device) -> None:
+    def _check(self, variant: Variant, compiled: CompiledKernel, device: Device) -> None:
         if (shared := getattr(compiled.metadata, "shared", 0)) > device.shared_bytes:
             raise CompileError(f"{variant.name} needs {shared} bytes of shared memory")
 
     def launch(self, variant: Variant, index: int, programs: int, words: bytes, stream: int) -> None:
         self.prepare(variant, index)[programs, 1, 1](*variant.arguments(words), stream=stream)
 
-    def guard(self, index: int) -> contextlib.AbstractContextManager[Any]:
+    def guard(self, index: int) -> contextlib.AbstractContextManager[object]:
         return self._module.device(index)
 
     def stream(self, index: int) -> int:

@@ -12,7 +12,7 @@ import torch
 from tritops.runtime.compilation.limits import declared_dtypes
 from tritops.runtime.compilation.persistent import persistent
 from tritops.runtime.compilation.tuning import UNTUNED, Config, Tunable, Tuning
-from tritops.runtime.compilation.variants import Const, const, like, variant_of, word
+from tritops.runtime.compilation.variants import Const, Parameter, const, like, variant_of, word
 from tritops.runtime.device import Device
 from tritops.runtime.dtypes import ALL, COPIED_CODES, TRITON_NAMES, dtype_name
 from tritops.runtime.errors import HandBack, require
@@ -33,6 +33,7 @@ from tritops.runtime.planning.plan import (
 from tritops.runtime.planning.signature import Flags
 from tritops.runtime.planning.sizes import Opcode, Size, compute, float32_bits, float_bits
 from tritops.runtime.planning.specs import VECTOR_BYTES, Number, Shape, Tensor, dense_strides
+from tritops.runtime.triton_private import JITFunction
 
 INT32_LIMIT = 2**31 - 2**24  # Leaves room for the masked lanes of a last tile, whose indices must not wrap.
 
@@ -48,7 +49,7 @@ _POINTER_TYPES = {dtype: "*" + name for dtype, name in TRITON_NAMES.items()}
 class Argument:
     """A run-time argument of a kernel, or a tuple of arguments, with the slots that fill it."""
 
-    word: Any
+    word: Any  # A `Parameter`.
     slots: Sequence[int]
 
 
@@ -89,7 +90,7 @@ def number_bits(kind: int, value: float) -> int:
     return float_bits(value) if kind == FLOAT64 else int(value)
 
 
-def bind(values: Iterable[Any]) -> Argument:
+def bind(values: Iterable[object]) -> Argument:
     """A tuple of arguments, which can be kept and used again. Tensors, ints and Arguments are passed at run time,
     tuples and lists nest, named tuples keep their fields' names, and all else is constant.
 
@@ -99,7 +100,7 @@ def bind(values: Iterable[Any]) -> Argument:
     return Argument(_bind(values, slots), slots)
 
 
-def constants(*values: Any) -> Argument:
+def constants(*values: object) -> Argument:
     return Argument(tuple(map(const, values)), ())
 
 
@@ -108,8 +109,8 @@ def constant_fields(record: tuple[object, ...]) -> Argument:
     return Argument(like(record, map(const, record)), ())
 
 
-def _bind(values: Iterable[Any], slots: list[int]) -> tuple[Any, ...]:
-    words: list[Any] = []
+def _bind(values: Iterable[Any], slots: list[int]) -> tuple[Parameter, ...]:
+    words: list[Parameter] = []
     for value in values:
         kind = type(value)
         if isinstance(value, (tuple, list)):
@@ -215,7 +216,7 @@ class Builder:
         self._bumps += [tensor.register for tensor in tensors]
 
     def launch(
-        self, kernel: Any, programs: int, *arguments: Any, warps: int = 4, stages: int = 1, **named: Any
+        self, kernel: JITFunction, programs: int, *arguments: object, warps: int = 4, stages: int = 1, **named: object
     ) -> None:
         """Run `programs` programs. The arguments are as for `bind`, then come the named constants, in order."""
         if not programs:

@@ -36,12 +36,12 @@ class Families:
 
     def find(self, op: Op, signature: Sequence[int]) -> Found:
         family = self._family(op, signature)
-        walked = family.walk(signature)
-        if walked and walked.accepted:
-            return Found(walked.plan.instantiate(walked.registers), family)
+        match = family.match(signature)
+        if match and match.accepted:
+            return Found(match.plan.instantiate(match.registers), family)
         with counters.planning():
             plan = self._target.plan(op, signature)
-            if not family.can_grow(walked):
+            if not family.can_grow(match):
                 return Found(plan)
             if plan.launches and background.is_running():
                 self._compile_siblings(op, signature, family.varying)
@@ -78,8 +78,8 @@ class Families:
             raise_if_from_handler(error)
             log.debug("%s: has no generic plan, %r", op.qualified_name, error)
             return None
-        walked = generic.walk(traced, signature)
-        if walked.accepted and traced.instantiate(walked.registers) == exact.map(int):
+        match = generic.match(traced, signature)
+        if match.accepted and traced.instantiate(match.registers) == exact.map(int):
             return traced
         log.debug("%s: has no generic plan, its trace differs", op.qualified_name)
         return None

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tritops.runtime.planning.plan import Plan
-from tritops.runtime.planning.sizes import OPERATIONS, REGISTER_RANGE, Instruction, Opcode, Size, Trace
+from tritops.runtime.planning.sizes import OPERATIONS, REGISTER_RANGE, Instruction, Integral, Opcode, Size, Trace
 
 MAX_PLANS = 256  # In one family.
 MAX_BRANCHES = 32  # From one guard. More mean that it pins a size, so that tracing further values is wasted.
@@ -43,7 +43,7 @@ class GenericPlan:
 def trace(plan_for: Callable[[Sequence[int]], Plan], signature: Sequence[int], varying: Sequence[int]) -> GenericPlan:
     recording, words = Trace(), list(signature)
 
-    def template_word(word: Any) -> Any:
+    def template_word(word: Integral) -> int | Computed:
         word = recording.simplest(word)
         return Computed(word.register) if type(word) is Size else word
 
@@ -55,7 +55,7 @@ def trace(plan_for: Callable[[Sequence[int]], Plan], signature: Sequence[int], v
         recording.close()
 
 
-class StridedIterator(NamedTuple):
+class Match(NamedTuple):
     """Where a signature's way through a tree ends. The registers stop short of the first instruction that failed."""
 
     plan: GenericPlan
@@ -73,7 +73,7 @@ class StridedIterator(NamedTuple):
         return is_guard and len(self.plan.branches.get(position, ())) < MAX_BRANCHES
 
 
-def walk(plan: GenericPlan, signature: Sequence[int]) -> StridedIterator:
+def match(plan: GenericPlan, signature: Sequence[int]) -> Match:
     registers: list[int] = []
     while len(registers) < len(plan.instructions):
         opcode, left, value = plan.instructions[len(registers)]
@@ -92,7 +92,7 @@ def walk(plan: GenericPlan, signature: Sequence[int]) -> StridedIterator:
         if value not in REGISTER_RANGE:
             break
         registers.append(value)
-    return StridedIterator(plan, registers)
+    return Match(plan, registers)
 
 
 @dataclass(eq=False)
@@ -112,16 +112,16 @@ class Family:
         fixed = fixed if self.widenings < MAX_WIDENINGS else []
         return Family(self.example, fixed, sorted({*self.varying, *self.fixed} - {*fixed}), self.widenings + 1)
 
-    def walk(self, signature: Sequence[int]) -> StridedIterator | None:
-        return walk(self.plans[0], signature) if self.plans else None
+    def match(self, signature: Sequence[int]) -> Match | None:
+        return match(self.plans[0], signature) if self.plans else None
 
-    def can_grow(self, missed: StridedIterator | None) -> bool:
+    def can_grow(self, missed: Match | None) -> bool:
         has_room = len(self.plans) < MAX_PLANS and self.failures < MAX_FAILURES
         return bool(self.varying) and has_room and (missed is None or missed.can_branch)
 
     def add(self, new: GenericPlan, signature: Sequence[int]) -> bool:
         """A planner is deterministic, so the new trace follows an old one up to the guard that `signature` failed."""
-        if missed := self.walk(signature):
+        if missed := self.match(signature):
             if missed.accepted or not missed.can_branch:
                 return False
             position, old = len(missed.registers), missed.plan.instructions

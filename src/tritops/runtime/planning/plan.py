@@ -86,7 +86,7 @@ class Plan(NamedTuple):
         )
 
     def flatten(self, handles: Sequence[Sequence[int]]) -> list[int]:
-        """The plan as `Plan::Plan` in native.cpp reads it, given how to start each launch's kernel."""
+        """The plan as `Plan::Plan` in plan.h reads it, given how to start each launch's kernel."""
         words = [self.counter, self.served, self.random, len(self.allocations)]
         for dtype, shape, strides, base, offset in self.allocations:
             words += (dtype, base, offset, len(shape), *shape, len(strides), *strides)

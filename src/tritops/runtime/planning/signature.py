@@ -1,7 +1,7 @@
 """A call's signature: the flat tuple of integers that keys its plan.
 
 Planners see only what `decode` recovers from it, so two calls with one signature cannot need different plans.
-native.cpp builds the same words. A signature is the global flags, the device index, each argument in schema order,
+signature.h builds the same words. A signature is the global flags, the device index, each argument in schema order,
 then the aliases. An argument begins with a word whose low byte is a Tag; the bytes above are given beside each tag.
 """
 
@@ -83,7 +83,7 @@ class Call:
     generator: torch.Generator | None = None
     copies: bool = False
 
-    def add(self, value: Any, role: int) -> None:
+    def add(self, value: object, role: int) -> None:
         if isinstance(value, torch.Tensor):
             self._add_tensor(value, role)
         elif value is None:
@@ -174,7 +174,7 @@ def _span_bytes(tensor: torch.Tensor) -> int:
     return (1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
 
 
-def encode(op: Op, arguments: Sequence[Any], device_type: str) -> Call:
+def encode(op: Op, arguments: Sequence[object], device_type: str) -> Call:
     flags = torch.are_deterministic_algorithms_enabled() | torch_private.allows_tf32("matmul") << 1
     if convolves(op):
         flags |= torch_private.allows_tf32("conv") << 2 | torch_private.cudnn_is_enabled() << 3

@@ -13,7 +13,11 @@ import math
 import operator
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+# An `int` or a `Size`. It is left open for the type checker, since a Size poses as an int wherever it goes.
+Integral: TypeAlias = Any
+Method: TypeAlias = Callable[..., Integral]
 
 
 class Opcode(enum.IntEnum):
@@ -89,7 +93,7 @@ class Trace:
         self.instructions: list[Instruction] = []
         self.is_open = True
         self._registers: dict[tuple[Opcode, int, int], int] = {}
-        self._equals: dict[int, Any] = {}  # What guards have shown a register to equal: an int, or an earlier Size.
+        self._equals: dict[int, Integral] = {}  # What guards have shown a register to equal, if it is simpler.
 
     def close(self) -> None:
         """A Size that outlives its trace, as in a planner's cache, is just its value."""
@@ -97,7 +101,7 @@ class Trace:
         self._registers.clear()
         self._equals.clear()
 
-    def input(self, position: int, value: int) -> Any:
+    def input(self, position: int, value: int) -> Integral:
         return Size(self, self._emit(Opcode.INPUT, 0, position), value)
 
     def _emit(self, *parts: Any) -> int:
@@ -105,7 +109,7 @@ class Trace:
             self.instructions.append(Instruction(*parts))
         return register
 
-    def simplest(self, operand: Any) -> Any:
+    def simplest(self, operand: Integral) -> Integral:
         while type(operand) is Size and operand.trace is self and operand.register in self._equals:
             operand = self._equals[operand.register]
         return operand.pin() if type(operand) is Size and operand.trace is not self else operand
@@ -114,7 +118,7 @@ class Trace:
         self._emit(Opcode.GUARD, size.register, size.value)
         self._equals[size.register] = size.value
 
-    def apply(self, opcode: Opcode, left: Any, right: Any) -> Any:
+    def apply(self, opcode: Opcode, left: Integral, right: Integral) -> Integral:
         left, right = self.simplest(left), self.simplest(right)
         if opcode in _COMMUTATIVE and _age(left) < _age(right):
             left, right = right, left
@@ -137,20 +141,20 @@ class Trace:
             self._equals[left.register] = right
         return size
 
-    def _register(self, operand: Any) -> int:
+    def _register(self, operand: Integral) -> int:
         return operand.register if type(operand) is Size else self._emit(Opcode.CONSTANT, 0, int(operand))
 
 
-def _age(operand: Any) -> int:
+def _age(operand: Integral) -> int:
     return operand.register if type(operand) is Size else -1
 
 
-def value_of(operand: Any) -> int:
+def value_of(operand: Integral) -> int:
     """Reads without a guard, so it is not for planners."""
     return operand.value if type(operand) is Size else int(operand)
 
 
-def compute(opcode: Opcode, left: Any, right: Any) -> Any:
+def compute(opcode: Opcode, left: Integral, right: Integral) -> Integral:
     """One operation on ints or Sizes."""
     for operand in left, right:
         if type(operand) is Size and operand.trace.is_open:
@@ -158,7 +162,7 @@ def compute(opcode: Opcode, left: Any, right: Any) -> Any:
     return OPERATIONS[opcode](value_of(left), value_of(right))
 
 
-def _pinned(operation: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _pinned(operation: Method) -> tuple[Method, Method]:
     """A method, and its reflection, for an operation that instructions cannot express."""
     return (
         lambda size, *others: operation(size.pin(), *others),
@@ -166,7 +170,7 @@ def _pinned(operation: Callable[..., Any]) -> tuple[Callable[..., Any], Callable
     )
 
 
-def _recorded(opcode: Opcode) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _recorded(opcode: Opcode) -> tuple[Method, Method]:
     pinned, reflected = _pinned(OPERATIONS[opcode])
     return (
         lambda size, other: compute(opcode, size, other) if isinstance(other, int) else pinned(size, other),
@@ -174,7 +178,7 @@ def _recorded(opcode: Opcode) -> tuple[Callable[..., Any], Callable[..., Any]]:
     )
 
 
-def _less(left: Any, right: Any) -> bool:
+def _less(left: Integral, right: Integral) -> bool:
     """One side may be a float, or a number too large for a register."""
     if type(left) is not Size and not REGISTER_RANGE.start <= left < REGISTER_RANGE.stop:
         return bool(left < 0)
@@ -216,16 +220,16 @@ class Size:
     __or__, __ror__ = _pinned(operator.or_)
     __hash__, __repr__, __format__ = _pinned(hash)[0], _pinned(repr)[0], _pinned(format)[0]
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: Integral) -> tuple[Integral, Integral]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+    def __rdivmod__(self, other: Integral) -> tuple[Integral, Integral]:
         return other // self, other % self
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> Integral:
         return 0 - self
 
-    def __abs__(self) -> Any:
+    def __abs__(self) -> Integral:
         return compute(Opcode.MAXIMUM, self, -self)
 
     def __floor__(self) -> Size:
@@ -233,7 +237,7 @@ class Size:
 
     __ceil__ = __floor__
 
-    def bit_length(self) -> Any:
+    def bit_length(self) -> Integral:
         return compute(Opcode.BIT_LENGTH, self, self)
 
     def __eq__(self, other: object) -> bool:
@@ -244,16 +248,16 @@ class Size:
     def __bool__(self) -> bool:
         return self != 0
 
-    def __lt__(self, other: Any) -> bool:
+    def __lt__(self, other: Integral) -> bool:
         return _less(self, other)
 
-    def __gt__(self, other: Any) -> bool:
+    def __gt__(self, other: Integral) -> bool:
         return _less(other, self)
 
-    def __le__(self, other: Any) -> bool:
+    def __le__(self, other: Integral) -> bool:
         return other == other and not _less(other, self)
 
-    def __ge__(self, other: Any) -> bool:
+    def __ge__(self, other: Integral) -> bool:
         return other == other and not _less(self, other)
 
 

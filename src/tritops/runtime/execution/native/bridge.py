@@ -8,7 +8,6 @@ from array import array
 from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_int64, c_void_p
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -39,7 +38,7 @@ _DRIVER_FUNCTIONS = (
 
 
 class _Host(ctypes.Structure):
-    """`struct Host` in native.cpp."""
+    """`struct Host` in host.h."""
 
     _fields_ = (
         *((name, _Words) for name in ("counts", "nanoseconds", "timing")),
@@ -107,7 +106,7 @@ class Native:
 
     # The callbacks are kernels, so that the dispatcher carries their exceptions to the caller. ctypes would drop them.
 
-    def _plan(self, keys: Any, identity: int, words: int, length: int, reply: int) -> None:
+    def _plan(self, keys: torch_private.KeySet, identity: int, words: int, length: int, reply: int) -> None:
         target, op = self._entries[identity]
         signature = _Words.from_buffer(c_void_p(words))[:length]
 
@@ -119,14 +118,22 @@ class Native:
         self._library.tritops_reply(reply, *exact.buffer_info(), *generic.buffer_info())
 
     def _launch(
-        self, keys: Any, identity: int, variant: int, index: int, programs: int, words: int, length: int, stream: int
+        self,
+        keys: torch_private.KeySet,
+        identity: int,
+        variant: int,
+        index: int,
+        programs: int,
+        words: int,
+        length: int,
+        stream: int,
     ) -> None:
         self._platform(identity).launch(VARIANTS[variant], index, programs, ctypes.string_at(words, 8 * length), stream)
 
-    def _keep(self, keys: Any, identity: int, index: int, words: int, length: int) -> int:
+    def _keep(self, keys: torch_private.KeySet, identity: int, index: int, words: int, length: int) -> int:
         return self._platform(identity).keep(ctypes.string_at(words, 8 * length), index)
 
-    def _reserve(self, keys: Any, identity: int, index: int, size: int) -> int:
+    def _reserve(self, keys: torch_private.KeySet, identity: int, index: int, size: int) -> int:
         return self._platform(identity).reserve(size, index)
 
     def _platform(self, identity: int) -> Platform:

@@ -18,7 +18,7 @@ from tritops.runtime import torch_private
 from tritops.runtime.process import settings, storage
 from tritops.runtime.process.signals import raise_if_from_handler
 
-SOURCE = Path(__file__).with_name("native.cpp")
+SOURCE = Path(__file__).with_name("csrc") / "native.cpp"
 
 
 class BuildError(Exception):

@@ -6,32 +6,11 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdint>
-#include <cstring>
 #include <numeric>
-#include <vector>
+
+#include "words.h"
 
 namespace {
-
-using Word = int64_t;
-using Words = std::vector<Word>;
-
-struct Reader {
-  const Word* next;
-  Word word() { return *next++; }
-  Words words() {
-    Word length = word();
-    next += length;
-    return Words(next - length, next);
-  }
-};
-
-template <class Float>
-Word bits_of(Float value) {
-  Word word = 0;
-  std::memcpy(&word, &value, sizeof value);
-  return word;
-}
 
 enum class Opcode : Word {
   INPUT, CONSTANT, GUARD, ADD, SUBTRACT, MULTIPLY, FLOOR_DIVIDE, MODULO, SHIFT_LEFT, BIT_LENGTH, GCD, MINIMUM, MAXIMUM,

@@ -1,0 +1,74 @@
+// What bridge.py provides: settings, the driver's functions and callbacks into Python.
+
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/cuda/PhiloxCudaState.h>
+#include <torch/library.h>
+
+#include <atomic>
+#include <chrono>
+
+#include "words.h"
+
+namespace {
+
+// The driver's functions are null until a CUDA op is registered.
+struct Host {
+  Word *counts, *nanoseconds, *timing;
+  const double* landmarks;
+  Word landmark_count, dtype_mask, copied_mask, cache_words, copies_per_table;
+  int (*current_stream)(int device, void** stream);
+  at::PhiloxCudaState (*philox_state)(c10::GeneratorImpl*, uint64_t increment);
+  int (*cuLaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
+  int (*cuMemcpyHtoDAsync)(Word, const void*, size_t, void*);
+  int (*cuStreamIsCapturing)(void*, int*);
+  int (*cuCtxGetCurrent)(void**);
+  int (*cuCtxPushCurrent)(void*);
+  int (*cuCtxPopCurrent)(void**);
+};
+const Host* host;
+
+// A method of bridge.py's. Python's exceptions pass through it unchanged.
+struct Callback {
+  c10::OperatorHandle handle;
+
+  explicit Callback(const char* schema) : handle(define(schema)) {}
+
+  static c10::OperatorHandle define(const char* schema) {
+    static auto& library = *new torch::Library(torch::Library::DEF, "tritops_native", std::nullopt, "tritops", 0);
+    library.def(schema);
+    std::string name(schema, std::strchr(schema, '('));
+    return c10::Dispatcher::singleton().findSchemaOrThrow(("tritops_native::" + name).c_str(), "");
+  }
+
+  template <class... Arguments>
+  Word operator()(Arguments... arguments) const {
+    torch::jit::Stack stack{c10::IValue(Word(arguments))...};
+    handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    return stack.empty() ? 0 : stack[0].toInt();
+  }
+};
+
+struct Python {
+  Callback plan{"plan(int op, int signature, int length, int reply) -> ()"};
+  Callback launch{"launch(int op, int variant, int device, int programs, int words, int length, int stream) -> ()"};
+  Callback keep{"keep(int op, int device, int words, int length) -> int"};
+  Callback reserve{"reserve(int op, int device, int size) -> int"};
+};
+const Python* python;
+
+void check_driver(int status) { TORCH_CHECK(status == 0, "tritops: CUDA driver error ", status); }
+
+// Adds a call's time on the host to its counter, if Python has asked for that.
+struct Stopwatch {
+  Word began = now(), counter = -1;
+
+  static Word now() { return *host->timing ? std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count() : 0; }
+
+  ~Stopwatch() {
+    if (Word ended = began ? now() : 0; ended && counter >= 0) std::atomic_ref(host->nanoseconds[counter]) += ended - began;
+  }
+};
+
+}  // namespace

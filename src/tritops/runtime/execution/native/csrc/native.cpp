@@ -1,0 +1,89 @@
+// The native executor: a boxed kernel that finds a call's plan and replays it, entering Python only on a miss.
+//
+// It knows no op. bridge.py calls this file through ctypes and is called back through the dispatcher, so it needs
+// neither Python's headers nor CUDA's. The headers beside it are parts of this one translation unit, since each further
+// unit would parse PyTorch's headers again while the user waits.
+//
+// No mutex is held across a call into Python, an allocator or another kernel, so none can deadlock with the GIL. Nothing
+// is destroyed at exit, when other threads may still be calling.
+
+#include <pthread.h>
+
+#include "registration.h"
+#include "replay.h"
+
+namespace {
+
+// Calls are recycled, since fresh buffers for a long list would cost page faults every time. A nested call finds the
+// spare one taken, and makes its own.
+struct Lease {
+  static inline thread_local std::unique_ptr<Call> spare;
+  std::unique_ptr<Call>& home = spare;
+  std::unique_ptr<Call> call = home ? std::move(home) : std::make_unique<Call>();
+  ~Lease() { home = std::move(call); }
+};
+
+// It has no state of its own: the dispatcher swaps kernels while other threads run them.
+template <c10::DeviceType TYPE>
+void kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  Op& op = *op_table.entry(handle, TYPE == c10::kCUDA);
+  std::optional<Lease> lease(std::in_place);
+  Call& call = *lease->call;
+  Stopwatch stopwatch;
+  call.encode(op, torch::jit::last(*stack, op.roles.size()), TYPE);
+  auto [plan, original] = look_up(op, call.words, stopwatch);
+  if (!plan) {
+    lease.reset();
+    return hand_back(op, std::move(original), keys, stack);
+  }
+  Replay replay{*plan, call};
+  replay.run();
+  c10::SmallVector<c10::IValue, 4> results;
+  for (const auto& wanted : plan->results) results.push_back(replay.result(wanted));
+  torch::jit::drop(*stack, op.roles.size());
+  for (auto& result : results) stack->push_back(std::move(result));
+}
+
+}  // namespace
+
+extern "C" {
+
+void tritops_connect(const Host* provided) {
+  host = provided;
+  if (python) return;
+  python = new Python;
+  auto unlock = [] { table_pool.mutex.unlock(), cache.mutex.unlock(), op_table.registering.unlock(); };
+  pthread_atfork([] { op_table.registering.lock(), cache.mutex.lock(), table_pool.mutex.lock(); }, unlock, unlock);
+}
+
+void tritops_reply(void* address, const Word* plan, Word plan_length, const Word* family, Word family_length) {
+  auto& reply = *static_cast<Reply*>(address);
+  reply.plan = std::make_shared<Plan>(Reader{plan}, plan_length);
+  if (family_length) reply.family = std::make_shared<Family>(Reader{family}, family_length);
+}
+
+// Returns null, or what went wrong.
+const char* tritops_install(Word id, const char* name, const char* overload, const Word* roles, Word count, bool convolves,
+                            bool copies, bool cuda) try {
+  auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
+  Original dropped;
+  std::lock_guard lock(op_table.registering);
+  auto& entry = op_table.entry(handle, cuda);
+  if (!entry) entry = new Op{handle, Words(roles, roles + count), convolves, copies, cuda};
+  Op& op = *(op_table.installed[id] = entry);
+  op.id = id;
+  if (!op.registration) dropped = register_kernel(op);
+  return nullptr;
+} catch (const std::exception& error) {
+  static thread_local std::string message;
+  return (message = error.what()).c_str();
+}
+
+void tritops_remove(Word id) {
+  std::lock_guard lock(op_table.registering);
+  Op& op = *op_table.installed.at(id);
+  op.id = OFF;
+  unregister_if_on_top(op);
+}
+
+}
