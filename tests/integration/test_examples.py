@@ -1,4 +1,4 @@
-"""The examples, run as a user runs them."""
+"""The examples, run as a user runs them, and what the docs quote or name."""
 
 import multiprocessing
 import os
@@ -16,6 +16,7 @@ import transformers.models.gpt2.modeling_gpt2  # Once, for every forked process.
 from tests.support import ON_GPU, TIME_LIMIT, finish, start
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+DOCS, NAMED = EXAMPLES.parent / "docs", (".github", "docs", "examples", "src", "tests", "tools")
 ENVIRONMENT = {"COLUMNS": "120", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 RENDEZVOUS = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
 
@@ -83,6 +84,27 @@ def test_trainer(run):
     assert float(re.search(r"mean loss (\S+)", run("trainer.py"))[1]) < 4.5  # It starts at log(256) = 5.5.
 
 
+def test_new_ops():
+    assert finish(start(EXAMPLES / "new_ops.py")).count("OpStats(served=1, reasons={})") == 2
+
+
+@pytest.mark.parametrize("page", ["adding-an-op.md", "walkthrough.md"])
+def test_the_code_that_the_docs_quote_exists(page):
+    code = "".join(path.read_text() for path in (EXAMPLES / "new_ops.py", *(EXAMPLES.parent / "src").rglob("*.py")))
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
+    assert blocks and not [block for block in blocks if block not in code and not block.startswith("tritops.enable")]
+
+
+@pytest.mark.parametrize("page", [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name)
+def test_the_files_and_sections_that_the_docs_name_exist(page):
+    text, files = page.read_text("utf-8"), [str(path) for part in NAMED for path in (DOCS.parent / part).rglob("*.*")]
+    for name in re.findall(r"`([\w/]+/\w+\.(?:py|cpp|h|csv))`", text):
+        assert any(file.endswith(f"/{name}") for file in files), name
+    for file, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        assert (target := page.parent / (file or page.name)).exists(), file
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if section else [""]
+        assert section in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], section
+
+
 def test_the_table_of_ops_is_current():
-    docs = EXAMPLES.parent / "docs"
-    assert runpy.run_path(str(docs / "generate.py"))["op_table"]() == (docs / "ops.md").read_text("utf-8")
+    assert runpy.run_path(str(DOCS / "generate.py"))["op_table"]() == (DOCS / "ops.md").read_text("utf-8")
