@@ -84,7 +84,8 @@ MOVES, COMPUTES = (zeros, dropped_tail, wrong_scale), (zeros, dropped_tail, wron
 # For each engine, an op that runs on it and the faults that have a meaning there.
 PLANTED = [
     ("concatenation", "cat", MOVES),
-    ("flash", "scaled_dot_product_attention", COMPUTES),
+    ("flash_forward", "scaled_dot_product_attention", COMPUTES),
+    ("flash_backward", "scaled_dot_product_attention", COMPUTES),
     ("compaction", "masked_select", MOVES),
     ("implicit_gemm", "convolution", COMPUTES),
     ("gather", "gather", MOVES),
@@ -101,7 +102,8 @@ PLANTED = [
     ("rows", "_softmax", MOVES),
     ("rows", "_softmax_backward_data", (half_accumulator,)),
     ("rows", "native_layer_norm", COMPUTES),
-    ("sampling", "randperm", (zeros,)),
+    ("permutation", "randperm", (zeros,)),
+    ("sampling", "multinomial", (zeros,)),
     ("scan", "cumsum", COMPUTES),
     ("scatter", "index_add", COMPUTES),
     ("segmented_sum", "embedding_dense_backward", COMPUTES),
@@ -113,7 +115,7 @@ PLANTED = [
 ONLY_IN_FP32 = "index_add", "index_put", "embedding_dense_backward", "max_pool2d_with_indices_backward", "_foreach_norm"
 # The places of two operands of the same shape.
 SWAPPED = [
-    ("flash", "scaled_dot_product_attention", 0, 1),
+    ("flash_forward", "scaled_dot_product_attention", 0, 1),
     ("implicit_gemm", "convolution_backward", 0, 1),
     ("matmul", "mm", 0, 1),
     ("multi_tensor", "_foreach_sub", 0, 1),

@@ -15,7 +15,7 @@ import tritops
 from tests.oracle import check
 from tests.support import DEVICE, on, plan_for, randn, served
 from tritops import backends
-from tritops.engines.attention.flash import Attention
+from tritops.engines.attention.flash import Attention, Tiling
 from tritops.harness.conformance.oracle import WithGradients
 from tritops.ops.nn.attention import attention_backward
 
@@ -93,7 +93,7 @@ def test_half_precision_is_as_accurate_as_pytorchs(dtype, masking):
 
 @pytest.mark.parametrize("held, streamed, queries, keys", [(64, 128, 270, 140), (128, 32, 140, 270), (32, 32, 96, 96)])
 def test_causal_tiles_of_any_proportions(held, streamed, queries, keys, monkeypatch):
-    monkeypatch.setattr(Attention, "_tiling", lambda *_: (4, 1, held, streamed))
+    monkeypatch.setattr(Attention, "_tiling", lambda *_: Tiling(4, 1, held, streamed))
     inputs, grad = [heads(1, 1, length, 16) for length in (queries, keys, keys)], randn(1, 1, queries, 16)
     with served(NAME):
         ours = with_gradients(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), inputs, grad)

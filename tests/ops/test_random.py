@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.oracle import check
 from tests.support import DEVICE, ON_GPU, on, randn, run_python, served, setting, tensor
 from tritops.dispatch import python_route
-from tritops.engines.random import philox, sampling
+from tritops.engines.random import permutation, philox
 from tritops.harness.cases.recipe import recipe_for
 from tritops.harness.conformance.agreement import MAX_SIGMAS, Run
 from tritops.runtime.registry import Op
@@ -201,12 +201,12 @@ def test_randperm_into_a_tensor():
 @triton.jit
 def shuffle_rows(rows, keys, count, KEYS: tl.constexpr, BLOCK: tl.constexpr):
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(rows + index, sampling.shuffled(index % count, count, keys + index // count * KEYS))
+    tl.store(rows + index, permutation.shuffled(index % count, count, keys + index // count * KEYS))
 
 
 def permutations(times, count):
     """Many at once, each from keys of its own: so many calls would take the interpreter an hour."""
-    rounds, block = sampling.ROUNDS.value, 256 if ON_GPU else times
+    rounds, block = permutation.ROUNDS.value, 256 if ON_GPU else times
     keys = torch.randint(-(2**31), 2**31, (times, 2 * rounds), dtype=torch.int32, device=DEVICE)
 
     def planner(plan, rows, keys, non_blocking):

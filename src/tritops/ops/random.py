@@ -1,6 +1,7 @@
-"""Random numbers, on PyTorch's generator. On NVIDIA they are PyTorch's own, but for the two ops that draw indices.
+"""Random numbers, on PyTorch's generator. On NVIDIA they equal PyTorch's, except in multinomial and randperm.
 
-A planner never sees its `generator=`. The executors draw from it.
+A planner gets None for its `generator=`. The executors read that generator's state and advance it on each call.
+In a formula, `u` is a uniform random number between 0 and 1, and `z` is a standard normal one.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from tritops.engines.elementwise import pointwise
 from tritops.engines.elementwise.pointwise import Functor, Operand
 from tritops.engines.language import TYPES, Function, Mask, Scalar, Tile, constant, convert, divide, widen
 from tritops.engines.layout import broadcast
-from tritops.engines.random import distribution, philox, sampling
+from tritops.engines.random import distribution, permutation, philox, sampling
 from tritops.engines.random.distribution import precision
 from tritops.engines.random.sampling import check_probabilities
 from tritops.runtime.dtypes import FLOATS, INTEGERS, LIMITS
@@ -30,7 +31,7 @@ MAX_CATEGORIES = 1 << 24  # PyTorch's limit.
 # Up to here a dtype holds every whole number. CUDA has no permutations in bf16.
 LARGEST_INDEX = {torch.float16: 2**11, torch.float32: 2**24, torch.float64: 2**53}
 # PyTorch's kernel for a tensor of probabilities has a thread for every four, and asks for 10 words, rounded up.
-EACH_PROBABILITY = distribution.Layout(vector=4, increment=12)
+BERNOULLI_TENSOR_LAYOUT = distribution.Layout(vector=4, increment=12)
 
 
 def _fill(
@@ -60,8 +61,8 @@ def uniform_(plan: Builder, x: Tensor, low: float, high: float, generator: None)
     require(x.dtype in FLOATS, "unsupported dtype")
     least, most = LIMITS[x.dtype]
     require(least <= low <= high <= most and high - low <= most)
-    wide, options = precision(x.dtype), (TYPES[x.dtype], distribution.matches_pytorch(plan))
-    return _fill(plan, x, Functor(uniform, (x.dtype, x.dtype, wide), (wide,) * 3, options), [low, high])
+    compute, options = precision(x.dtype), (TYPES[x.dtype], distribution.matches_pytorch(plan))
+    return _fill(plan, x, Functor(uniform, (x.dtype, x.dtype, compute), (compute,) * 3, options), [low, high])
 
 
 @triton.jit
@@ -77,11 +78,11 @@ def normal_(plan: Builder, x: Tensor, mean: Number, std: Number, generator: None
 
 @triton.jit
 def normal_plus_mean(mean: Tile, std: Scalar, z: Tile, DTYPE: tl.constexpr) -> Tile:
-    """PyTorch draws around zero, rounds, and then adds."""
+    """PyTorch samples around zero, rounds, and then adds."""
     return widen(convert(normal(constant(0, z), std, z), DTYPE)) + mean
 
 
-@op("normal.Tensor_float")  # A tensor of deviations is left alone: PyTorch checks it on the host.
+@op("normal.Tensor_float")  # A tensor of deviations stays with PyTorch, which checks it on the host.
 def normal_with_means(plan: Builder, mean: Tensor, std: Number, generator: None) -> Tensor:
     require(mean.dtype in FLOATS and std.within(0, math.inf))
     functor = pointwise.typed(normal_plus_mean, 3, precision(mean.dtype), TYPES[mean.dtype])
@@ -90,7 +91,7 @@ def normal_with_means(plan: Builder, mean: Tensor, std: Number, generator: None)
 
 @triton.jit
 def exponential(rate: Scalar, u: Tile, CUDA: tl.constexpr) -> Tile:
-    """The logarithm is kept below zero, so that no wait is zero."""
+    """The logarithm is kept below zero, so that no sample is zero."""
     if u.dtype == tl.float64:
         logarithm, gap = libdevice.log(u), constant(2.0**-53, u)
     elif CUDA:
@@ -103,9 +104,8 @@ def exponential(rate: Scalar, u: Tile, CUDA: tl.constexpr) -> Tile:
 @op("exponential_")
 def exponential_(plan: Builder, x: Tensor, rate: Number, generator: None) -> Tensor:
     require(x.dtype in FLOATS and rate.within(0, math.inf) and not rate.equals(0))
-    return _fill(
-        plan, x, pointwise.typed(exponential, 2, precision(x.dtype), distribution.matches_pytorch(plan)), [rate]
-    )
+    functor = pointwise.typed(exponential, 2, precision(x.dtype), distribution.matches_pytorch(plan))
+    return _fill(plan, x, functor, [rate])
 
 
 @triton.jit
@@ -114,7 +114,7 @@ def bernoulli(p: Scalar, u: Tile) -> Tile:
 
 
 @triton.jit
-def bernoulli_each(p: Tile, u: Tile, exists: Mask) -> Tile:
+def bernoulli_tensor(p: Tile, u: Tile, exists: Mask) -> Tile:
     check_probabilities((p >= 0) & (p <= 1), exists)
     return (u <= p).to(tl.float32)
 
@@ -128,7 +128,8 @@ def bernoulli_(plan: Builder, x: Tensor, p: Tensor | Number, generator: None) ->
     pointwise.check_overlap(x, [])
     distribution.require_match(plan, x.numel and x.is_contiguous())
     dtypes = precision(x.dtype), precision(x.dtype), torch.bool
-    distribution.apply(plan, Functor(bernoulli_each, dtypes, dtypes), [x], [p], torch.float32, EACH_PROBABILITY)
+    functor = Functor(bernoulli_tensor, dtypes, dtypes)
+    distribution.apply(plan, functor, [x], [p], torch.float32, BERNOULLI_TENSOR_LAYOUT)
     return x
 
 
@@ -143,18 +144,19 @@ def multinomial(plan: Builder, p: Tensor, samples: int, replacement: bool, gener
     require(p.numel, "empty")
     require(p.shape[-1] <= MAX_CATEGORIES and (replacement or samples <= p.shape[-1]))
     result = plan.output((*p.shape[:-1], samples), torch.int64)
-    draw = sampling.categories if replacement or samples == 1 else sampling.distinct_categories
-    draw(plan, *(x if x.ndim == 2 else x.unsqueeze(0) for x in (result, p)))
+    sample = sampling.with_replacement if replacement or samples == 1 else sampling.without_replacement
+    sample(plan, *(x if x.ndim == 2 else x.unsqueeze(0) for x in (result, p)))
     return result
 
 
 @op("randperm", "randperm.generator", "randperm.out", "randperm.generator_out")
 def randperm(plan: Builder, count: int, *options: Any) -> Tensor:
+    """The `options` are any generator and then, unless there is an `out=`, the dtype, layout, device and pinning."""
     dtype, _, _, pin_memory = (plan.outs[0].dtype, None, None, False) if plan.outs else options[-4:]
     dtype = dtype or torch.int64
     require(dtype in INTEGERS or dtype in LARGEST_INDEX, "unsupported dtype")
     require(0 <= count <= LARGEST_INDEX.get(dtype, LIMITS[dtype][1]) + 1 and not pin_memory)
     require(count < INT32_LIMIT, "too many elements")
     result = plan.output((count,), dtype)
-    sampling.permutation(plan, result)
+    permutation.fill(plan, result)
     return result

@@ -1,1 +1,1 @@
-"""Kernels that draw random numbers, and the Philox generator under them."""
+"""Kernels that sample from distributions, and the Philox generator under them."""

@@ -2,7 +2,7 @@
 
 An element's number depends on the generator's state and on its place in the first output's memory, never on the tiling.
 On a device with `philox_threads` it is the number that PyTorch's CUDA kernel gives that element. That kernel is a
-grid-stride loop in which each thread has a Philox subsequence of its own, and these kernels work out, for a block of
+grid-stride loop in which each thread has a separate Philox subsequence, and these kernels work out, for a block of
 elements, which threads would take them and in which iteration of the loop.
 """
 
@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -26,22 +26,22 @@ from tritops.engines.elementwise.pointwise import (
     Operand,
     map_block,
 )
-from tritops.engines.language import TYPES, Scalar, Tile, Tuple, kernel, program_id
+from tritops.engines.language import TYPES, Function, Scalar, Tile, Tuple, kernel, program_id
 from tritops.engines.layout import ceil_div
 from tritops.engines.random import philox
+from tritops.engines.random.philox import WORDS
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Tensor
 
 PER_THREAD = 8  # Two Philox counters, whose multiplications overlap, and a whole vector of half-precision floats.
-WORDS = 4  # A generator's offset counts 32-bit words, and each Philox counter gives this many.
 
 
 class Layout(NamedTuple):
     """Which of Philox's numbers goes to which element."""
 
     vector: int  # Neighbouring elements that one thread takes. With 1, a counter's numbers lie `threads` apart.
-    threads: int = 0  # Threads in the grid, or 0 if every vector has a thread of its own.
+    threads: int = 0  # Threads in the grid, or 0 for one thread per vector.
     increment: int = WORDS  # How far the call advances the generator's offset.
 
 
@@ -50,7 +50,7 @@ def precision(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
-def _per_counter(dtype: torch.dtype) -> int:
+def _numbers_per_counter(dtype: torch.dtype) -> int:
     return WORDS * 4 // dtype.itemsize
 
 
@@ -70,12 +70,12 @@ def grid_stride(plan: Builder, numel: int, dtype: torch.dtype, vector: int = 1) 
     advances the offset as if `vector` were 1.
     """
     if not (threads := plan.device.philox_threads):
-        return Layout(_per_counter(dtype))
-    return Layout(vector, threads, WORDS * ceil_div(numel, threads * _per_counter(dtype)))
+        return Layout(_numbers_per_counter(dtype))
+    return Layout(vector, threads, WORDS * ceil_div(numel, threads * _numbers_per_counter(dtype)))
 
 
 @triton.jit
-def _map_with(numbers: Tile, block: Scalar, space: FlatSpace, types: FormulaTypes, FORMULA: tl.constexpr) -> None:
+def _map_random(numbers: Tile, block: Scalar, space: FlatSpace, types: FormulaTypes, FORMULA: tl.constexpr) -> None:
     """The formula takes the numbers after its inputs, and then the mask if it has a parameter left."""
     extras: Tuple = (numbers,)
     if len(types.through) > len(space.inputs) + 1:
@@ -87,8 +87,8 @@ def _map_with(numbers: Tile, block: Scalar, space: FlatSpace, types: FormulaType
 def random_vectors(
     pid: Scalar,
     space: FlatSpace,
-    state: Tuple,
-    grid_blocks: Tuple,
+    state: philox.State,
+    grid_blocks: Tuple,  # One `Divisor`: the blocks that one iteration of PyTorch's loop covers.
     types: FormulaTypes,
     FORMULA: tl.constexpr,
     DISTRIBUTION: tl.constexpr,
@@ -97,24 +97,27 @@ def random_vectors(
     VECTOR: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """A program takes one block of elements. Each VECTOR of them has one thread, which takes the counters it needs."""
+    """A program takes one block, and reads and writes each of its elements once.
+
+    Each VECTOR neighbours belong to one of PyTorch's threads, which uses as many counters as they need.
+    """
     THREADS: tl.constexpr = space.BLOCK // VECTOR
     COUNTERS: tl.constexpr = (VECTOR + 3) // 4
     block = program_id(pid, WIDE)
-    place, iteration = unravel_by(block, grid_blocks)
-    thread = place * THREADS + tl.arange(0, THREADS)
+    grid_block, iteration = unravel_by(block, grid_blocks)
+    thread = grid_block * THREADS + tl.arange(0, THREADS)
     numbers: Tuple = ()
     for k in tl.static_range(COUNTERS):
         numbers = numbers + DISTRIBUTION(philox.words(state, thread, iteration * COUNTERS + k), DTYPE, CURAND)
-    _map_with(philox.side_by_side(numbers[:VECTOR]), block, space, types, FORMULA)
+    _map_random(philox.interleave(numbers[:VECTOR]), block, space, types, FORMULA)
 
 
 @kernel
 def random_strided(
     pid: Scalar,
     space: FlatSpace,
-    state: Tuple,
-    grid_blocks: Tuple,
+    state: philox.State,
+    grid_blocks: Tuple,  # One `Divisor`: the blocks that one iteration of PyTorch's loop covers.
     types: FormulaTypes,
     FORMULA: tl.constexpr,
     DISTRIBUTION: tl.constexpr,
@@ -122,19 +125,22 @@ def random_strided(
     CURAND: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """A program takes one counter from each of a block of threads, whose numbers go to blocks a whole grid apart."""
+    """A program takes one counter from each of a block of PyTorch's threads.
+
+    A counter's numbers go to elements a whole grid apart, so the program maps that many blocks, reading each once.
+    """
     BLOCK: tl.constexpr = space.BLOCK
-    grid = grid_blocks[0].size
-    place, iteration = unravel_by(program_id(pid, WIDE), grid_blocks)
-    thread = place * BLOCK + 4 * tl.arange(0, BLOCK // 4)
-    drawn: Tuple = ()  # For four neighbouring threads, whose elements make one vector.
+    grid_block, iteration = unravel_by(program_id(pid, WIDE), grid_blocks)
+    thread = grid_block * BLOCK + 4 * tl.arange(0, BLOCK // 4)
+    neighbours: Tuple = ()  # The numbers of four neighbouring threads, whose elements make one vector.
     for neighbour in tl.static_range(4):
-        drawn = drawn + (DISTRIBUTION(philox.words(state, thread + neighbour, iteration), DTYPE, CURAND),)
-    for k in tl.static_range(len(drawn[0])):
-        block = (iteration * len(drawn[0]) + k) * grid + place
+        neighbours = neighbours + (DISTRIBUTION(philox.words(state, thread + neighbour, iteration), DTYPE, CURAND),)
+    first, second, third, fourth = neighbours
+    for k in tl.static_range(len(first)):
+        block = (iteration * len(first) + k) * grid_blocks[0].size + grid_block
         if block * BLOCK < space.numel:
-            numbers = philox.side_by_side((drawn[0][k], drawn[1][k], drawn[2][k], drawn[3][k]))
-            _map_with(numbers, block, space, types, FORMULA)
+            numbers = philox.interleave((first[k], second[k], third[k], fourth[k]))
+            _map_random(numbers, block, space, types, FORMULA)
 
 
 def apply(
@@ -144,28 +150,28 @@ def apply(
     inputs: Sequence[Operand],
     dtype: torch.dtype,
     layout: Layout | None = None,
-    distribution: Any = philox.uniform,
+    distribution: Function = philox.uniform,
 ) -> None:
     """As `pointwise.apply`, for a formula that takes random numbers of `dtype` after its inputs.
 
-    One that asserts takes a mask after those, of the elements that exist: the others' inputs are undefined. Without a
-    `layout` the numbers need not be PyTorch's.
+    A formula that asserts also takes, last, a mask of the elements that exist, since the others' inputs are undefined.
+    Without a `layout` the numbers need not be PyTorch's.
     """
     if not outputs[0].numel:
         return
-    curand, per_counter = bool(layout) and matches_pytorch(plan), _per_counter(dtype)
+    curand, per_counter = bool(layout) and matches_pytorch(plan), _numbers_per_counter(dtype)
     vector, threads, increment = layout or Layout(per_counter)
     space = IterationSpace(functor, outputs, inputs)
-    largest = plan.device.block(WARPS, 4 if space.small or vector == 1 else PER_THREAD)
-    block = math.gcd(largest, threads * vector)  # No block lies in two iterations of the loop.
+    largest_block = plan.device.block(WARPS, 4 if space.small or vector == 1 else PER_THREAD)
+    block = math.gcd(largest_block, threads * vector)  # No block lies in two iterations of the loop.
     blocks = ceil_div(space.numel, block)
-    grid = threads * vector // block or blocks
-    grid_blocks = divisors([grid], space.wide)
-    arguments = space.flattened(block), plan.random_state(increment), grid_blocks, functor.constants
+    blocks_per_grid = threads * vector // block or blocks
+    grid_blocks = divisors([blocks_per_grid], space.wide)
+    arguments = space.flattened(block), philox.generator_state(plan, increment), grid_blocks, functor.constants
     named = {"FORMULA": functor.formula, "DISTRIBUTION": distribution, "DTYPE": TYPES[dtype], "CURAND": curand}
     if vector > 1:
         plan.launch(random_vectors, blocks, *arguments, warps=WARPS, **named, VECTOR=vector, WIDE=space.wide)
     else:
-        iterations, rest = divmod(blocks, grid * per_counter)
-        programs = iterations * grid + min(rest, grid)
+        iterations, rest = divmod(blocks, blocks_per_grid * per_counter)
+        programs = iterations * blocks_per_grid + min(rest, blocks_per_grid)
         plan.launch(random_strided, programs, *arguments, warps=WARPS, **named, WIDE=space.wide)

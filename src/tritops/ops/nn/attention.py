@@ -1,7 +1,7 @@
-"""`F.scaled_dot_product_attention`, the one composite op that is served whole, with a gradient of our own.
+"""`F.scaled_dot_product_attention`, the one composite op that is served whole, together with its gradient.
 
 Its leaves would not do. A device that has no fused attention never reaches one, and a leaf's backward could not know
-whether we or PyTorch drew the forward's dropout mask.
+whether we or PyTorch made the forward's dropout mask.
 """
 
 from __future__ import annotations
@@ -26,7 +26,8 @@ from tritops.runtime.registry import register, step
 MAX_WIDTH = 256
 
 
-def _by_head(x: Tensor) -> Tensor:
+def _as_4d(x: Tensor) -> Tensor:
+    """Indexed by batch, head, position and feature, with any missing dimensions of size 1."""
     return x.view((1,) * (4 - x.ndim) + x.shape, (0,) * (4 - x.ndim) + x.strides)
 
 
@@ -34,16 +35,17 @@ def _cast(plan: Builder, x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype is dtype else pointwise.copy(plan, plan.empty(x.shape, dtype, result_strides(x, x.shape)), x)
 
 
-def problem_of(
+def make_attention(
     inputs: Sequence[Tensor], mask: Tensor | None, dropout: Number, causal: bool, scale: Number | None
 ) -> Attention:
+    """Checks the mask and broadcasts it to the scores, and fills in the default scale."""
     q, k, v = inputs
     if mask:
         scores = q.view((*q.shape[:-1], k.shape[-2]))
         require(mask.dtype in (torch.bool, torch.float32, q.dtype) and not causal)
         require(mask.ndim >= 2 and broadcast([scores, mask]) == scores.shape, "the mask has another shape")
-        mask = _by_head(mask.view(scores.shape, mask.broadcast_strides(scores.shape)))
-    return Attention(_by_head(q), _by_head(k), _by_head(v), mask, dropout, causal, scale or 1 / math.sqrt(q.shape[-1]))
+        mask = _as_4d(mask.view(scores.shape, mask.broadcast_strides(scores.shape)))
+    return Attention(_as_4d(q), _as_4d(k), _as_4d(v), mask, dropout, causal, scale or 1 / math.sqrt(q.shape[-1]))
 
 
 def attention(
@@ -55,69 +57,94 @@ def attention(
     dropout: Number,
     causal: bool,
     scale: Number | None,
-    grouped: bool,
+    enable_gqa: bool,
 ) -> list[Tensor]:
+    """Returns the output, then what the backward needs: the result in the dtype of the kernel, and the statistics."""
     require(q.dtype is k.dtype is v.dtype)
     require(q.dtype in (*HALVES, torch.float32), "unsupported dtype")
     require(q.numel and k.numel and v.numel, "empty")
-    require(2 + grouped <= q.ndim == k.ndim == v.ndim <= 4, "unsupported rank")
+    require(2 + enable_gqa <= q.ndim == k.ndim == v.ndim <= 4, "unsupported rank")
     require(q.shape[:-3] == k.shape[:-3] and k.shape[:-1] == v.shape[:-1], "the batches or heads differ")
-    heads, shared = _by_head(q).shape[1], _by_head(k).shape[1]
-    require(q.shape[-1] == k.shape[-1] and (heads % shared == 0 if grouped else shared in (1, heads)))
+    heads, kv_heads = _as_4d(q).shape[1], _as_4d(k).shape[1]
+    require(q.shape[-1] == k.shape[-1] and (heads % kv_heads == 0 if enable_gqa else kv_heads in (1, heads)))
     require(dropout.within(0, 1) and not dropout.equals(1), "nothing to draw")
     require(max(k.shape[-1], v.shape[-1]) <= MAX_WIDTH, "the heads are too wide")
     # PyTorch's fused kernels round the weights as ours does. What they refuse it computes in fp32, and so do we.
     # Tiny calls do too, and so share few kernels.
-    fused = q.ndim == 4 and (grouped or shared == heads) and not is_small(q, k, v)
+    fused = q.ndim == 4 and (enable_gqa or kv_heads == heads) and not is_small(q, k, v)
     fused &= all(x.strides[-1] == 1 and x.shape[-1] % 8 == 0 for x in (q, k, v))
     compute, shape = q.dtype if fused else torch.float32, (*q.shape[:-1], v.shape[-1])
-    problem = problem_of([_cast(plan, x, compute) for x in (q, k, v)], mask, dropout, causal, scale)
-    result, saved = plan.empty(shape, compute, result_strides(q, shape)), plan.empty(problem.saved_shape, torch.float32)
-    problem.forward(plan, _by_head(result), saved)
+    call = make_attention([_cast(plan, x, compute) for x in (q, k, v)], mask, dropout, causal, scale)
+    result, saved = plan.empty(shape, compute, result_strides(q, shape)), plan.empty(call.saved_shape, torch.float32)
+    call.forward(plan, _as_4d(result), saved)
     return [_cast(plan, result, q.dtype), result, saved]
 
 
-def result_strides(model: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """As PyTorch's fused kernels lay out their results: in the model's order, with the features innermost."""
-    order = sorted(range(model.ndim - 1), key=strides_like(model).__getitem__, reverse=True)
-    return dense_strides(shape, [*order, model.ndim - 1])
+def result_strides(like: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """As PyTorch's fused kernels lay out their results: in the order of `like`, with the features innermost."""
+    order = sorted(range(like.ndim - 1), key=strides_like(like).__getitem__, reverse=True)
+    return dense_strides(shape, [*order, like.ndim - 1])
 
 
 @step(
     "attention_backward(Tensor grad, Tensor result, Tensor saved, Tensor q, Tensor k, Tensor v, Tensor? mask,"
     " float dropout, bool causal, float? scale) -> Tensor[]"
 )
-def attention_backward(plan: Builder, grad: Tensor, result: Tensor, saved: Tensor, *arguments: Any) -> list[Tensor]:
-    grad, *inputs = (_cast(plan, x, result.dtype) for x in (grad, *arguments[:3]))
+def attention_backward(
+    plan: Builder,
+    grad: Tensor,
+    result: Tensor,
+    saved: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: Number,
+    causal: bool,
+    scale: Number | None,
+) -> list[Tensor]:
+    grad, *inputs = (_cast(plan, x, result.dtype) for x in (grad, q, k, v))
     grads = [plan.empty(x.shape, x.dtype, result_strides(x, x.shape)) for x in inputs]
-    problem_of(inputs, *arguments[3:]).backward(plan, [*map(_by_head, grads)], _by_head(grad), _by_head(result), saved)
-    return [_cast(plan, x, arguments[0].dtype) for x in grads]
+    call = make_attention(inputs, mask, dropout, causal, scale)
+    call.backward(plan, [*map(_as_4d, grads)], _as_4d(grad), _as_4d(result), saved)
+    return [_cast(plan, x, q.dtype) for x in grads]
 
 
 class _Attention(torch.autograd.Function):
-    """The gradient runs on our kernels even if the library has been switched off since."""
+    """Attaches the gradient to a finished forward. It runs on our kernels even if the library is switched off since."""
 
     @staticmethod
-    def forward(context: Any, steps: Steps, found: list[torch.Tensor], *arguments: Any) -> torch.Tensor:
-        context.steps, context.options = steps, arguments[4:]
-        context.save_for_backward(*found[1:], *arguments[:4])
-        return found[0]
+    def forward(context: Any, steps: Steps, results: list[torch.Tensor], *arguments: Any) -> torch.Tensor:
+        output, result, saved = results
+        q, k, v, mask, dropout, causal, scale = arguments
+        context.steps, context.options = steps, (dropout, causal, scale)
+        context.save_for_backward(result, saved, q, k, v, mask)
+        return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(context: Any, grad: torch.Tensor) -> Any:
+    def backward(context: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         grads = context.steps.run(attention_backward, grad.resolve_neg(), *context.saved_tensors, *context.options)
         return None, None, *grads, None, None, None, None
 
 
-def _with_gradient(steps: Steps, found: list[torch.Tensor], *arguments: Any) -> torch.Tensor:
-    if torch.is_grad_enabled() and any(x.requires_grad for x in arguments[:3]):
-        return _Attention.apply(steps, found, *arguments[:7])
-    return found[0]
+def _with_gradient(
+    steps: Steps, results: list[torch.Tensor], q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: object
+) -> torch.Tensor:
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        mask, dropout, causal, scale, _enable_gqa = rest
+        return _Attention.apply(steps, results, q, k, v, mask, dropout, causal, scale)
+    return results[0]
 
 
-def _differentiable(
-    q: Any, k: Any, v: Any, attn_mask: torch.Tensor | None = None, dropout_p: float = 0, *rest: Any, **named: Any
+def _require_differentiable(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0,
+    *rest: object,
+    **named: object,
 ) -> None:
     # A checkpointed block may be recomputed after the library is switched, and must save the same tensors and draw the
     # same mask again. Only PyTorch's kernel is there both times.
@@ -133,5 +160,5 @@ register(
     torch_private.schemas("scaled_dot_product_attention")[0],
     attention,
     continuation=_with_gradient,
-    composite=_differentiable,
+    composite=_require_differentiable,
 )

@@ -6,13 +6,11 @@ The log-sum-exp has cuDNN's meaning and layout, so either side's backward can fo
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from tritops.engines.attention.flash import Attention
 from tritops.engines.layout import strides_like
-from tritops.ops.nn.attention import MAX_WIDTH, problem_of, result_strides
+from tritops.ops.nn.attention import MAX_WIDTH, make_attention, result_strides
 from tritops.ops.recurring_shapes import first_shapes
 from tritops.runtime.dtypes import HALVES
 from tritops.runtime.errors import require
@@ -26,15 +24,16 @@ LARGE_PRODUCTS = 10**11  # With so many in Q K', a few dozen layers lose more to
 
 
 def _is_worth_a_graph(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether cuDNN should take the call: its shape is one of the first seen, or is padded, or is very large."""
     batch, heads, queries, width = q.shape
-    _, shared_heads, keys, _ = k.shape
+    _, kv_heads, keys, _ = k.shape
     shape = batch, queries, keys
-    first = first_shapes(("attention", q.dtype, heads, shared_heads, width, v.shape[3], queries == 1), shape)
+    first = first_shapes(("attention", q.dtype, heads, kv_heads, width, v.shape[3], queries == 1), shape)
     padded = all(length % BUCKET == 0 for _, *lengths in (*first, shape) for length in lengths)
     return shape in first or padded or q.numel * keys >= LARGE_PRODUCTS
 
 
-def _problem(
+def _checked_call(
     plan: Builder,
     q: Tensor,
     k: Tensor,
@@ -54,10 +53,11 @@ def _problem(
     # cuDNN's leaf reads a bias of rank 3 as lacking the heads, where broadcasting would take it to lack the batch.
     require(bias is None or (bias.ndim in (2, 4) and bias.dtype is q.dtype), "the mask has another shape")
     plan.slower_if(_is_worth_a_graph(q, k, v), "a shape that is likely to recur")
-    return problem_of((q, k, v), bias, dropout, causal, scale)._replace(for_cudnn=True)
+    return make_attention((q, k, v), bias, dropout, causal, scale)._replace(for_cudnn=True)
 
 
 def _as_saved(logsumexp: Tensor) -> Tensor:
+    """cuDNN's shape (batch, head, query, 1), viewed as the one plane of the kernels' statistics."""
     return logsumexp.view(logsumexp.shape[:3], logsumexp.strides[:3]).unsqueeze(0)
 
 
@@ -73,13 +73,13 @@ def forward(
     causal: bool,
     returns_debug_mask: bool,
     scale: Number | None,
-) -> tuple[Any, ...]:
+) -> tuple[Tensor | int | None, ...]:
     require(not returns_debug_mask, "a debug mask")
-    problem = _problem(plan, q, k, v, bias, dropout, causal, scale)
+    call = _checked_call(plan, q, k, v, bias, dropout, causal, scale)
     shape = (*q.shape[:3], v.shape[3])
     result = plan.empty(shape, q.dtype, strides_like(q) if shape == q.shape else result_strides(q, shape))
     logsumexp = plan.empty((*shape[:3], 1), torch.float32)
-    problem.forward(plan, result, _as_saved(logsumexp))
+    call.forward(plan, result, _as_saved(logsumexp))
     seed, offset = (plan.empty((), torch.int64) for _ in range(2))  # Without dropout PyTorch leaves them unset too.
     return result, logsumexp if returns_logsumexp else None, None, None, q.shape[2], k.shape[2], seed, offset, None
 
@@ -106,10 +106,10 @@ def backward(
 ) -> list[Tensor]:
     require(grad and logsumexp and not query_starts and not key_starts)
     assert grad and logsumexp
-    problem = _problem(plan, q, k, v, bias, dropout, causal, scale)
+    call = _checked_call(plan, q, k, v, bias, dropout, causal, scale)
     require(grad.shape == result.shape == (*q.shape[:3], v.shape[3]) and grad.dtype is result.dtype is q.dtype)
     require(logsumexp.shape == (*q.shape[:3], 1) and logsumexp.dtype is torch.float32)
     require((queries, keys) == (q.shape[2], k.shape[2]))
     grads = [plan.empty(x.shape, x.dtype, strides_like(x)) for x in (q, k, v)]
-    problem.backward(plan, grads, grad, result, _as_saved(logsumexp))
+    call.backward(plan, grads, grad, result, _as_saved(logsumexp))
     return grads

@@ -1,4 +1,4 @@
-"""Dropout, on PyTorch's generator. On NVIDIA the mask is the one that PyTorch draws."""
+"""Dropout, on PyTorch's generator. On NVIDIA the mask is the same as PyTorch's."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ from tritops.runtime.registry import op
 
 
 @triton.jit
-def dropout(x: Tile, keep: Scalar, u: Tile) -> Tuple:
-    return x * (u < keep).to(x.dtype) * divide(constant(1, keep), keep), u < keep
+def dropout(x: Tile, keep_probability: Scalar, u: Tile) -> Tuple:
+    kept = u < keep_probability
+    return x * kept.to(x.dtype) * divide(constant(1, keep_probability), keep_probability), kept
 
 
 def _layout(plan: Builder, x: Tensor, result: Tensor) -> distribution.Layout:
@@ -36,8 +37,9 @@ def native_dropout(plan: Builder, x: Tensor, p: Number, train: bool | None) -> t
     require(x.dtype in FLOATS and p.within(0, 1))
     require(train is not False and not p.equals(1), "nothing to draw")
     result, kept = (plan.output(x.shape, dtype, strides_like(x)) for dtype in (x.dtype, torch.bool))
-    functor, keep = pointwise.typed(dropout, 3, opmath(x.dtype)), number(p, opmath(x.dtype), complement=True)
-    distribution.apply(plan, functor, [result, kept], [x, keep], torch.float32, _layout(plan, x, result))
+    functor = pointwise.typed(dropout, 3, opmath(x.dtype))
+    keep_probability = number(p, opmath(x.dtype), complement=True)
+    distribution.apply(plan, functor, [result, kept], [x, keep_probability], torch.float32, _layout(plan, x, result))
     return result, kept
 
 
