@@ -103,7 +103,7 @@ PLANTED = [
     ("rows", "_softmax_backward_data", (half_accumulator,)),
     ("rows", "native_layer_norm", COMPUTES),
     ("permutation", "randperm", (zeros,)),
-    ("sampling", "multinomial", (zeros,)),
+    ("sampling", "multinomial", (lambda _: writing(lambda x: changed(x, np.ones_like)),)),  # Zeros would assert.
     ("scan", "cumsum", COMPUTES),
     ("scatter", "index_add", COMPUTES),
     ("segmented_sum", "embedding_dense_backward", COMPUTES),
