@@ -263,7 +263,7 @@ def test_the_deterministic_flag_sorts_instead_of_racing(early_vectors, width, la
 
 def test_accumulating_index_put_never_races(launches):
     assert_served(aten.index_put_.default, randn(7, 11), [indices(7, 13)], randn(13, 11), True)
-    assert "write_runs" in {launch.variant.name for launch in launches}
+    assert "write_segments" in {launch.variant.name for launch in launches}
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
-"""Writes through tensors of indices, with atomics where writes that meet must be combined."""
+"""Writes through tensors of indices, with atomics where writes to one element must be combined."""
 
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 import torch
 import triton
@@ -10,20 +11,22 @@ import triton.language as tl
 
 from tritops.engines.elementwise import pointwise
 from tritops.engines.indexing import deterministic_scatter, segmented_sum
-from tritops.engines.indexing.gather import Selection, follow, stop_unless
-from tritops.engines.indexing.strided_iterator import address, visit
-from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, convert, kernel
+from tritops.engines.indexing.deterministic_scatter import Source
+from tritops.engines.indexing.gather import Indices, Selection, assert_in_bounds, indexed_offsets
+from tritops.engines.indexing.strided_iterator import VectorSpace, VectorView, address, block_of_vectors
+from tritops.engines.language import Mask, Pointer, Scalar, Tile, convert, kernel
 from tritops.engines.layout import SMALL, result_strides, strides_like
+from tritops.runtime.compilation.variants import const
 from tritops.runtime.dtypes import FLOATS, HALVES, LIMITS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder, number
 from tritops.runtime.planning.specs import Number, Tensor
 
-Values = Tensor | Number | float
+Reduction = Literal["assign", "sum", "prod", "amax", "amin"]
 
 # The sort compares about this many pairs of slices in the time that one element takes to be widened and narrowed again.
 PAIRS_PER_ELEMENT = 16
-SORT_BOUND = 1 << 22  # PyTorch's atomics add this many halves in the time that the sort's launches take.
+MIN_ELEMENTS_TO_SORT = 1 << 22  # PyTorch's atomics add this many halves in the time that the sort's launches take.
 
 
 @triton.jit
@@ -36,99 +39,117 @@ def _bits(x: Tile) -> Tile:
 
 
 @triton.jit
-def _extend(at: Pointer, x: Tile, mask: Mask, UPWARDS: tl.constexpr) -> None:
-    """An atomic maximum or minimum that keeps NaN. What it reads first may be stale, but never ahead of the truth."""
-    seen = tl.load(at, mask)
+def _atomic_extreme(target: Pointer, x: Tile, mask: Mask, MAXIMUM: tl.constexpr) -> None:
+    """An atomic maximum or minimum that propagates NaN.
+
+    A plain load comes first, to skip the atomics that would change nothing. It may be stale, which is harmless because
+    an element only ever moves in one direction.
+    """
+    seen = tl.load(target, mask)
     if x.dtype.is_floating():
-        # These atomics compare bit patterns, so a NaN wins only with the sign that lies beyond the right infinity.
-        NAN: tl.constexpr = (1 << (x.dtype.primitive_bitwidth - 1)) - 1 if UPWARDS else -1
+        # These atomics compare bit patterns, so a NaN must be positive to win a maximum and negative to win a minimum.
+        NAN: tl.constexpr = (1 << (x.dtype.primitive_bitwidth - 1)) - 1 if MAXIMUM else -1
         x = tl.where((x != x) | (seen != seen), tl.full((), NAN, _bits(x).dtype), _bits(x)).to(x.dtype, bitcast=True)
-    if UPWARDS:
-        tl.atomic_max(at, x, mask & ~(x < seen), sem="relaxed")
+    if MAXIMUM:
+        tl.atomic_max(target, x, mask & ~(x < seen), sem="relaxed")
     else:
-        tl.atomic_min(at, x, mask & ~(x > seen), sem="relaxed")
+        tl.atomic_min(target, x, mask & ~(x > seen), sem="relaxed")
 
 
 @triton.jit
-def _multiply(at: Pointer, x: Tile, mask: Mask) -> None:
-    """Compare and swap until every product is in. That takes no mask, so the others swap a value for itself."""
-    seen = _bits(tl.load(at, mask, other=0))
-    words, waiting = at.to(tl.pointer_type(seen.dtype)), tl.broadcast_to(mask, at.shape)
-    while tl.max(waiting.to(tl.int32)) > 0:
-        wanted = tl.where(waiting, _bits(seen.to(x.dtype, bitcast=True) * x), seen)
-        found = tl.atomic_cas(words, seen, wanted, sem="relaxed")
-        waiting &= found != seen
+def _atomic_multiply(target: Pointer, x: Tile, mask: Mask) -> None:
+    """A compare-and-swap loop. `tl.atomic_cas` takes no mask, so a lane with nothing to do swaps a value for itself."""
+    seen = _bits(tl.load(target, mask, other=0))
+    words, pending = target.to(tl.pointer_type(seen.dtype)), tl.broadcast_to(mask, target.shape)
+    while tl.max(pending.to(tl.int32)) > 0:
+        product = tl.where(pending, _bits(seen.to(x.dtype, bitcast=True) * x), seen)
+        found = tl.atomic_cas(words, seen, product, sem="relaxed")
+        pending &= found != seen
         seen = found
 
 
 @kernel
 def scatter(
     pid: Scalar,
-    walk: Tuple,
-    target: Tuple,
-    indices: Tuple,
-    values: Tuple,
+    space: VectorSpace,
+    target: VectorView,
+    indices: Indices,
+    source: VectorView,
     alpha: Scalar,
-    FOLD: tl.constexpr,
+    REDUCTION: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """A program sends one block of the values, which are an operand or a lone number, to their places."""
-    _, coordinates, mask = visit(pid, walk, WIDE)
-    if len(values) == 1:
-        x = values[0]
+    """A program reads one block of the source and its indices once, and writes each element where they point.
+
+    The source's data may be a number instead of a pointer, and `alpha` may be None.
+    """
+    _, coordinates, mask = block_of_vectors(pid, space, WIDE)
+    if source.data.dtype.is_ptr():
+        x = tl.load(address(source, coordinates), mask)
     else:
-        x = tl.load(address(values, coordinates), mask)
-    offset, safe = follow(indices, coordinates, mask)
-    at = address(target, coordinates) + offset
-    x = tl.broadcast_to(convert(x, target[0].dtype.element_ty), at.shape)
+        x = source.data
+    offset, in_bounds = indexed_offsets(indices, coordinates, mask)
+    destination = address(target, coordinates) + offset
+    x = tl.broadcast_to(convert(x, target.data.dtype.element_ty), destination.shape)
     if alpha is not None:
         x *= alpha.to(x.dtype)
-    if FOLD == "assign":
-        tl.store(at, x, safe)
-    elif FOLD == "sum":
-        tl.atomic_add(at, x, safe, sem="relaxed")
-    elif FOLD == "prod":
-        _multiply(tl.where(safe, at, target[0]), x, safe)
+    if REDUCTION == "assign":
+        tl.store(destination, x, in_bounds)
+    elif REDUCTION == "sum":
+        tl.atomic_add(destination, x, in_bounds, sem="relaxed")
+    elif REDUCTION == "prod":
+        _atomic_multiply(tl.where(in_bounds, destination, target.data), x, in_bounds)
     else:
-        _extend(at, x, safe, FOLD == "amax")
-    stop_unless(safe, mask)
+        _atomic_extreme(destination, x, in_bounds, MAXIMUM=REDUCTION == "amax")
+    assert_in_bounds(in_bounds, mask)
+
+
+def _scalar_accesses(reduction: Reduction, dtype: torch.dtype) -> int | None:
+    """The elements that a thread takes one by one, or None if it can write whole vectors."""
+    if reduction == "assign" or (reduction, dtype) == ("sum", torch.float32):
+        return None
+    # Other atomics take one element at a time, so they share a line only if neighbouring threads hold neighbours.
+    # Triton 3.6 cannot compile more than one compare-and-swap a thread for AMD.
+    return 1 if reduction == "prod" else 4
 
 
 def _launch(
-    plan: Builder, target: Tensor, selection: Selection, values: Values, fold: str, alpha: Number | None = None
+    plan: Builder,
+    target: Tensor,
+    selection: Selection,
+    source: Source,
+    reduction: Reduction,
+    alpha: Number | None = None,
 ) -> None:
-    origins, dtype = selection.origins(target), target.dtype
-    moved = [origins, selection.expand(values)] if isinstance(values, Tensor) else [origins]
-    layout = result_strides(selection.shape, [*moved, *map(selection.expand, selection.indices.values())])
-    # Other atomics take one element at a time, so they share a line only if neighbouring threads hold neighbours.
-    # Triton 3.6 cannot compile more than one compare-and-swap a thread for AMD.
-    singles = None if fold == "assign" or (fold, dtype) == ("sum", torch.float32) else 1 if fold == "prod" else 4
-    walk, indices = selection.walk(target, origins.view(selection.shape, layout).order(), moved, singles=singles)
-    walk.launch(
-        plan,
-        scatter,
-        walk.operand(origins),
-        indices,
-        walk.operand(moved[1]) if isinstance(values, Tensor) else [number(values, opmath(dtype))],
-        alpha and number(alpha, dtype),
-        FOLD=fold,
-        WIDE=selection.needs_wide(target, *moved),
-    )
+    restrided, dtype = selection.restride(target), target.dtype
+    operands = [restrided, selection.expand(source)] if isinstance(source, Tensor) else [restrided]
+    strides = result_strides(selection.shape, [*operands, *map(selection.expand, selection.indices.values())])
+    order = restrided.view(selection.shape, strides).order()
+    iterator, indices = selection.iterate(target, order, operands, scalar_accesses=_scalar_accesses(reduction, dtype))
+    target_view = iterator.operand(restrided)
+    if isinstance(source, Tensor):
+        source_view = iterator.operand(operands[-1])
+    else:
+        source_view = VectorView(number(source, opmath(dtype)), (), const(1))
+    arguments = target_view, indices, source_view, alpha and number(alpha, dtype)
+    iterator.launch(plan, scatter, *arguments, REDUCTION=reduction, WIDE=selection.needs_wide(target, *operands))
 
 
-def _identity(fold: str, dtype: torch.dtype) -> float:
+def _identity(reduction: Reduction, dtype: torch.dtype) -> float:
     low, high = (-math.inf, math.inf) if dtype in FLOATS else LIMITS[dtype]
-    return {"sum": 0, "prod": 1, "amax": low, "amin": high}[fold]
+    return {"sum": 0, "prod": 1, "amax": low, "amin": high}[reduction]
 
 
-def _needs_order(target: Tensor, selection: Selection, values: Values, fold: str, deterministic: bool) -> bool:
-    """Whether to sort: because the order of the writes would show, or to spare a large target its copy in fp32."""
-    varied = isinstance(values, Tensor) and values.extent > 1
-    if fold == "sum" and target.dtype in HALVES:
-        count = deterministic_scatter.slices(selection).numel
+def _should_sort(
+    target: Tensor, selection: Selection, source: Source, reduction: Reduction, deterministic: bool
+) -> bool:
+    """Sorting serves where the order of the writes would show, and where it spares a large target its copy in fp32."""
+    varied = isinstance(source, Tensor) and source.extent > 1
+    if reduction == "sum" and target.dtype in HALVES:
+        count = deterministic_scatter.slice_starts(selection).numel
         cheaper = count <= segmented_sum.MAX_INDICES and max(count * count // PAIRS_PER_ELEMENT, SMALL) < target.numel
         return deterministic or cheaper
-    return deterministic and varied and (fold == "assign" or (fold == "sum" and target.dtype in FLOATS))
+    return deterministic and varied and (reduction == "assign" or (reduction == "sum" and target.dtype in FLOATS))
 
 
 def write(
@@ -136,40 +157,43 @@ def write(
     target: Tensor,
     initial: Tensor,
     selection: Selection,
-    values: Values,
-    fold: str = "assign",
+    source: Source,
+    reduction: Reduction = "assign",
     *,
     alpha: Number | None = None,
     include_self: bool = True,
     deterministic: bool = False,
 ) -> None:
-    """Make `target` a copy of `initial`, which it may be already, with `alpha * values` folded into the selection.
+    """Copy `initial` to `target`, unless they are the same, and reduce `alpha * source` into the selected elements.
 
-    `fold` is "assign", "sum", "prod", "amax" or "amin". Atomics need 32 bits, so a narrower target is worked on in a
-    wider copy, where half-precision floats are also rounded only once.
+    Atomics need 32 bits, so a narrower target is reduced in a wider copy. That also rounds half-precision floats only
+    once.
     """
     deterministic |= plan.flags.deterministic
-    require(not deterministic or fold != "prod", "no deterministic kernel")
+    require(not deterministic or reduction != "prod", "no deterministic kernel")
     require(not target.may_overlap_itself(), "output overlaps itself")
-    if isinstance(values, Number) and target.dtype is torch.bool:
-        values = int(not values.equals(0))
-    sorts, work = _needs_order(target, selection, values, fold, deterministic), target
-    plan.slower_if(sorts and not deterministic and selection.numel < SORT_BOUND, "few writes to a narrow dtype")
-    plan.slower_if(fold == "prod" and selection.numel > SMALL, "many products")
-    if fold != "assign" and not sorts and target.dtype.itemsize < 4:
-        # PyTorch adds halves with the hardware's atomics. Its other narrow folds are loops, which are easier to beat.
-        repays = 4 if fold == "sum" and target.dtype in HALVES else 1
-        plan.slower_if(selection.numel < repays * target.numel, "few writes to a narrow dtype")
-        work = plan.empty(target.shape, torch.float32 if target.dtype in HALVES else torch.int32, strides_like(target))
-    if work is not initial:
-        pointwise.copy(plan, work, initial)
+    if isinstance(source, Number) and target.dtype is torch.bool:
+        source = int(not source.equals(0))
+    sorts, accumulator = _should_sort(target, selection, source, reduction, deterministic), target
+    plan.slower_if(
+        sorts and not deterministic and selection.numel < MIN_ELEMENTS_TO_SORT, "few writes to a narrow dtype"
+    )
+    plan.slower_if(reduction == "prod" and selection.numel > SMALL, "many products")
+    if reduction != "assign" and not sorts and target.dtype.itemsize < 4:
+        # PyTorch adds halves with the hardware's atomics. Its other narrow reductions loop, and are easier to beat.
+        writes_to_repay_copy = 4 if reduction == "sum" and target.dtype in HALVES else 1
+        plan.slower_if(selection.numel < writes_to_repay_copy * target.numel, "few writes to a narrow dtype")
+        wider = torch.float32 if target.dtype in HALVES else torch.int32
+        accumulator = plan.empty(target.shape, wider, strides_like(target))
+
+    if accumulator is not initial:
+        pointwise.copy(plan, accumulator, initial)
     if not include_self:
-        _launch(plan, work, selection, _identity(fold, work.dtype), "assign")
+        _launch(plan, accumulator, selection, _identity(reduction, accumulator.dtype), "assign")
     if sorts:
-        deterministic_scatter.write(
-            plan, work, selection, values, number(alpha or 1, opmath(work.dtype)) if fold == "sum" else None
-        )
+        scale = number(alpha or 1, opmath(accumulator.dtype)) if reduction == "sum" else None
+        deterministic_scatter.write(plan, accumulator, selection, source, scale)
     else:
-        _launch(plan, work, selection, values, fold, alpha)
-    if work is not target:
-        pointwise.copy(plan, target, work)
+        _launch(plan, accumulator, selection, source, reduction, alpha)
+    if accumulator is not target:
+        pointwise.copy(plan, target, accumulator)

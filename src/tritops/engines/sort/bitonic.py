@@ -1,7 +1,7 @@
-"""Sorting within one program: values as ordered items, and a bitonic network over a tile of them.
+"""Sorting within one program: a bitonic network over a tile of items.
 
-An item is a value's key followed by its position, so no two are equal and every sort is stable. A tile of items is a
-tuple of integer tiles: one where key and position fit in a word together, and otherwise one for each.
+An item is a value's integer key followed by its position, so no two are equal and every sort is stable. A tile of items
+is a tuple of integer tiles, its words. There is one word if key and position fit in it together, and otherwise two.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import triton.language as tl
 from tritops.engines.language import Mask, Scalar, Tile, Tuple, convert, widen
 
 
-def item_dtypes(dtype: torch.dtype, length: int) -> tuple[torch.dtype, ...]:
+def word_dtypes(dtype: torch.dtype, length: int) -> tuple[torch.dtype, ...]:
     """The narrowest items for rows of this length. A 32-bit one is compared and exchanged in a single instruction."""
     if dtype.itemsize == 8:
         return torch.int64, torch.int32
@@ -21,7 +21,8 @@ def item_dtypes(dtype: torch.dtype, length: int) -> tuple[torch.dtype, ...]:
 
 
 @triton.jit
-def _integer_of_size(dtype: tl.constexpr) -> Scalar:
+def _zero_key(dtype: tl.constexpr) -> Scalar:
+    """It carries the dtype of the keys for values of `dtype`."""
     if dtype.primitive_bitwidth == 64:
         zero = tl.full((), 0, tl.int64)
     elif dtype.primitive_bitwidth == 32:
@@ -32,17 +33,17 @@ def _integer_of_size(dtype: tl.constexpr) -> Scalar:
 
 
 @triton.jit
-def highest(like: Tile) -> Scalar:
+def int_max(like: Tile) -> Scalar:
     return tl.full((), like.dtype.get_int_max_value(), like.dtype)
 
 
 @triton.jit
 def key_of(x: Tile) -> Tile:
     """Signed integers in the order of `x`, where both zeros are equal and NaNs come last."""
-    zero = _integer_of_size(x.dtype)
+    zero = _zero_key(x.dtype)
     if x.dtype.is_floating():
-        bits = x.to(zero.dtype, bitcast=True)
-        key = tl.where(widen(x) != widen(x), highest(bits), tl.where(bits < 0, -(bits & highest(bits)), bits))
+        bits = x.to(zero.dtype, bitcast=True)  # A sign and a magnitude, which become two's complement.
+        key = tl.where(widen(x) != widen(x), int_max(bits), tl.where(bits < 0, -(bits & int_max(bits)), bits))
     else:
         key = x.to(zero.dtype)
     return key
@@ -50,25 +51,25 @@ def key_of(x: Tile) -> Tile:
 
 @triton.jit
 def value_of(key: Tile, dtype: tl.constexpr) -> Tuple:
-    """The value with this key, and whether there are several."""
-    key = key.to(_integer_of_size(dtype).dtype)
+    """A value with this key, and whether others have it too, as the zeros and the NaNs do."""
+    key = key.to(_zero_key(dtype).dtype)
     if dtype.is_floating():
-        value = tl.where(key < 0, -key | ~highest(key), key).to(dtype, bitcast=True)
-        ambiguous = (key == 0) | (key == highest(key))
+        value = tl.where(key < 0, -key | ~int_max(key), key).to(dtype, bitcast=True)
+        ambiguous = (key == 0) | (key == int_max(key))
     else:
         value, ambiguous = convert(key, dtype), tl.zeros(key.shape, tl.int1)
     return value, ambiguous
 
 
 @triton.jit
-def pack(key: Tile, position: Tile, present: Mask, types: Tuple) -> Tuple:
-    """Absent items come after all others."""
-    word = key.to(types[0])
-    if len(types) == 1:
+def pack(key: Tile, position: Tile, mask: Mask, word_types: Tuple) -> Tuple:
+    """Items from keys and positions. Outside the mask they are padding, which sorts after all others."""
+    word = key.to(word_types[0])
+    if len(word_types) == 1:
         word = word << (word.dtype.primitive_bitwidth // 2) | position.to(word.dtype)
-    items: Tuple = (tl.where(present, word, highest(word)),)
-    if len(types) == 2:
-        items = items + (tl.where(present, position, highest(position)),)
+    items: Tuple = (tl.where(mask, word, int_max(word)),)
+    if len(word_types) == 2:
+        items = items + (tl.where(mask, position, int_max(position)),)
     return items
 
 
@@ -76,87 +77,94 @@ def pack(key: Tile, position: Tile, present: Mask, types: Tuple) -> Tuple:
 def unpack(items: Tuple) -> Tuple:
     """Keys and positions."""
     if len(items) == 1:
-        HALF: tl.constexpr = items[0].dtype.primitive_bitwidth // 2
-        parts = items[0] >> HALF, (items[0] & ((1 << HALF) - 1)).to(tl.int32)
+        word = items[0]
+        HALF: tl.constexpr = word.dtype.primitive_bitwidth // 2
+        key, position = word >> HALF, (word & ((1 << HALF) - 1)).to(tl.int32)
     else:
-        parts = items
-    return parts
+        key, position = items
+    return key, position
 
 
 @triton.jit
 def precedes(a: Tuple, b: Tuple) -> Mask:
-    before = a[0] < b[0]
-    if len(a) == 2:
-        before |= (a[0] == b[0]) & (a[1] < b[1])
+    if len(a) == 1:
+        before = a[0] < b[0]
+    else:
+        a_key, a_position = a
+        b_key, b_position = b
+        before = (a_key < b_key) | ((a_key == b_key) & (a_position < b_position))
     return before
 
 
 @triton.jit
-def choose(condition: Mask, a: Tuple, b: Tuple) -> Tuple:
+def where(condition: Mask, a: Tuple, b: Tuple) -> Tuple:
+    """`tl.where` for items."""
     chosen: Tuple = ()
-    for k in tl.static_range(len(a)):
-        chosen = chosen + (tl.where(condition, a[k], b[k]),)
+    for word in tl.static_range(len(a)):
+        chosen = chosen + (tl.where(condition, a[word], b[word]),)
     return chosen
 
 
 @triton.jit
-def _exchange(items: Tuple, DISTANCE: tl.constexpr) -> Tuple:
-    """Order each pair of items that lie DISTANCE apart. The compiler reduces sum and difference to a move."""
+def _compare_exchange(items: Tuple, DISTANCE: tl.constexpr) -> Tuple:
+    """Order each pair of items that lie DISTANCE apart."""
     SIZE: tl.constexpr = items[0].shape[0]
-    own: Tuple = ()
-    other: Tuple = ()
-    for k in tl.static_range(len(items)):
-        pairs = tl.reshape(items[k], (SIZE // (2 * DISTANCE), 2, DISTANCE))
-        own, other = own + (pairs,), other + (tl.sum(pairs, 1, keep_dims=True) - pairs,)
+    paired: Tuple = ()
+    partners: Tuple = ()
+    for word in tl.static_range(len(items)):
+        pairs = tl.reshape(items[word], (SIZE // (2 * DISTANCE), 2, DISTANCE))
+        # An item's partner is the pair's sum less the item, which the compiler reduces to a move.
+        paired, partners = paired + (pairs,), partners + (tl.sum(pairs, 1, keep_dims=True) - pairs,)
     second = tl.arange(0, 2)[None, :, None] == 1
-    if own[0].dtype == tl.int32:
-        ordered: Tuple = (tl.where(second, tl.maximum(own[0], other[0]), tl.minimum(own[0], other[0])),)
+    if paired[0].dtype == tl.int32:  # Such an item has only one word.
+        ordered: Tuple = (tl.where(second, tl.maximum(paired[0], partners[0]), tl.minimum(paired[0], partners[0])),)
     else:
-        ordered = choose(precedes(other, own) != second, other, own)
+        ordered = where(precedes(partners, paired) != second, partners, paired)
     flat: Tuple = ()
-    for k in tl.static_range(len(items)):
-        flat = flat + (tl.reshape(ordered[k], (SIZE,)),)
+    for word in tl.static_range(len(items)):
+        flat = flat + (tl.reshape(ordered[word], (SIZE,)),)
     return flat
 
 
 @triton.jit
 def merge(items: Tuple, BITS: tl.constexpr) -> Tuple:
-    """Sort a tile of 2^BITS items that first rise and then fall."""
+    """Sort a tile of 2^BITS items that is bitonic: they first ascend and then descend."""
     for bit in tl.static_range(BITS - 1, -1, -1):
-        items = _exchange(items, 1 << bit)
+        items = _compare_exchange(items, 1 << bit)
     return items
 
 
 @triton.jit
-def places(BITS: tl.constexpr, LOCAL: tl.constexpr) -> Tile:
-    """Where each lane of a tile stands in `sort`'s network.
+def wires(BITS: tl.constexpr, THREAD_BITS: tl.constexpr) -> Tile:
+    """The wire of `sort`'s network that each of a tile's 2^BITS lanes stands for: its bits, rotated by THREAD_BITS.
 
-    Near neighbours are compared most often, so each thread gets 2^LOCAL of them, which it orders in its own registers.
+    Neighbouring wires are compared most often, so each thread gets 2^THREAD_BITS of them to order in its registers.
     """
     lane = tl.arange(0, 1 << BITS)
-    return (lane << LOCAL | lane >> (BITS - LOCAL)) & ((1 << BITS) - 1)
+    return (lane << THREAD_BITS | lane >> (BITS - THREAD_BITS)) & ((1 << BITS) - 1)
 
 
 @triton.jit
-def sort(items: Tuple, levels: Scalar, BITS: tl.constexpr, LOCAL: tl.constexpr) -> Tuple:
-    """Sort each run of 2^levels `places`, and return the items in the order of their places.
+def sort(items: Tuple, levels: Scalar, BITS: tl.constexpr, THREAD_BITS: tl.constexpr) -> Tuple:
+    """Sort each run of 2^levels `wires`, and return the items in the order of their wires.
 
-    The levels are a loop, so that one short kernel serves every length. A run that must fall is sorted complemented.
+    Each level merges pairs of runs, of which one ascends and one descends. The levels are a loop, so that one short
+    kernel serves every length. Every comparison is ascending, and a run that must descend is held complemented.
     """
-    # Bit b of a place says whether its run falls in level b - 1. No run falls before the first level or in the last.
-    falls = places(BITS, LOCAL) & ((1 << levels) - 2)
-    turns = falls ^ falls >> 1
+    # Bit b of a wire says whether its run descends in level b - 1. None does before the first level or in the last.
+    descends = wires(BITS, THREAD_BITS) & ((1 << levels) - 2)
+    changes_direction = descends ^ descends >> 1
     for level in range(levels):
-        flip = turns << (31 - level) >> 31
-        flipped: Tuple = ()
-        for k in tl.static_range(len(items)):
-            flipped = flipped + (items[k] ^ flip,)
-        items = flipped
+        complement = changes_direction << (31 - level) >> 31  # This level's bit, copied to all 32.
+        complemented: Tuple = ()
+        for word in tl.static_range(len(items)):
+            complemented = complemented + (items[word] ^ complement,)
+        items = complemented
         for bit in tl.static_range(BITS - 1, -1, -1):
-            if level >= bit:
-                items = _exchange(items, 1 << (bit - LOCAL + BITS) % BITS)
-    in_order: Tuple = ()
-    for k in tl.static_range(len(items)):
-        by_thread = tl.trans(tl.reshape(items[k], (1 << LOCAL, 1 << (BITS - LOCAL))))
-        in_order = in_order + (tl.reshape(by_thread, (1 << BITS,)),)
-    return in_order
+            if level >= bit:  # The distance is that between the lanes of two wires that differ in this bit.
+                items = _compare_exchange(items, 1 << (bit - THREAD_BITS + BITS) % BITS)
+    by_wire: Tuple = ()
+    for word in tl.static_range(len(items)):
+        by_thread = tl.trans(tl.reshape(items[word], (1 << THREAD_BITS, 1 << (BITS - THREAD_BITS))))
+        by_wire = by_wire + (tl.reshape(by_thread, (1 << BITS,)),)
+    return by_wire

@@ -30,20 +30,20 @@ def index_select(plan: Builder, x: Tensor, dim: int, indices: Tensor) -> Tensor:
     require(x.numel and indices.numel, "empty")
     require(indices.dtype in INDEX_DTYPES and indices.ndim <= 1 and (x.shape or indices.numel == 1))
     result = plan.output([indices.numel if d == dim else size for d, size in enumerate(x.shape)], x.dtype)
-    gather.read(plan, at_least_1d(result), x, Selection.rows(dim, indices, result.shape or (1,)))
+    gather.read(plan, at_least_1d(result), x, Selection.slices(dim, indices, result.shape or (1,)))
     return result
 
 
 @op("embedding_dense_backward")
 def embedding_backward(
-    plan: Builder, grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool
+    plan: Builder, grad: Tensor, indices: Tensor, rows: int, padding_index: int, scale_by_frequency: bool
 ) -> Tensor:
     require(grad.dtype in FLOATS and indices.dtype in INDEX_DTYPES and grad.ndim and rows > 0)
     require(grad.numel, "empty")
     require(grad.numel == indices.numel * grad.shape[-1])
-    require(not by_frequency, "scaling by frequency")
+    require(not scale_by_frequency, "scaling by frequency")
     result = plan.output((rows, grad.shape[-1]), grad.dtype)
     segmented_sum.sum_by_index(
-        plan, result, pointwise.contiguous(plan, grad), pointwise.contiguous(plan, indices), padding
+        plan, result, pointwise.contiguous(plan, grad), pointwise.contiguous(plan, indices), padding_index
     )
     return result

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton
@@ -13,6 +12,7 @@ import triton.language as tl
 from tritops.engines.elementwise import pointwise
 from tritops.engines.indexing import scatter
 from tritops.engines.indexing.gather import INDEX_DTYPES, Selection
+from tritops.engines.indexing.scatter import Reduction
 from tritops.engines.language import Tile, divide
 from tritops.engines.layout import SMALL, at_least_1d, wrap_dim
 from tritops.runtime.dtypes import FLOATS, HALVES, opmath
@@ -21,17 +21,26 @@ from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import op
 
-OLD_FOLDS = {None: "assign", "add": "sum", "multiply": "prod"}
-FOLDS = {"sum": "sum", "prod": "prod", "mean": "sum", "amax": "amax", "max": "amax", "amin": "amin", "min": "amin"}
+# What the `reduce` argument means to `scatter`, and to `scatter_reduce`. A mean starts as a sum.
+SCATTER_REDUCTIONS: dict[str | None, Reduction] = {None: "assign", "add": "sum", "multiply": "prod"}
+REDUCTIONS: dict[str, Reduction] = {
+    "sum": "sum",
+    "prod": "prod",
+    "mean": "sum",
+    "amax": "amax",
+    "max": "amax",
+    "amin": "amin",
+    "min": "amin",
+}
 
 Writer = Callable[..., None]
 
 
-def updates(*overloads: str) -> Callable[[Writer], Writer]:
-    """Serve overloads in all their forms, by a function that takes the tensor to write and then their arguments."""
+def scatter_op(*overloads: str) -> Callable[[Writer], Writer]:
+    """Register the overloads and their in-place forms. The function takes the result, and then their arguments."""
 
     def planner(
-        write: Writer, in_place: bool, plan: Builder, x: Tensor, dim: int, indices: Tensor, *rest: Any
+        write: Writer, in_place: bool, plan: Builder, x: Tensor, dim: int, indices: Tensor, *rest: object
     ) -> Tensor:
         require(x.numel and indices.numel, "empty")
         require(indices.dtype in INDEX_DTYPES)
@@ -48,47 +57,54 @@ def updates(*overloads: str) -> Callable[[Writer], Writer]:
     return decorate
 
 
-def _select(x: Tensor, dim: int, indices: Tensor, values: Tensor | Number) -> tuple[Selection, Tensor | Number]:
-    """The places that a scatter writes, and the part of `values` that goes there."""
+def _select(x: Tensor, dim: int, indices: Tensor, source: Tensor | Number) -> tuple[Selection, Tensor | Number]:
+    """The elements that a scatter writes, and the part of the source that goes to them."""
     x, indices = at_least_1d(x), at_least_1d(indices)
     require(indices.ndim == x.ndim)
     require(all(d == dim or wanted <= size for d, (wanted, size) in enumerate(zip(indices.shape, x.shape))))
-    if isinstance(values, Tensor):
-        values = at_least_1d(values)
-        require(values.dtype is x.dtype and values.ndim == x.ndim)
-        require(all(wanted <= size for wanted, size in zip(indices.shape, values.shape)))
-        values = values.view(indices.shape, values.strides)
+    if isinstance(source, Tensor):
+        source = at_least_1d(source)
+        require(source.dtype is x.dtype and source.ndim == x.ndim)
+        require(all(wanted <= size for wanted, size in zip(indices.shape, source.shape)))
+        source = source.view(indices.shape, source.strides)
     else:
-        require(values.fits(x.dtype), "scalar out of range")
-    return Selection.along(dim, indices, indices.shape), values
+        require(source.fits(x.dtype), "scalar out of range")
+    return Selection.along(dim, indices, indices.shape), source
 
 
-def _check_bool(plan: Builder, x: Tensor, fold: str) -> None:
-    require(x.dtype is not torch.bool or fold in ("assign", "sum") or plan.device.is_cpu, "unsupported dtype")
+def _check_bool(plan: Builder, x: Tensor, reduction: Reduction) -> None:
+    require(x.dtype is not torch.bool or reduction in ("assign", "sum") or plan.device.is_cpu, "unsupported dtype")
 
 
-def _leave_lone_sums(plan: Builder, indices: Tensor) -> None:
-    """Both sides then wait for one atomic an element, and PyTorch's come up to a tenth sooner."""
+def _hand_back_elementwise_sums(plan: Builder, indices: Tensor) -> None:
+    """With an index for each element both libraries are bound by atomics, and PyTorch is up to a tenth faster."""
     plan.slower_if(indices.numel > SMALL and indices.is_dense(), "an index for each element")
 
 
-@updates("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce")
+@scatter_op("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce")
 def plan_scatter(
-    plan: Builder, result: Tensor, x: Tensor, dim: int, indices: Tensor, values: Tensor | Number, how: str | None = None
+    plan: Builder,
+    result: Tensor,
+    x: Tensor,
+    dim: int,
+    indices: Tensor,
+    source: Tensor | Number,
+    reduce: str | None = None,
 ) -> None:
-    require(how in OLD_FOLDS)
-    _check_bool(plan, x, OLD_FOLDS[how])
-    scatter.write(plan, result, x, *_select(x, dim, indices, values), OLD_FOLDS[how])
+    require(reduce in SCATTER_REDUCTIONS)
+    _check_bool(plan, x, SCATTER_REDUCTIONS[reduce])
+    scatter.write(plan, result, x, *_select(x, dim, indices, source), SCATTER_REDUCTIONS[reduce])
 
 
-@updates("scatter_add")
-def scatter_add(plan: Builder, result: Tensor, x: Tensor, dim: int, indices: Tensor, values: Tensor) -> None:
-    _leave_lone_sums(plan, indices)
-    scatter.write(plan, result, x, *_select(x, dim, indices, values), "sum")
+@scatter_op("scatter_add")
+def scatter_add(plan: Builder, result: Tensor, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> None:
+    _hand_back_elementwise_sums(plan, indices)
+    scatter.write(plan, result, x, *_select(x, dim, indices, source), "sum")
 
 
 @triton.jit
 def mean(total: Tile, count: Tile) -> Tile:
+    """The mean of integers rounds down, whereas Triton's `//` rounds towards zero."""
     count = tl.where(count == 0, 1, count).to(total.dtype)
     if total.dtype.is_floating():
         quotient = divide(total, count)
@@ -97,24 +113,24 @@ def mean(total: Tile, count: Tile) -> Tile:
     return quotient
 
 
-@updates("scatter_reduce.two")
+@scatter_op("scatter_reduce.two")
 def scatter_reduce(
-    plan: Builder, result: Tensor, x: Tensor, dim: int, indices: Tensor, source: Tensor, how: str, include_self: bool
+    plan: Builder, result: Tensor, x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str, include_self: bool
 ) -> None:
-    require(how in FOLDS and (how != "mean" or x.dtype is not torch.bool))
-    _check_bool(plan, x, FOLDS[how])
-    if how == "sum":
-        _leave_lone_sums(plan, indices)
-    selection, values = _select(x, dim, indices, source)
-    totals = plan.empty(x.shape, torch.float32) if how == "mean" and x.dtype in HALVES else result
-    scatter.write(plan, totals, x, selection, values, FOLDS[how], include_self=include_self)
-    if how == "mean":
+    require(reduce in REDUCTIONS and (reduce != "mean" or x.dtype is not torch.bool))
+    _check_bool(plan, x, REDUCTIONS[reduce])
+    if reduce == "sum":
+        _hand_back_elementwise_sums(plan, indices)
+    selection, used = _select(x, dim, indices, source)
+    totals = plan.empty(x.shape, torch.float32) if reduce == "mean" and x.dtype in HALVES else result
+    scatter.write(plan, totals, x, selection, used, REDUCTIONS[reduce], include_self=include_self)
+    if reduce == "mean":
         counts = plan.empty(x.shape, torch.int32 if selection.numel < 2**31 - 1 else torch.int64)
         scatter.write(plan, counts, pointwise.fill(plan, counts, int(include_self)), selection, 1, "sum")
         pointwise.apply(plan, pointwise.typed(mean, 2, opmath(x.dtype)), [result], [totals, counts])
 
 
-@updates("index_add")
+@scatter_op("index_add")
 def index_add(
     plan: Builder, result: Tensor, x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Number
 ) -> None:
@@ -124,5 +140,5 @@ def index_add(
     )
     require(alpha.fits(x.dtype) and (x.dtype in FLOATS or alpha.kind is not float), "scalar out of range")
     require(x.dtype is not torch.bool or alpha.within(0, 1), "scalar out of range")
-    selection = Selection.rows(dim, indices, shape)
+    selection = Selection.slices(dim, indices, shape)
     scatter.write(plan, result, x, selection, source, "sum", alpha=None if alpha.equals(1) else alpha)

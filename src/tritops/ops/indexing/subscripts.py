@@ -21,7 +21,8 @@ from tritops.runtime.planning.specs import Number, Shape, Tensor
 from tritops.runtime.registry import op
 
 
-def _given(x: Tensor, indices: Sequence[Tensor | None]) -> dict[int, Tensor]:
+def _index_tensors(x: Tensor, indices: Sequence[Tensor | None]) -> dict[int, Tensor]:
+    """The indices that are not None, by their dimension."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     require(all(isinstance(tensor, Tensor) for tensor in (x, *given.values())), "scalar on the host")
     require(given and len(indices) <= x.ndim)
@@ -30,7 +31,7 @@ def _given(x: Tensor, indices: Sequence[Tensor | None]) -> dict[int, Tensor]:
 
 
 def _padded(index: Tensor, before: int, after: int) -> Tensor:
-    """With dimensions of size one on both sides. All such get `reshape`'s strides, which can sway a result's layout."""
+    """Add dimensions of size one on both sides. All such get `reshape`'s strides, which affect a result's layout."""
     shape, strides = (1,) * before + index.shape + (1,) * after, [0] * before + [*index.strides] + [0] * after
     step = index.strides[-1] if index.ndim else 1
     for dim in reversed(range(len(shape))):
@@ -49,28 +50,31 @@ class Subscript:
         require(all(index.dtype in INDEX_DTYPES for index in given.values()))
         common, rest = broadcast([*given.values()]), [dim for dim in range(x.ndim) if dim not in given]
         before = min(given) if max(given) - min(given) < len(given) else 0
-        self._margins = before, len(rest) - before
+        self._padding = before, len(rest) - before
         self._indices = [index.view(common, index.broadcast_strides(common)) for index in given.values()]
         sizes = [x.shape[dim] for dim in rest]
         self.selection = Selection(
             (*sizes[:before], *common, *sizes[before:]),
             [*rest[:before], *[None] * len(common), *rest[before:]],
-            {dim: _padded(index, *self._margins) for dim, index in zip(given, self._indices)},
-            wraps=True,
+            {dim: _padded(index, *self._padding) for dim, index in zip(given, self._indices)},
+            wrap_negative=True,
         )
 
     def result_strides(self, x: Tensor, is_cpu: bool) -> Shape:
-        """ATen follows `x`, then the indices. It copies those in int32 and, on a GPU, all if their layouts differ."""
+        """ATen takes the layout from `x`, and then from the indices.
+
+        It first copies the int32 indices and, on a GPU, makes all contiguous if their layouts differ.
+        """
         widened = [i.view(i.shape, strides_like(i)) if i.dtype is torch.int32 else i for i in self._indices]
-        indices = [_padded(index, *self._margins) for index in widened]
+        indices = [_padded(index, *self._padding) for index in widened]
         if not is_cpu and any(index.strides != indices[0].strides for index in indices):
             indices = [index if index.is_contiguous() else index.view(index.shape) for index in indices]
-        return result_strides(self.selection.shape, [self.selection.origins(x), *indices])
+        return result_strides(self.selection.shape, [self.selection.restride(x), *indices])
 
 
 @op("index.Tensor")
 def index(plan: Builder, x: Tensor, indices: list[Tensor | None]) -> Tensor:
-    subscript = Subscript(x, _given(x, indices))
+    subscript = Subscript(x, _index_tensors(x, indices))
     result = plan.output(subscript.selection.shape, x.dtype, subscript.result_strides(x, plan.device.is_cpu))
     gather.read(plan, result, x, subscript.selection)
     return result
@@ -91,7 +95,7 @@ def put_where(x: Tile, value: Tile, mask: Mask, ACCUMULATE: tl.constexpr) -> Til
 def _put_masked(
     plan: Builder, result: Tensor, x: Tensor, dim: int, mask: Tensor, values: Tensor | Number, accumulate: bool
 ) -> None:
-    """Values that are the same for every true element fit however many there are."""
+    """A `where`, for values that are the same for every true element, so that the number of those does not matter."""
     before, after = x.shape[:dim], x.shape[dim + mask.ndim :]
     require(mask.ndim and x.shape == before + mask.shape + after)
     if isinstance(values, Tensor):
@@ -114,16 +118,16 @@ def index_put(
     unsafe: bool = False,
 ) -> Tensor:
     """Accumulation is deterministic whatever the flag says, as on CUDA. Even an `unsafe` call's indices are checked."""
-    given = _given(x, indices)
+    given = _index_tensors(x, indices)
     require(values.dtype is x.dtype, "dtypes differ")
     result = x if in_place else plan.output(x.shape, x.dtype, strides_like(x))
     [(dim, first), *others] = given.items()
     if first.dtype is torch.bool and not others:
         _put_masked(plan, result, x, dim, first, values, accumulate)
     else:
-        selection, fold = Subscript(x, given).selection, "sum" if accumulate else "assign"
+        selection = Subscript(x, given).selection
         values = _expand(values, selection.shape) if isinstance(values, Tensor) else values
-        scatter.write(plan, result, x, selection, values, fold, deterministic=accumulate)
+        scatter.write(plan, result, x, selection, values, "sum" if accumulate else "assign", deterministic=accumulate)
     return result
 
 

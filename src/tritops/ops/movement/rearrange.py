@@ -18,18 +18,18 @@ def flip(plan: Builder, x: Tensor, dims: list[int]) -> Tensor:
     require(len(flipped) == len(dims))
     result = plan.output(x.shape, x.dtype, strides_like(x))
     if x.numel:
-        rearrange.mirror(plan, result, x, flipped if x.ndim else ())
+        rearrange.reverse(plan, result, x, flipped if x.ndim else ())
     return result
 
 
 def triangle(side: int, in_place: bool, plan: Builder, x: Tensor, diagonal: int) -> Tensor:
     """Keep the elements where `side * (column - row - diagonal)` is not negative."""
     require(x.ndim >= 2)
-    result, reach = x if in_place else plan.output(x.shape, x.dtype), max(x.shape[-2:])
+    result, limit = x if in_place else plan.output(x.shape, x.dtype), max(x.shape[-2:])
     require(not result.may_overlap_itself(), "output overlaps itself")
     if x.numel:
-        least = side * max(-reach, min(diagonal, reach))
-        rearrange.keep_above(plan, result, x, (*[0] * (x.ndim - 2), -side, side), least)
+        first_kept = side * max(-limit, min(diagonal, limit))  # Any diagonal beyond the matrix acts like these.
+        rearrange.keep_diagonals(plan, result, x, (*[0] * (x.ndim - 2), -side, side), first_kept)
     return result
 
 

@@ -1,4 +1,4 @@
-"""Sorting, the first few of a sort, and membership."""
+"""sort, topk and isin."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from tritops.runtime.planning.specs import Number, Shape, Tensor
 from tritops.runtime.registry import OPS, op
 
 
-def _first(plan: Builder, x: Tensor, dim: int, descending: bool, shape: Shape, strides: Shape | None) -> list[Tensor]:
+def _sorted_prefix(
+    plan: Builder, x: Tensor, dim: int, descending: bool, shape: Shape, strides: Shape | None
+) -> list[Tensor]:
+    """The values and positions that start each sorted row, in results of this shape."""
     values, positions = plan.output(shape, x.dtype, strides), plan.output(shape, torch.int64, strides)
     if values.numel:
         sorting.sort(plan, at_least_1d(values), at_least_1d(positions), at_least_1d(x), dim, descending)
@@ -23,7 +26,7 @@ def _first(plan: Builder, x: Tensor, dim: int, descending: bool, shape: Shape, s
 
 @op("sort")
 def sort(plan: Builder, x: Tensor, dim: int, descending: bool) -> list[Tensor]:
-    return _first(plan, x, wrap_dim(dim, x.ndim), descending, x.shape, strides_like(x))
+    return _sorted_prefix(plan, x, wrap_dim(dim, x.ndim), descending, x.shape, strides_like(x))
 
 
 @op("sort.stable")
@@ -33,10 +36,10 @@ def stable_sort(plan: Builder, x: Tensor, stable: bool | None, dim: int, descend
 
 
 @op("topk")
-def topk(plan: Builder, x: Tensor, k: int, dim: int, largest: bool, in_order: bool) -> list[Tensor]:
+def topk(plan: Builder, x: Tensor, k: int, dim: int, largest: bool, is_sorted: bool) -> list[Tensor]:
     dim = wrap_dim(dim, x.ndim)
     require(x.dtype in NUMERIC and 0 <= k <= at_least_1d(x).shape[dim] and (k or x.ndim))
-    return _first(plan, x, dim, largest, tuple(k if d == dim else size for d, size in enumerate(x.shape)), None)
+    return _sorted_prefix(plan, x, dim, largest, tuple(k if d == dim else size for d, size in enumerate(x.shape)), None)
 
 
 def _compared_as(plan: Builder, x: Tensor, members: Tensor) -> torch.dtype:
