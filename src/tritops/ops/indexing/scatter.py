@@ -21,7 +21,7 @@ from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import op
 
-# What the `reduce` argument means to `scatter`, and to `scatter_reduce`. A mean starts as a sum.
+# What the `reduce` argument means to `scatter`, and to `scatter_reduce`, whose mean starts as a sum.
 SCATTER_REDUCTIONS: dict[str | None, Reduction] = {None: "assign", "add": "sum", "multiply": "prod"}
 REDUCTIONS: dict[str, Reduction] = {
     "sum": "sum",

@@ -31,7 +31,7 @@ def _index_tensors(x: Tensor, indices: Sequence[Tensor | None]) -> dict[int, Ten
 
 
 def _padded(index: Tensor, before: int, after: int) -> Tensor:
-    """Add dimensions of size one on both sides. All such get `reshape`'s strides, which affect a result's layout."""
+    """Pad the shape with ones. Every dimension of size one gets `reshape`'s stride, which can affect the result's."""
     shape, strides = (1,) * before + index.shape + (1,) * after, [0] * before + [*index.strides] + [0] * after
     step = index.strides[-1] if index.ndim else 1
     for dim in reversed(range(len(shape))):
