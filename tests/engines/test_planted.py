@@ -107,7 +107,9 @@ PLANTED = [
     ("segmented_sum", "embedding_dense_backward", COMPUTES),
     ("sorting", "sort", MOVES),
     ("max_pool", "max_pool2d_with_indices", MOVES),
-    ("max_pool", "max_pool2d_with_indices_backward", COMPUTES),
+    ("max_pool_backward", "max_pool2d_with_indices_backward", COMPUTES),
+    ("padding", "constant_pad_nd", MOVES),
+    ("arange", "arange", (zeros, wrong_scale)),
 ]
 # In bf16 the CPU's own accumulator is no wider, or a tree of positive terms loses less than the result's last place.
 ONLY_IN_FP32 = "index_add", "index_put", "embedding_dense_backward", "max_pool2d_with_indices_backward", "_foreach_norm"

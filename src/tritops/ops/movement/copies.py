@@ -5,20 +5,20 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.elementwise import concatenation, multi_tensor, pointwise
-from tritops.engines.language import Pointer, Scalar, Tile, kernel, program_id, store
-from tritops.engines.layout import SMALL, broadcast, ceil_div, needs_wide, strides_like, suggested_order, wrap_dim
+from tritops.engines.elementwise import arange, concatenation, multi_tensor, pointwise
+from tritops.engines.language import Tile
+from tritops.engines.layout import SMALL, broadcast, ceil_div, strides_like, suggested_order, wrap_dim
 from tritops.ops.elementwise.arithmetic import neg
 from tritops.runtime.dtypes import FLOATS, LIMITS, NUMERIC, PARTS, opmath
 from tritops.runtime.errors import require
-from tritops.runtime.planning.builder import Builder, integer, number
+from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Number, Tensor, dense_strides
 from tritops.runtime.registry import op
 
@@ -28,7 +28,7 @@ MAX_BATCHED_COPIES = 4  # Each is compiled into the kernel, so more would multip
 
 @triton.jit
 def _resolved(x: Tile, NEGATE: tl.constexpr, CONJUGATE: tl.constexpr) -> Tile:
-    """A tile runs along the target's memory, so a complex one has its imaginary parts at the odd places."""
+    """Applies the lazy bits. A tile follows the target's memory, so imaginary parts are at its odd indices."""
     if NEGATE:
         x = neg(x)
     if CONJUGATE:
@@ -37,11 +37,12 @@ def _resolved(x: Tile, NEGATE: tl.constexpr, CONJUGATE: tl.constexpr) -> Tile:
 
 
 def _as_pairs(x: Tensor) -> Tensor:
+    """As `torch.view_as_real`."""
     return Tensor(PARTS[x.dtype], (*x.shape, 2), (*[2 * stride for stride in x.strides], 1), x.register, x.aligned)
 
 
 def _copy_values(plan: Builder, target: Tensor, source: Tensor) -> Tensor:
-    """A copy that honours the lazy bits of both sides. As in PyTorch, a sign changes after the cast."""
+    """A copy that honours both sides' negative and conjugate bits. As in PyTorch, a sign changes after the cast."""
     negate, conjugate, into = target.negated != source.negated, False, target
     if target.dtype in PARTS or source.dtype in PARTS:
         require(target.dtype in PARTS and source.dtype in PARTS, "unsupported dtype")
@@ -83,14 +84,14 @@ def to_copy(
     return pointwise.copy(plan, plan.output(x.shape, dtype or x.dtype, strides_like(x, memory_format)), x)
 
 
-def _leave_large_gaps(plan: Builder, x: Tensor) -> None:
+def _hand_back_gapped_fill(plan: Builder, x: Tensor) -> None:
     plan.slower_if(x.numel > GAPPED_FILL and not x.is_dense(), "gaps")
 
 
 @op("fill_.Scalar", "fill_.Tensor", host_scalars=True)
 def fill_(plan: Builder, x: Tensor, value: Tensor | Number) -> Tensor:
     pointwise.check_overlap(x, [])
-    _leave_large_gaps(plan, x)
+    _hand_back_gapped_fill(plan, x)
     if isinstance(value, Tensor):
         require(not value.shape)
         return pointwise.copy(plan, x, value)
@@ -100,39 +101,44 @@ def fill_(plan: Builder, x: Tensor, value: Tensor | Number) -> Tensor:
 
 @op("zero_")
 def zero_(plan: Builder, x: Tensor) -> Tensor:
-    _leave_large_gaps(plan, x)
+    _hand_back_gapped_fill(plan, x)
     return pointwise.fill(plan, x, 0)
 
 
-def _copy_lists(plan: Builder, targets: Sequence[Tensor], sources: Sequence[Tensor] | None) -> None:
-    """Copy the sources, or zeros, with one launch for all the members of a dtype that are flat memory."""
-    lists = [targets] if sources is None else [targets, sources]
+def _copy_pairs(plan: Builder, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Copy (target, source) pairs. All those of the same dtypes that are flat memory share one launch."""
     regular = []
-    for member in zip(*lists):
-        pointwise.check_overlap(member[0], member[1:])
-        if multi_tensor.is_regular(member):
-            regular.append(member)
-        elif sources is None:
-            pointwise.fill(plan, member[0], 0)
+    for target, source in pairs:
+        pointwise.check_overlap(target, [source])
+        if multi_tensor.is_regular((target, source)):
+            regular.append((target, source))
         else:
-            copy_(plan, member[0], member[1], False)
+            copy_(plan, target, source, False)
     for group in multi_tensor.group_by_dtype(*zip(*regular)):
-        columns = [list(column) for column in zip(*[regular[index] for index in group])]
-        functor = pointwise.typed(pointwise.identity, 1, columns[-1][0].dtype if sources else torch.int64)
-        multi_tensor.apply(plan, functor, columns[:1], [columns[1] if sources else 0])
+        targets, sources = map(list, zip(*[regular[index] for index in group]))
+        multi_tensor.apply(plan, pointwise.typed(pointwise.identity, 1, sources[0].dtype), [targets], [sources])
 
 
 @op("_foreach_copy_", checks_aliases=True)
 def foreach_copy_(plan: Builder, targets: list[Tensor], sources: list[Tensor], non_blocking: bool) -> None:
     multi_tensor.check_lists(targets, sources)
-    _copy_lists(plan, targets, sources)
+    _copy_pairs(plan, zip(targets, sources))
     plan.bump(targets)
 
 
 @op("_foreach_zero_")
 def foreach_zero_(plan: Builder, targets: list[Tensor]) -> None:
     multi_tensor.check_lists(targets)
-    _copy_lists(plan, targets, None)
+    regular = []
+    for target in targets:
+        pointwise.check_overlap(target, [])
+        if multi_tensor.is_regular((target,)):
+            regular.append(target)
+        else:
+            pointwise.fill(plan, target, 0)
+    functor = pointwise.typed(pointwise.identity, 1, torch.int64)
+    for group in multi_tensor.group_by_dtype(regular):
+        multi_tensor.apply(plan, functor, [[regular[index] for index in group]], [0])
     plan.bump(targets)
 
 
@@ -151,7 +157,7 @@ def cat(plan: Builder, tensors: list[Tensor], dim: int) -> Tensor:
     pairs = [(result.narrow(dim, start, part.shape[dim]), part) for start, part in zip(starts, parts) if part.numel]
     if len(pairs) > MAX_BATCHED_COPIES:
         plan.slower_if(not all(map(multi_tensor.is_regular, pairs)), "many interleaved parts")
-        _copy_lists(plan, *zip(*pairs))
+        _copy_pairs(plan, pairs)
     elif len(pairs) > 1 and concatenation.suits(plan, result, sources := [part for _, part in pairs], dim):
         concatenation.apply(plan, result, sources, dim)
     elif pairs:
@@ -159,28 +165,18 @@ def cat(plan: Builder, tensors: list[Tensor], dim: int) -> Tensor:
     return result
 
 
-@kernel
-def arange(
-    pid: Scalar, result: Pointer, start: Scalar, step: Scalar, count: Scalar, BLOCK: tl.constexpr, WIDE: tl.constexpr
-) -> None:
-    index = program_id(pid, WIDE) * BLOCK + tl.arange(0, BLOCK)
-    store(result + index, start + step * index.to(step.dtype), index < count)
-
-
 @op("arange", "arange.start", "arange.start_step", exact=("start", "end", "step"))
 def plan_arange(plan: Builder, *arguments: Any) -> Tensor:
-    *bounds, dtype, _, _, pin_memory = arguments
+    """The three overloads take `end`, `start, end` and `start, end, step`, and then the same options."""
+    *bounds, dtype, _layout, _device, pin_memory = arguments
     start, end, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    whole = all(isinstance(bound, int) for bound in bounds)
-    dtype = dtype or (torch.int64 if whole else plan.flags.default_dtype)
+    integral = all(isinstance(bound, int) for bound in bounds)
+    dtype = dtype or (torch.int64 if integral else plan.flags.default_dtype)
     require(dtype in NUMERIC and not pin_memory and all(abs(bound) < math.inf for bound in bounds))
     require((end - start) * step > 0)
-    require(whole or dtype in FLOATS, "fractional bounds")
+    require(integral or dtype in FLOATS, "fractional bounds")
     require(all(LIMITS[dtype][0] <= bound <= LIMITS[dtype][1] for bound in (start, end)), "scalar out of range")
-    exactly = dtype is torch.int64 or (whole and abs(end - start) < 2**53)  # Otherwise PyTorch's doubles may round.
-    count = ceil_div(end - start, step) if exactly else math.ceil((end - start) / step)
-    require(count < 2**62)
-    result, block = plan.empty((count,), dtype), plan.device.block(4, 8)
-    terms = number(start, opmath(dtype)), number(step, opmath(dtype))
-    plan.launch(arange, ceil_div(count, block), result, *terms, integer(count, 8), BLOCK=block, WIDE=needs_wide(result))
-    return result
+    exact = dtype is torch.int64 or (integral and abs(end - start) < 2**53)  # Otherwise PyTorch's doubles may round.
+    numel = ceil_div(end - start, step) if exact else math.ceil((end - start) / step)
+    require(numel < 2**62)
+    return arange.apply(plan, plan.empty((numel,), dtype), start, step)
