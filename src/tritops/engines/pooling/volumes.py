@@ -1,6 +1,6 @@
 """How max pooling addresses its tensors, which always have five dimensions: batch, channel, depth, height and width.
 
-An image's rows lie along the depth, and its height is one.
+For pooling in two dimensions, an image's rows lie along the depth, and the height is one.
 """
 
 from __future__ import annotations
