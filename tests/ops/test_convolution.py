@@ -79,7 +79,7 @@ def test_any_window_and_layout(data, rank, transposed, dtype, groups):
         pytest.param("channels last", (2, 128, 12, 12), (64, 128, 2, 2), 2, 1, False, 1, id="whole tiles"),
         pytest.param("channels last", (1, 3, 106, 106), (9, 3, 3, 3), 5, 1, False, 1, id="padded channels"),
         pytest.param("misaligned", (2, 144, 11, 11), (48, 72, 1, 1), 2, 0, False, 2, id="grouped shortcut"),
-        pytest.param("contiguous", (2, 130, 12, 12), (20, 130, 1, 1), 1, 0, False, 1, id="along planes"),
+        pytest.param("contiguous", (2, 130, 12, 12), (20, 130, 1, 1), 1, 0, False, 1, id="along pixels"),
         pytest.param("contiguous", (2, 24, 130), (24, 64, 3), 2, 1, True, 1, id="transposed sequence"),
         pytest.param("channels last", (2, 72, 16, 16), (72, 1, 2, 2), 2, 1, False, 72, id="depthwise"),
         pytest.param("contiguous", (1, 2, 17000), (4, 1, 2), 16, 1, False, 2, id="depthwise planes"),
@@ -125,7 +125,7 @@ def layer_variants(target, name, dtype=torch.half):
     from tests.engines.test_compile import variants_for  # It imports this module.
 
     case = Case(name, dtype, (16, 128, 128, 1, 3, 1, 2, 14, 14))
-    return [v for v in variants_for(target, case.overload, *case.arguments(DEVICE)[0]) if v.name == "contract"]
+    return [v for v in variants_for(target, case.overload, *case.arguments(DEVICE)[0]) if v.name == "implicit_gemm"]
 
 
 @pytest.mark.parametrize("name", ["convolution", "convolution_backward"])
@@ -147,7 +147,7 @@ def test_fp32_follows_cudnns_flag_or_without_cudnn_that_of_products(enabled, all
             variants = layer_variants("sm_90", "convolution", torch.float32)
     finally:
         torch.set_float32_matmul_precision("highest")
-    [variant] = [variant for variant in variants if variant.name == "contract"]
+    [variant] = [variant for variant in variants if variant.name == "implicit_gemm"]
     assert variant.parameters[-1].value is (allowed if enabled else products == "high")
 
 

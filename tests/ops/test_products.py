@@ -53,7 +53,7 @@ def test_batches_in_any_layout(data, dtype, batches, m, n, k):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_a_long_sum_is_shared_among_programs(dtype, launches):
+def test_a_long_sum_uses_split_k(dtype, launches):
     a, b, bias = randn(24, 4099, dtype=dtype), randn(4099, 40, dtype=dtype), randn(40, dtype=dtype)
     product, size = reference(a, b)
     with served("addmm", real_tiles=True):

@@ -1,1 +1,4 @@
-"""Matrix products, of matrices in memory and of the implicit ones of a convolution."""
+"""Matrix products: GEMM on matrices in memory (matmul.py), and implicit GEMM for convolutions.
+
+Both multiply an M x K matrix by a K x N one, and share tiling.py, split_k.py and epilogue.py.
+"""

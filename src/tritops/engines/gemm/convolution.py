@@ -1,7 +1,13 @@
-"""Convolution, its transpose and its weight gradient, as products with the matrix of an image's windows.
+"""Convolution, its transpose and its weight gradient, each as an implicit GEMM with an image's im2col matrix.
 
-Here an image is (group, batch, *axes, channel), and a weight is (group, output channel, *taps, input channel). A large
-one is first copied if its channels cannot be read in whole vectors.
+                 M                        N                 K
+    forward      output pixels            output channels   taps x input channels
+    transposed   input pixels             input channels    taps x output channels
+    weight       taps x input channels    output channels   output pixels
+
+A tap is one position in the filter, and pixels are counted over the whole batch. The groups are the GEMM's batch.
+Here an image is viewed as (group, batch, *axes, channel), and a weight as (group, output channel, *taps, input
+channel). A large one is first repacked if its channels cannot be read in whole vectors.
 """
 
 from __future__ import annotations
@@ -13,18 +19,19 @@ from typing import NamedTuple
 
 from tritops.engines.elementwise import pointwise
 from tritops.engines.gemm import implicit_gemm
-from tritops.engines.gemm.implicit_matrix import Bound, Stack
+from tritops.engines.gemm.implicit_matrix import Bound, ImplicitMatrices
 from tritops.engines.layout import SMALL, ceil_div, power_of_two
 from tritops.runtime.dtypes import HALVES
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.sizes import gcd
 from tritops.runtime.planning.specs import VECTOR_BYTES, Tensor, dense_strides
 
-THIN = 4  # Up to this many pairs of channels in a group, as in a depthwise convolution, `tl.dot` is nearly all padding.
+# Up to this many pairs of channels in a group, as in a depthwise convolution, `tl.dot` is nearly all padding.
+MAX_SKINNY_PAIRS = 4
 
 
 class Axis(NamedTuple):
-    """Tap t of window w lies at `w * stride + t * dilation - padding`."""
+    """Tap t of output pixel p reads the input at `p * stride + t * dilation - padding`."""
 
     stride: int
     padding: int
@@ -32,9 +39,9 @@ class Axis(NamedTuple):
 
 
 class _Phase(NamedTuple):
-    """The places along an axis that the same taps reach, and how those taps find their windows."""
+    """The input pixels along an axis that the same taps reach, and the `Axis` by which those taps read the output."""
 
-    places: range
+    pixels: range
     taps: range
     axis: Axis
 
@@ -43,10 +50,10 @@ def _phases(axis: Axis, size: int, taps: int) -> list[_Phase]:
     """The transpose of a strided convolution is an unstrided one for each phase, so no inserted zero is multiplied."""
     common, phases = gcd(axis.stride, axis.dilation), []
     for tap in range(min(taps, axis.stride // common)):
-        window, place = divmod(tap * axis.dilation - axis.padding, axis.stride)
-        backwards = Axis(1, window, -axis.dilation // common)
-        phases.append(_Phase(range(place, size, axis.stride), range(tap, taps, axis.stride // common), backwards))
-    return [phase for phase in phases if phase.places]
+        shift, first = divmod(tap * axis.dilation - axis.padding, axis.stride)
+        backwards = Axis(stride=1, padding=shift, dilation=-axis.dilation // common)
+        phases.append(_Phase(range(first, size, axis.stride), range(tap, taps, axis.stride // common), backwards))
+    return [phase for phase in phases if phase.pixels]
 
 
 def _sliced(tensor: Tensor, slices: Sequence[range]) -> Tensor:
@@ -60,128 +67,151 @@ def _sliced(tensor: Tensor, slices: Sequence[range]) -> Tensor:
 
 
 def _grouped(tensor: Tensor, groups: int, dim: int) -> Tensor:
-    """The view of an image (`dim` is 1) or of a weight (it is 0) that this engine works on."""
-    shape = [size // groups if d == dim else size for d, size in enumerate(tensor.shape)]
+    """This module's view of an image, whose groups PyTorch has in `dim` 1, or of a weight, which has them in 0."""
+    shape = [size // groups if each == dim else size for each, size in enumerate(tensor.shape)]
     split = tensor.view((groups, *shape), (shape[dim] * tensor.strides[dim], *tensor.strides))
     return split.permute((0, 1, *range(3, split.ndim), 2))
 
 
-def _places(image: Tensor) -> Stack:
-    return Stack(image, image.ndim - 2)
+def _pixel_matrix(image: Tensor) -> ImplicitMatrices:
+    """A row for each pixel and a column for each channel."""
+    return ImplicitMatrices(image, row_dims=image.ndim - 2)
+
+
+def _weight_matrix(weight: Tensor) -> ImplicitMatrices:
+    """A row for each tap and input channel, and a column for each output channel."""
+    return ImplicitMatrices(weight, row_dims=1).t
+
+
+def _broadcast_bias(bias: Tensor, image: Tensor) -> Tensor:
+    [stride] = bias.strides
+    return bias.view(image.shape, (stride * image.shape[-1], *[0] * (image.ndim - 2), stride))
 
 
 def _is_vectorised(tensor: Tensor) -> bool:
+    """Whether its channels can be read in whole vectors."""
     vector = min(VECTOR_BYTES // tensor.dtype.itemsize, power_of_two(tensor.shape[-1]))
     strides = [stride for size, stride in zip(tensor.shape, tensor.strides[:-1]) if size > 1]
-    whole = gcd(tensor.alignment // tensor.dtype.itemsize, tensor.shape[-1], *strides) >= vector
-    return whole and (tensor.strides[-1] == 1 or vector == 1)
+    aligned = gcd(tensor.alignment // tensor.dtype.itemsize, tensor.shape[-1], *strides) >= vector
+    return aligned and (tensor.strides[-1] == 1 or vector == 1)
 
 
 class Convolution:
-    """The three products of one convolution from `source` to `target`, which give only their shapes and layouts."""
+    """The three GEMMs of one convolution `y = conv(x, weight)`. The methods take their result first."""
 
     def __init__(
         self,
         plan: Builder,
-        source: Tensor,
+        x: Tensor,
         weight: Tensor,
-        target: Tensor,
+        y: Tensor,
         axes: Sequence[Axis],
         groups: int,
-        planar: bool,
+        channels_last: bool,
         tf32: bool,
     ) -> None:
-        """`planar` says that the results have their channels outside their axes, and `tf32` that it may be used."""
-        self._plan, self._axes, self._groups, self._planar, self._tf32 = plan, axes, groups, planar, tf32
-        self._small = max(source.numel, weight.numel, target.numel) <= SMALL
-        self._thin = not self._small and groups > 1 and weight.shape[0] // groups * weight.shape[1] <= THIN
-        # A convolution that is a plain product can read along the planes instead, in vectors of 8 bytes or more.
-        plain = math.prod(weight.shape[2:]) == 1 and all(axis[:2] == (1, 0) for axis in axes)
-        whole = math.prod(source.shape[2:]) * source.dtype.itemsize % 8 == 0
-        self._along_planes = plain and whole and source.is_contiguous() and target.is_contiguous()
-        self._copies: dict[int, Tensor] = {}
+        """The tensors give only their shapes and layouts. `channels_last` describes the results."""
+        self._plan, self._axes, self._groups, self._channels_last, self._tf32 = plan, axes, groups, channels_last, tf32
+        self._small = max(x.numel, weight.numel, y.numel) <= SMALL
+        self._skinny = (
+            not self._small and groups > 1 and weight.shape[0] // groups * weight.shape[1] <= MAX_SKINNY_PAIRS
+        )
+        # A 1x1 convolution is a plain GEMM, which can read along the pixels instead, in vectors of 8 bytes or more.
+        plain = math.prod(weight.shape[2:]) == 1 and all(axis.stride == 1 and axis.padding == 0 for axis in axes)
+        aligned = math.prod(x.shape[2:]) * x.dtype.itemsize % 8 == 0
+        self._reads_along_pixels = plain and aligned and x.is_contiguous() and y.is_contiguous()
+        self._images: dict[int, Tensor] = {}
 
-    def _staged(self, tensor: Tensor, order: Sequence[int]) -> Tensor:
-        """The tensor, or a copy with its dimensions in this order and with zeros to fill the last vector."""
-        plan, size = self._plan, tensor.shape[-1]
-        if self._small or self._along_planes or (tensor.is_contiguous(order) if self._thin else _is_vectorised(tensor)):
+    def _repacked(self, tensor: Tensor, order: Sequence[int]) -> Tensor:
+        """The tensor if it suits the kernel, else a copy in this memory order, with zeros to fill the last vector."""
+        if self._small or self._reads_along_pixels:
             return tensor
-        vector = 1 if self._thin else min(VECTOR_BYTES // tensor.dtype.itemsize, power_of_two(size))
-        shape = (*tensor.shape[:-1], ceil_div(size, vector) * vector)
+        if tensor.is_contiguous(order) if self._skinny else _is_vectorised(tensor):
+            return tensor
+        plan, channels = self._plan, tensor.shape[-1]
+        vector = 1 if self._skinny else min(VECTOR_BYTES // tensor.dtype.itemsize, power_of_two(channels))
+        shape = (*tensor.shape[:-1], ceil_div(channels, vector) * vector)
         copy = plan.empty(shape, tensor.dtype, dense_strides(shape, order))
-        if size % vector:
+        if channels % vector:
             pointwise.fill(plan, copy, 0)
-        pointwise.copy(plan, copy.narrow(tensor.ndim - 1, 0, size), tensor)
+        pointwise.copy(plan, copy.narrow(tensor.ndim - 1, 0, channels), tensor)
         return copy
 
     def _image(self, tensor: Tensor) -> Tensor:
-        """Both gradients read the same copy."""
-        if tensor.register not in self._copies:
-            axes, channel = range(2, tensor.ndim), tensor.ndim
-            order = (1, 0, channel, *axes) if self._thin and self._planar else (1, *axes, 0, channel)
-            self._copies[tensor.register] = self._staged(_grouped(tensor, self._groups, 1), order)
-        return self._copies[tensor.register]
+        """An image as the kernel reads it. If it needs repacking, both gradients read the same copy."""
+        if tensor.register not in self._images:
+            group, batch, *axes, channel = range(tensor.ndim + 1)
+            channels_first = self._skinny and not self._channels_last
+            order = (batch, group, channel, *axes) if channels_first else (batch, *axes, group, channel)
+            self._images[tensor.register] = self._repacked(_grouped(tensor, self._groups, 1), order)
+        return self._images[tensor.register]
 
     def _weight(self, weight: Tensor) -> Tensor:
-        dims = range(weight.ndim)
-        return self._staged(weight, (*dims[1:], 0) if self._thin and not self._planar else dims)
+        """A grouped weight as the kernel reads it. Where lanes run along the groups, those go innermost."""
+        group, *others = range(weight.ndim)
+        return self._repacked(weight, (*others, group) if self._skinny and self._channels_last else (group, *others))
 
-    def _windows(self, image: Tensor, counts: Sequence[int], taps: Sequence[int], axes: Sequence[Axis]) -> Stack:
+    def _im2col(
+        self, image: Tensor, pixels: Sequence[int], taps: Sequence[int], axes: Sequence[Axis]
+    ) -> ImplicitMatrices:
+        """A view of the image as (group, batch, *pixels, *taps, channel). The pixels are those of the other image."""
         rank, strides, bounds = len(axes), image.strides[2:-1], []
-        shape = (*image.shape[:2], *counts, *taps, image.shape[-1])
-        for dim, (axis, count, width, size) in enumerate(zip(axes, counts, taps, image.shape[2:])):
-            span, last = (width - 1) * axis.dilation, (count - 1) * axis.stride - axis.padding
-            if self._small or min(span, 0) < axis.padding or last + max(span, 0) >= size:
-                steps = [0] * len(shape)
-                steps[2 + dim], steps[2 + rank + dim] = axis.stride, axis.dilation
-                bounds.append(Bound(tuple(steps), -axis.padding, size))
-        between = [stride * axis.stride for stride, axis in zip(strides, axes)]
-        within = [stride * axis.dilation for stride, axis in zip(strides, axes)]
-        start = -sum(stride * axis.padding for stride, axis in zip(strides, axes))
-        return Stack(
-            image.view(shape, (*image.strides[:2], *between, *within, image.strides[-1])), rank + 1, bounds, start
-        )
+        shape = (*image.shape[:2], *pixels, *taps, image.shape[-1])
+        for dim, (axis, pixel_count, tap_count, size) in enumerate(zip(axes, pixels, taps, image.shape[2:])):
+            last_tap, last_pixel = (tap_count - 1) * axis.dilation, (pixel_count - 1) * axis.stride - axis.padding
+            # Only an axis on which a tap can leave the image needs a bound. A phase's dilation is negative.
+            if self._small or min(last_tap, 0) < axis.padding or last_pixel + max(last_tap, 0) >= size:
+                bound_strides = [0] * len(shape)
+                bound_strides[2 + dim], bound_strides[2 + rank + dim] = axis.stride, axis.dilation
+                bounds.append(Bound(tuple(bound_strides), -axis.padding, size))
+        pixel_strides = [stride * axis.stride for stride, axis in zip(strides, axes)]
+        tap_strides = [stride * axis.dilation for stride, axis in zip(strides, axes)]
+        offset = -sum(stride * axis.padding for stride, axis in zip(strides, axes))
+        view = image.view(shape, (*image.strides[:2], *pixel_strides, *tap_strides, image.strides[-1]))
+        return ImplicitMatrices(view, rank + 1, bounds, offset)
 
-    def _bias(self, bias: Tensor, image: Tensor) -> Tensor:
-        [stride] = bias.strides
-        return bias.view(image.shape, (stride * image.shape[-1], *[0] * (image.ndim - 2), stride))
+    def _gemm(
+        self, result: ImplicitMatrices, a: ImplicitMatrices, b: ImplicitMatrices, bias: ImplicitMatrices | None = None
+    ) -> None:
+        implicit_gemm.product(self._plan, result, a, b, bias, small=self._small, skinny=self._skinny, tf32=self._tf32)
 
-    def _slide(self, result: Tensor, image: Tensor, weight: Tensor, bias: Tensor | None, axes: Sequence[Axis]) -> None:
-        windows = self._windows(image, result.shape[2:-1], weight.shape[2:-1], axes)
-        operands = _places(result), windows, Stack(weight, 1).t, _places(self._bias(bias, result)) if bias else None
-        implicit_gemm.product(self._plan, *operands, small=self._small, thin=self._thin, tf32=self._tf32)
+    def _convolve(
+        self, result: Tensor, image: Tensor, weight: Tensor, bias: Tensor | None, axes: Sequence[Axis]
+    ) -> None:
+        im2col = self._im2col(image, result.shape[2:-1], weight.shape[2:-1], axes)
+        bias_matrix = _pixel_matrix(_broadcast_bias(bias, result)) if bias else None
+        self._gemm(_pixel_matrix(result), im2col, _weight_matrix(weight), bias_matrix)
 
-    def forward(self, target: Tensor, source: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+    def forward(self, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
         weight = self._weight(_grouped(weight, self._groups, 0))
-        self._slide(_grouped(target, self._groups, 1), self._image(source), weight, bias, self._axes)
+        self._convolve(_grouped(y, self._groups, 1), self._image(x), weight, bias, self._axes)
 
-    def transposed(self, source: Tensor, target: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-        result, image, weight = (
-            _grouped(source, self._groups, 1),
-            self._image(target),
-            _grouped(weight, self._groups, 0),
-        )
-        swapped = weight.permute((0, weight.ndim - 1, *range(2, weight.ndim - 1), 1))
+    def transposed(self, x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+        """This is also the input's gradient. It takes one GEMM for each combination of the axes' phases."""
+        result, image, weight = _grouped(x, self._groups, 1), self._image(y), _grouped(weight, self._groups, 0)
+        group, output_channel, *tap_dims, input_channel = range(weight.ndim)
+        swapped = weight.permute((group, input_channel, *tap_dims, output_channel))
         # Matrix units take halves in either order, so their vectors may as well run along the input channels.
-        either = weight.dtype in HALVES and not self._thin and image.shape[-1] == weight.shape[1]
-        if not (either and _is_vectorised(weight)):
+        either_order = weight.dtype in HALVES and not self._skinny and image.shape[-1] == weight.shape[output_channel]
+        if not (either_order and _is_vectorised(weight)):
             swapped = self._weight(swapped)
         by_axis = list(map(_phases, self._axes, result.shape[2:], weight.shape[2:]))
-        if math.prod(sum(len(phase.places) for phase in phases) for phases in by_axis) < math.prod(source.shape[2:]):
-            if bias:  # No tap reaches some of the places.
-                pointwise.copy(self._plan, result, self._bias(bias, result))
+        reached = math.prod(sum(len(phase.pixels) for phase in phases) for phases in by_axis)
+        if reached < math.prod(x.shape[2:]):  # No GEMM writes the pixels that no tap reaches.
+            if bias:
+                pointwise.copy(self._plan, result, _broadcast_bias(bias, result))
             else:
-                pointwise.fill(self._plan, source, 0)
+                pointwise.fill(self._plan, x, 0)
         for phases in itertools.product(*by_axis):
-            places, taps, axes = zip(*phases)
-            self._slide(_sliced(result, places), image, _sliced(swapped, taps), bias, axes)
+            pixels, taps, axes = zip(*phases)
+            self._convolve(_sliced(result, pixels), image, _sliced(swapped, taps), bias, axes)
 
-    def weight_gradient(self, weight: Tensor, source: Tensor, target: Tensor) -> None:
-        result, image, grad = _grouped(weight, self._groups, 0), self._image(source), self._image(target)
+    def weight_gradient(self, grad_weight: Tensor, x: Tensor, grad_y: Tensor) -> None:
+        """If repacking has padded an image's channels, the GEMM writes a padded gradient, which is then cropped."""
+        result, image, grad = _grouped(grad_weight, self._groups, 0), self._image(x), self._image(grad_y)
         shape = (result.shape[0], grad.shape[-1], *result.shape[2:-1], image.shape[-1])
         padded = result if shape == result.shape else self._plan.empty(shape, result.dtype)
-        windows = self._windows(image, grad.shape[2:-1], result.shape[2:-1], self._axes)
-        operands = Stack(padded, 1).t, windows.t, _places(grad), None
-        implicit_gemm.product(self._plan, *operands, small=self._small, thin=self._thin, tf32=self._tf32)
+        im2col = self._im2col(image, grad.shape[2:-1], result.shape[2:-1], self._axes)
+        self._gemm(_weight_matrix(padded), im2col.t, _pixel_matrix(grad))
         if padded is not result:
             pointwise.copy(self._plan, result, padded.view(result.shape, padded.strides))

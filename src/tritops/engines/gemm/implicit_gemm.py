@@ -1,186 +1,206 @@
-"""Products of gathered matrices, accumulated in at least fp32 and in a fixed order.
-
-A program takes one tile of the result. Where those are too few to fill the chip, several programs take turns along
-the sum, and a second launch adds up their shares.
-"""
+"""Implicit GEMM: products of `ImplicitMatrices`, accumulated in at least fp32 and in a fixed order."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import replace
 
 import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.gemm.implicit_matrix import Stack, locate, read
-from tritops.engines.gemm.matmul import LEAST_SIDE
+from tritops.engines.gemm.implicit_matrix import ImplicitMatrices, ImplicitOperand, Span, load, locate
+from tritops.engines.gemm.split_k import splits_by_waves, start_of_step, steps_of_split, sum_along_k
+from tritops.engines.gemm.tiling import BATCH, COLUMNS, LEAST_SIDE, ROWS, Config, GemmShape, stages_that_fit
 from tritops.engines.language import Scalar, Tile, Tuple, kernel, multiply, program_id, store, unravel, widen
 from tritops.engines.layout import ceil_div, power_of_two
-from tritops.engines.reduction import combiners, reduce
 from tritops.runtime.compilation.tuning import Tunable
 from tritops.runtime.dtypes import HALVES, opmath
-from tritops.runtime.planning.builder import Builder, constants, integer
+from tritops.runtime.planning.builder import Builder, constant_fields, integer
 from tritops.runtime.planning.specs import VECTOR_BYTES
 
 WARPS = 4
 LINE = 128  # Bytes that a tile reads in one run.
 STAGES = 3  # With these, two programs of the default tile share a core, and one stores while the other multiplies.
-MIN_STEPS = 4  # A shorter share of the sum does not fill the pipeline.
-FOLD_STEPS = 10  # Writing a share and reading it again takes about as long as this many steps.
-MAX_CHAIN = 128  # `tl.dot` adds fp32 term by term. Small calls split a longer sum among lanes, which rounds less.
+MAX_SERIAL_K = 128  # `tl.dot` adds fp32 term by term. Small calls split a longer sum among lanes, which rounds less.
 MIN_TF32_WORK = 1 << 27  # Fewer multiply-adds take only microseconds at full precision.
 
 
 @triton.jit
-def _place(pid: Scalar, counts: Tuple, ROWS_FIRST: tl.constexpr) -> Tuple:
-    """A program's tile of matrices, rows and columns, and its share. Neighbours read the same part of the long side."""
-    if ROWS_FIRST:
-        matrix, down, across, share = unravel(program_id(pid), (counts[0], counts[1], counts[2]))
+def _tile_and_split(pid: Scalar, blocks: GemmShape, M_FIRST: tl.constexpr) -> Tuple:
+    """Neighbouring programs move along the shorter of M and N, so that they read the same part of the longer."""
+    if M_FIRST:
+        tile_batch, tile_m, tile_n, split = unravel(program_id(pid), (blocks.batch, blocks.m, blocks.n))
     else:
-        matrix, across, down, share = unravel(program_id(pid), (counts[0], counts[2], counts[1]))
-    return matrix, down, across, share
+        tile_batch, tile_n, tile_m, split = unravel(program_id(pid), (blocks.batch, blocks.n, blocks.m))
+    return tile_batch, tile_m, tile_n, split
 
 
 @triton.jit
-def _finish(total: Tile, result: Tuple, addend: Tuple, spans: Tuple, share: Scalar, matrices: Scalar) -> None:
-    """Each share has its own matrices in the result."""
-    if len(addend) > 0:
-        total += tl.where(share == 0, widen(read(addend, spans)), 0)
-    at, mask = locate(result, ((share * matrices + spans[0][0], spans[0][1]), spans[1], spans[2]))
-    store(at, total, mask & (spans[0][0] + spans[0][1] < matrices))
+def _add_bias_and_store(
+    accumulator: Tile, result: ImplicitOperand, bias: ImplicitOperand, spans: Tuple, split: Scalar, batch_size: Scalar
+) -> None:
+    """With split-K the first split adds the bias, and the result is a workspace with a whole batch for each split."""
+    batch, rows, columns = spans
+    if len(bias) > 0:
+        accumulator += tl.where(split == 0, widen(load(bias, spans)), 0)
+    addresses, mask = locate(result, (Span(split * batch_size + batch.start, batch.offsets), rows, columns))
+    store(addresses, accumulator, mask & (batch.start + batch.offsets < batch_size))
 
 
 @kernel
-def contract(
+def implicit_gemm(
     pid: Scalar,
-    result: Tuple,
-    a: Tuple,
-    b: Tuple,
-    addend: Tuple,
-    counts: Tuple,
-    matrices: Scalar,
-    tile: Tuple,
-    ROWS_FIRST: tl.constexpr,
+    result: ImplicitOperand,
+    a: ImplicitOperand,
+    b_transposed: ImplicitOperand,
+    bias: ImplicitOperand,
+    blocks: GemmShape,
+    splits: Scalar,
+    batch_size: Scalar,
+    block: GemmShape,
+    M_FIRST: tl.constexpr,
     TF32: tl.constexpr,
 ) -> None:
-    """On `tl.dot`, with `b` transposed. `counts` has the tiles along each of four sides, and then the shares."""
-    first, down, across, share = _place(pid, counts, ROWS_FIRST)
-    matrix, lanes = (first, 0), tl.arange(0, tile[3])
-    row = down * tile[1], tl.arange(0, tile[1])[:, None]
-    column = across * tile[2], tl.arange(0, tile[2])[None, :]
-    total = tl.zeros((tile[1], tile[2]), tl.float32)
-    for step in range(tl.maximum(tl.cdiv(counts[3] - share, counts[4]), 1)):  # See `matmul`.
-        start = (step * counts[4] + share) * tile[3]
-        left = read(a, (matrix, row, (start, lanes[None, :])))
-        right = read(b, (matrix, column, (start, lanes[:, None])))
-        total = multiply(left, right, total, TF32)
-    _finish(total, result, addend, (matrix, row, column), share, matrices)
+    """A program takes one output tile, or one split of its sum along K, and multiplies with `tl.dot`. So `a` is read
+    once for each column of tiles, and `b` once for each row.
+
+    `b` comes transposed because `locate` is cheapest in a loop along an operand's columns. `blocks` counts the blocks
+    along each side of the problem, and an absent bias is `()`.
+    """
+    tile_batch, tile_m, tile_n, split = _tile_and_split(pid, blocks, M_FIRST)
+    batch, k_offsets = Span(tile_batch, 0), tl.arange(0, block.k)
+    rows = Span(tile_m * block.m, tl.arange(0, block.m)[:, None])
+    columns = Span(tile_n * block.n, tl.arange(0, block.n)[None, :])
+    accumulator = tl.zeros((block.m, block.n), tl.float32)
+    for step in range(steps_of_split(blocks.k, split, splits, USES_DOT=True)):
+        k_start = start_of_step(step, split, splits, block.k)
+        a_tile = load(a, (batch, rows, Span(k_start, k_offsets[None, :])))
+        b_tile = load(b_transposed, (batch, columns, Span(k_start, k_offsets[:, None])))
+        accumulator = multiply(a_tile, b_tile, accumulator, TF32)
+    _add_bias_and_store(accumulator, result, bias, (batch, rows, columns), split, batch_size)
 
 
 @kernel
-def contract_directly(
+def implicit_gemm_fma(
     pid: Scalar,
-    result: Tuple,
-    a: Tuple,
-    b: Tuple,
-    addend: Tuple,
-    counts: Tuple,
-    matrices: Scalar,
-    tile: Tuple,
-    ROWS_FIRST: tl.constexpr,
+    result: ImplicitOperand,
+    a: ImplicitOperand,
+    b_transposed: ImplicitOperand,
+    bias: ImplicitOperand,
+    blocks: GemmShape,
+    splits: Scalar,
+    batch_size: Scalar,
+    block: GemmShape,
+    M_FIRST: tl.constexpr,
 ) -> None:
-    """As `contract`, but element by element and for several matrices at once. Lanes keep their own sums to the end."""
-    first, down, across, share = _place(pid, counts, ROWS_FIRST)
-    matrix = first * tile[0], tl.arange(0, tile[0])[None, None, None, :]
-    row = down * tile[1], tl.arange(0, tile[1])[:, None, None, None]
-    column = across * tile[2], tl.arange(0, tile[2])[None, :, None, None]
-    total = widen(tl.zeros((tile[1], tile[2], tile[3], tile[0]), a[0].dtype.element_ty))
-    for step in range(tl.cdiv(counts[3] - share, counts[4])):
-        inner = (step * counts[4] + share) * tile[3], tl.arange(0, tile[3])[None, None, :, None]
-        total += widen(read(a, (matrix, row, inner))) * widen(read(b, (matrix, column, inner)))
-    _finish(tl.sum(total, 2, keep_dims=True), result, addend, (matrix, row, column), share, matrices)
+    """As `implicit_gemm`, but with elementwise multiply-adds, and a program may take several matrices of the batch.
+
+    The accumulator's axes are M, N, K and the batch. It is summed along K only once, after the loop.
+    """
+    tile_batch, tile_m, tile_n, split = _tile_and_split(pid, blocks, M_FIRST)
+    batch = Span(tile_batch * block.batch, tl.arange(0, block.batch)[None, None, None, :])
+    rows = Span(tile_m * block.m, tl.arange(0, block.m)[:, None, None, None])
+    columns = Span(tile_n * block.n, tl.arange(0, block.n)[None, :, None, None])
+    accumulator = widen(tl.zeros((block.m, block.n, block.k, block.batch), a.data.dtype.element_ty))
+    for step in range(steps_of_split(blocks.k, split, splits, USES_DOT=False)):
+        inner = Span(start_of_step(step, split, splits, block.k), tl.arange(0, block.k)[None, None, :, None])
+        accumulator += widen(load(a, (batch, rows, inner))) * widen(load(b_transposed, (batch, columns, inner)))
+    _add_bias_and_store(tl.sum(accumulator, 2, keep_dims=True), result, bias, (batch, rows, columns), split, batch_size)
 
 
-CONTRACT = Tunable("contract", contract, warps=(WARPS, 8), rows=(128, 256), columns=(128, 256))
+# "contract" is its name in tuning files. The rows and columns are the block's M and N.
+IMPLICIT_GEMM = Tunable("contract", implicit_gemm, warps=(WARPS, 8), rows=(128, 256), columns=(128, 256))
 
 
-class _Tiling(NamedTuple):
-    kernel: Any
-    tile: list[int]  # Matrices, rows, columns and depth.
-    per_core: int  # Programs that a core runs side by side.
-    options: dict[str, Any]
+def _splits(plan: Builder, problem: GemmShape, block: GemmShape, programs_per_core: int) -> int:
+    wave = plan.device.cores * programs_per_core
+    return splits_by_waves(wave, problem.output_tiles(block), ceil_div(problem.k, block.k))
 
 
-def _dot_tiling(plan: Builder, dtype: torch.dtype, sizes: list[int], small: bool, tf32: bool) -> _Tiling:
-    device, tf32 = plan.device, tf32 and dtype is torch.float32 and math.prod(sizes) >= MIN_TF32_WORK
+def _dot_config(plan: Builder, problem: GemmShape, dtype: torch.dtype, small: bool, tf32: bool) -> Config:
+    device, itemsize = plan.device, dtype.itemsize
     if small:
-        warps, tile = WARPS, [device.lanes, 32, device.lanes]
+        warps, sides = WARPS, [device.lanes, 32, device.lanes]
     elif dtype in HALVES or tf32:
-        warps, *tile = *plan.choose(CONTRACT, dtype, *sizes), LINE // dtype.itemsize
+        warps, block_m, block_n = plan.choose(IMPLICIT_GEMM, dtype, *problem)
+        sides = [block_m, block_n, LINE // itemsize]
     else:  # Without matrix units the product is unrolled, and a larger one takes long to compile.
-        warps, tile = WARPS, [64, 64, LEAST_SIDE]
+        warps, sides = WARPS, [64, 64, LEAST_SIDE]
     if not small:
-        tile = [min(side, max(power_of_two(size), LEAST_SIDE)) for side, size in zip(tile, sizes[1:])]
+        sides = [min(side, max(power_of_two(size), LEAST_SIDE)) for side, size in zip(sides, problem.sides)]
+    block = GemmShape(1, *sides)
 
-    def stages() -> int:
-        return min(STAGES, device.shared_bytes // ((tile[0] + tile[1]) * tile[2] * dtype.itemsize))
+    def fits(block: GemmShape) -> bool:
+        """The largest of the three tiles must fit the registers, and one stage must fit shared memory."""
+        _, middle, longest = sorted(block.sides)
+        return middle * longest <= device.block(warps, 128) and bool(stages_that_fit(STAGES, device, block, itemsize))
 
-    while math.prod(sorted(tile)[1:]) > device.block(warps, 128) or not stages():
-        tile[tile.index(max(tile))] //= 2
-    options = {"warps": warps, "stages": 1 if small else stages(), "TF32": tf32}
-    return _Tiling(contract, [1, *tile], 2 if tile[0] * tile[1] <= 128 * 128 else 1, options)
+    while not fits(block):
+        block = block.halve_longest_side()
+    stages = 1 if small else stages_that_fit(STAGES, device, block, itemsize)
+    programs_per_core = 2 if block.m * block.n <= 128 * 128 else 1
+    return Config(block, warps, stages, _splits(plan, problem, block, programs_per_core))
 
 
-def _direct_tiling(plan: Builder, a: Stack, sizes: list[int], thin: bool) -> _Tiling:
-    """A thread holds four rows. The lanes run along the matrices if those are innermost, then along the long side."""
-    if not thin:
-        return _Tiling(contract_directly, [1, 32, 16, plan.device.block(WARPS, 32) // 512], 2, {})
+def _skinny_block(plan: Builder, problem: GemmShape, a: ImplicitMatrices) -> GemmShape:
+    """A thread holds four rows. The lanes run along the batch if that is innermost, then along the longer of M, K."""
     itemsize = a.tensor.dtype.itemsize
-    matrices = min(power_of_two(sizes[0]), LINE // itemsize) if a.step(0) <= min(a.step(1), a.step(2)) else 1
-    lanes = plan.device.block(WARPS, 4 * min(matrices, VECTOR_BYTES // itemsize)) // (4 * matrices)
-    tile = [matrices, 4 * lanes, 1, 1] if sizes[1] >= sizes[3] else [matrices, 4, 1, lanes]
-    return _Tiling(contract_directly, tile, 8, {})
+    batch_is_innermost = a.stride(BATCH) <= min(a.stride(ROWS), a.stride(COLUMNS))
+    batch = min(power_of_two(problem.batch), LINE // itemsize) if batch_is_innermost else 1
+    lanes = plan.device.block(WARPS, 4 * min(batch, VECTOR_BYTES // itemsize)) // (4 * batch)
+    return GemmShape(batch, m=4 * lanes, n=1, k=1) if problem.m >= problem.k else GemmShape(batch, m=4, n=1, k=lanes)
 
 
-def _shares(tiles: int, steps: int, at_once: int) -> int:
-    """Into how many shares the sum is best split, if the chip runs programs in waves of `at_once`."""
-
-    def time(shares: int) -> int:
-        return ceil_div(tiles * shares, at_once) * (ceil_div(steps, shares) + FOLD_STEPS * (shares > 1))
-
-    return min((max(min(waves * at_once // tiles, steps // MIN_STEPS), 1) for waves in range(4)), key=time)
+def _fma_config(plan: Builder, problem: GemmShape, a: ImplicitMatrices, skinny: bool) -> Config:
+    if skinny:
+        block, programs_per_core = _skinny_block(plan, problem, a), 8
+    else:  # K is as long as gives each thread 32 sums.
+        block, programs_per_core = GemmShape(1, m=32, n=16, k=plan.device.block(WARPS, 32) // (32 * 16)), 2
+    return Config(block, WARPS, stages=1, splits=_splits(plan, problem, block, programs_per_core))
 
 
 def product(
-    plan: Builder, result: Stack, a: Stack, b: Stack, addend: Stack | None, *, small: bool, thin: bool, tf32: bool
+    plan: Builder,
+    result: ImplicitMatrices,
+    a: ImplicitMatrices,
+    b: ImplicitMatrices,
+    bias: ImplicitMatrices | None,
+    *,
+    small: bool,
+    skinny: bool,
+    tf32: bool,
 ) -> None:
-    """`result = a @ b + addend`. Small calls share a kernel, and `thin` matrices are too narrow for `tl.dot`."""
-    if not small and not thin and result.step(1) < result.step(2):  # Lanes store along the columns.
-        result, a, b, addend = result.t, b.t, a.t, addend and addend.t
-    dtype, sizes = a.tensor.dtype, [*result.shape, a.shape[2]]
-    direct = thin or dtype is torch.float64 or (small and dtype is torch.float32 and sizes[3] > MAX_CHAIN)
-    tiling = _direct_tiling(plan, a, sizes, thin) if direct else _dot_tiling(plan, dtype, sizes, small, tf32)
-    matrices, rows, columns, depth = tiling.tile
-    counts = list(map(ceil_div, sizes, tiling.tile))
-    tiles = math.prod(counts[:3])
-    shares = _shares(tiles, counts[3], plan.device.cores * tiling.per_core)
-    target, whole = result, result.tensor
-    if shares > 1:
-        partials = plan.empty((shares, *whole.shape), opmath(dtype))
-        target = Stack(partials.view((shares * sizes[0], *whole.shape[1:])), result.rank, transposed=result.transposed)
+    """`result = a @ b + bias`. Small calls share a kernel, and `skinny` matrices are too narrow for `tl.dot`."""
+    # Lanes store along the columns, so a column-major result is computed as its transpose.
+    if not small and not skinny and result.stride(ROWS) < result.stride(COLUMNS):
+        result, a, b, bias = result.t, b.t, a.t, bias and bias.t
+    dtype, problem = a.tensor.dtype, GemmShape(*result.shape, a.shape[COLUMNS])
+    if skinny or dtype is torch.float64 or (small and dtype is torch.float32 and problem.k > MAX_SERIAL_K):
+        chosen, config, options = implicit_gemm_fma, _fma_config(plan, problem, a, skinny), {}
+    else:
+        tf32 = tf32 and dtype is torch.float32 and math.prod(problem) >= MIN_TF32_WORK
+        chosen, config, options = implicit_gemm, _dot_config(plan, problem, dtype, small, tf32), {"TF32": tf32}
+    block, warps, stages, splits = config
+    output, shape = result, result.tensor.shape
+    workspace = plan.empty((splits, *shape), opmath(dtype)) if splits > 1 else None
+    if workspace:
+        output = replace(result, tensor=workspace.view((splits * problem.batch, *shape[1:])))
     plan.launch(
-        tiling.kernel,
-        tiles * shares,
-        target.operand((matrices, rows, columns), small),
-        a.operand((matrices, rows, depth), small),
-        b.t.operand((matrices, columns, depth), small),
-        addend.operand((matrices, rows, columns), small, broadcast=True) if addend else (),
-        [*counts, shares],
-        integer(sizes[0], min(matrices, VECTOR_BYTES // dtype.itemsize)),
-        constants(*tiling.tile),
-        ROWS_FIRST=sizes[1] < sizes[2] and not small,
-        **tiling.options,
+        chosen,
+        problem.output_tiles(block) * splits,
+        output.operand((block.batch, block.m, block.n), small),
+        a.operand((block.batch, block.m, block.k), small),
+        b.t.operand((block.batch, block.n, block.k), small),
+        bias.operand((block.batch, block.m, block.n), small, broadcast=True) if bias else (),
+        GemmShape(*map(ceil_div, problem, block)),
+        splits,
+        integer(problem.batch, min(block.batch, VECTOR_BYTES // dtype.itemsize)),
+        constant_fields(block),
+        warps=warps,
+        stages=stages,
+        M_FIRST=problem.m < problem.n and not small,
+        **options,
     )
-    if shares > 1:
-        reduce.apply(plan, reduce.Reduction(combiners.SUM, partials.dtype), [whole.unsqueeze(0)], [partials], [0])
+    if workspace:
+        sum_along_k(plan, result.tensor, [workspace], 0)

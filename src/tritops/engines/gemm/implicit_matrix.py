@@ -1,148 +1,203 @@
-"""Stacks of matrices that are never built: each side runs over several dimensions of a tensor, which may overlap.
+"""Batches of matrices that are never built: each side runs over several dimensions of a tensor, which may overlap.
 
-The windows of an image are such a matrix, with a row for each place and a column for each tap and channel.
+The im2col matrix of an image is one, with a row for each output pixel and a column for each filter tap and channel.
+A kernel finds an element by unravelling its index along each side, and multiplying the coordinates by strides.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from tritops.engines.division import Divisor, reciprocal, unravel_by
-from tritops.engines.language import Mask, Tile, Tuple, offset_of
+from tritops.engines.gemm.tiling import BATCH
+from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, offset_of
 from tritops.engines.layout import merge
-from tritops.runtime.compilation.variants import const
+from tritops.runtime.compilation.variants import Const, const
 from tritops.runtime.errors import require
-from tritops.runtime.planning.builder import INT32_LIMIT, integer, pointer
+from tritops.runtime.planning.builder import INT32_LIMIT, Argument, integer, pointer
 from tritops.runtime.planning.sizes import gcd
 from tritops.runtime.planning.specs import Shape, Tensor
 
 
+class Span(NamedTuple):
+    """A tile's indices along one side, which are `start + offsets`."""
+
+    start: Scalar
+    offsets: Tile
+
+
+class Side(NamedTuple):
+    """The tensor's dimensions that make up the batch, the rows or the columns, innermost first."""
+
+    length: Tuple  # It holds the side's length, or is empty if whole tiles cover the side and need no mask.
+    sizes: Tuple  # A `Divisor` for each dimension but the outermost.
+    strides: Tuple
+    bound_strides: Tuple  # The strides of each `Bound`.
+    WITHIN_INNERMOST: tl.constexpr  # No tile crosses the end of the innermost dimension.
+
+
+class ImplicitOperand(NamedTuple):
+    """An `ImplicitMatrices` as a kernel gets it."""
+
+    data: Pointer
+    offset: Scalar
+    bound_starts: Tuple
+    bound_sizes: Tuple
+    sides: Tuple  # A `Side` for the batch, the rows and the columns, or `()` for one that is broadcast.
+
+
 @triton.jit
-def _follow(walk: Tuple, span: Tuple, sums: Tuple, mask: Mask) -> Tuple:
-    """Add one side's steps. A walk is a length, divisors, steps, and whether tiles keep within the inner dimension."""
-    if len(walk[0]) > 0:
-        mask = mask & (span[0] + span[1] < walk[0][0])
-    if walk[3]:
-        corner = unravel_by(span[0], walk[1])
-        coordinates: Tuple = (corner[0] + span[1],)
-        for dim in tl.static_range(1, len(corner)):
-            coordinates = coordinates + (corner[dim],)
+def _coordinates(side: Side, span: Span) -> Tuple:
+    if side.WITHIN_INNERMOST:  # Only the start needs unravelling, which takes no division for each element.
+        first = unravel_by(span.start, side.sizes)
+        coordinates: Tuple = (first[0] + span.offsets,)
+        for dim in tl.static_range(1, len(first)):
+            coordinates = coordinates + (first[dim],)
     else:
-        coordinates = unravel_by(span[0] + span[1], walk[1])
-    moved: Tuple = ()
-    for k in tl.static_range(len(sums)):
-        moved = moved + (sums[k] + offset_of(coordinates, walk[2][k]),)
-    return moved, mask
+        coordinates = unravel_by(span.start + span.offsets, side.sizes)
+    return coordinates
 
 
 @triton.jit
-def locate(operand: Tuple, spans: Tuple) -> Tuple:
-    """Addresses and a mask for a tile. Its span along each side is a first index and the lanes' distances from it.
+def _advance(side: Side, span: Span, offset: Tile, positions: Tuple, mask: Mask) -> Tuple:
+    """Add one side's part to the offset in memory, to the position within each bound, and to the mask."""
+    if len(side.length) > 0:
+        mask = mask & (span.start + span.offsets < side.length[0])
+    coordinates = _coordinates(side, span)
+    offset = offset + offset_of(coordinates, side.strides)
+    advanced: Tuple = ()
+    for bound in tl.static_range(len(positions)):
+        advanced = advanced + (positions[bound] + offset_of(coordinates, side.bound_strides[bound]),)
+    return offset, advanced, mask
 
-    All that comes before the last side is hoisted out of a loop along it.
+
+@triton.jit
+def locate(operand: ImplicitOperand, spans: Tuple) -> Tuple:
+    """The addresses and the mask of a tile, which has a `Span` for the batch, the rows and the columns.
+
+    The columns are added last, so the compiler hoists all the rest out of a loop along them.
     """
-    sums, mask = operand[1], tl.full((), 1, tl.int1)
+    offset, positions, mask = operand.offset, operand.bound_starts, tl.full((), 1, tl.int1)
     for side in tl.static_range(3):
-        if len(operand[3][side]) > 0:
-            sums, mask = _follow(operand[3][side], spans[side], sums, mask)
-    for k in tl.static_range(len(operand[2])):
-        mask = mask & (sums[k + 1].to(tl.uint32) < operand[2][k].to(tl.uint32))  # A negative position wraps.
-    return operand[0] + sums[0], mask
+        if len(operand.sides[side]) > 0:
+            offset, positions, mask = _advance(operand.sides[side], spans[side], offset, positions, mask)
+    for bound in tl.static_range(len(positions)):
+        # Without its sign a negative position is very large, so one comparison checks both ends.
+        mask = mask & (positions[bound].to(tl.uint32) < operand.bound_sizes[bound].to(tl.uint32))
+    return operand.data + offset, mask
 
 
 @triton.jit
-def read(operand: Tuple, spans: Tuple) -> Tile:
-    at, mask = locate(operand, spans)
-    return tl.load(at, mask, other=0)
+def load(operand: ImplicitOperand, spans: Tuple) -> Tile:
+    addresses, mask = locate(operand, spans)
+    return tl.load(addresses, mask, other=0)
 
 
 class Bound(NamedTuple):
-    """An element is zero unless `start`, plus its coordinates times `steps`, lies in `range(size)`."""
+    """Zero padding along one axis of an image.
 
-    steps: Shape
+    An element's position is `start` plus its coordinates times `strides`. Outside `range(size)` the element is zero.
+    """
+
+    strides: Shape
     start: int
     size: int
 
 
-class _Side(NamedTuple):
-    sizes: list[int]  # Innermost first.
-    steps: list[list[int]]  # Through memory, then through each bound.
+class _SideLayout(NamedTuple):
+    """A `Side` in plain numbers."""
+
+    sizes: list[int]
+    strides: list[int]
+    bound_strides: list[list[int]]
 
 
 @dataclass(frozen=True)
-class Stack:
-    """The tensor's first dimension counts the matrices, the next `rank` the rows, and the rest the columns."""
+class ImplicitMatrices:
+    """The tensor's first dimension is the batch, the next `row_dims` make up the rows, and the rest the columns."""
 
     tensor: Tensor
-    rank: int
+    row_dims: int
     bounds: Sequence[Bound] = ()
-    start: int = 0  # Elements from the tensor's address to the first corner, which may lie in the padding.
+    offset: int = 0  # Elements from the tensor's address to the first element, which may lie in the padding.
     transposed: bool = False
 
     @property
-    def t(self) -> Stack:
-        return Stack(self.tensor, self.rank, self.bounds, self.start, not self.transposed)
+    def t(self) -> ImplicitMatrices:
+        return replace(self, transposed=not self.transposed)
 
     @property
-    def dims(self) -> list[range]:
-        rows, columns = range(self.rank, 0, -1), range(self.tensor.ndim - 1, self.rank, -1)
+    def _dims(self) -> list[range]:
+        """The tensor's dimensions in each side, innermost first."""
+        rows, columns = range(self.row_dims, 0, -1), range(self.tensor.ndim - 1, self.row_dims, -1)
         return [range(1), columns, rows] if self.transposed else [range(1), rows, columns]
 
     @property
     def shape(self) -> Shape:
-        return tuple(math.prod(self.tensor.shape[dim] for dim in dims) for dims in self.dims)
+        return tuple(math.prod(self.tensor.shape[dim] for dim in dims) for dims in self._dims)
 
-    def step(self, side: int) -> float:
-        """How far apart in memory the neighbours along a side are."""
-        moving = [dim for dim in self.dims[side] if self.tensor.shape[dim] > 1]
+    def stride(self, side: int) -> float:
+        """How far apart in memory the neighbours along a side are. It is infinite if there are none."""
+        moving = [dim for dim in self._dims[side] if self.tensor.shape[dim] > 1]
         return abs(self.tensor.strides[moving[0]]) if moving else math.inf
 
-    def _side(self, dims: range, merged: bool) -> _Side:
-        shape, operands = self.tensor.shape, [self.tensor.strides, *(bound.steps for bound in self.bounds)]
-        if not merged:
-            return _Side([shape[dim] for dim in dims], [[steps[dim] for dim in dims] for steps in operands])
-        side = _Side(*merge(shape, operands, dims))
-        return _Side([1], [[0]] * len(operands)) if side.sizes == [1] else side
+    def _layout(self, dims: range, merged: bool) -> _SideLayout:
+        shape, all_strides = self.tensor.shape, [self.tensor.strides, *(bound.strides for bound in self.bounds)]
+        if merged:
+            sizes, (strides, *bound_strides) = merge(shape, all_strides, dims)
+            if sizes == [1]:
+                strides, bound_strides = [0], [[0]] * len(self.bounds)
+        else:
+            sizes, strides, *bound_strides = ([each[dim] for dim in dims] for each in (shape, *all_strides))
+        return _SideLayout(sizes, strides, bound_strides)
 
-    def _vector(self, sides: Sequence[_Side]) -> tuple[int | None, int]:
-        """The side along which whole vectors can be moved, and their length."""
-        for along, side in enumerate(sides):
-            if [steps[0] for steps in side.steps] == [1, *[0] * len(self.bounds)]:
-                strides = [stride for other in sides for stride in other.steps[0][other is side :]]
-                aligned = self.tensor.alignment // self.tensor.dtype.itemsize
-                return along, gcd(aligned, self.start, side.sizes[0], *strides)
+    def _vectors(self, layouts: Sequence[_SideLayout]) -> tuple[int | None, int]:
+        """The side along which whole vectors can be moved, and their length. No bound may cut through a vector."""
+        for side, layout in enumerate(layouts):
+            if layout.strides[0] == 1 and all(strides[0] == 0 for strides in layout.bound_strides):
+                others = [stride for each in layouts for stride in each.strides[1 if each is layout else 0 :]]
+                alignment = self.tensor.alignment // self.tensor.dtype.itemsize
+                return side, gcd(alignment, self.offset, layout.sizes[0], *others)
         return None, 1
 
-    def operand(self, tile: Sequence[int], small: bool, broadcast: bool = False) -> tuple[Any, ...]:
-        """What `locate` takes. With `broadcast` a tile has no side along which nothing changes."""
+    def operand(self, tile: Shape, small: bool, broadcast: bool = False) -> ImplicitOperand:
+        """For tiles of this shape. A `small` call gets no hints and no merged dimensions, so that it shares a kernel.
+
+        With `broadcast`, rows or columns that are all the same are loaded once for each tile.
+        """
         require(max(self.shape) < INT32_LIMIT, "volume too large")
-        tensor, sides = self.tensor, [self._side(dims, not small) for dims in self.dims]
-        along, vector = (None, 1) if small else self._vector(sides)
-        reach = abs(self.start) + sum((size - 1) * abs(stride) for size, stride in zip(tensor.shape, tensor.strides))
+        tensor, layouts = self.tensor, [self._layout(dims, merged=not small) for dims in self._dims]
+        vector_side, vector = (None, 1) if small else self._vectors(layouts)
+        reach = abs(self.offset) + sum((size - 1) * abs(stride) for size, stride in zip(tensor.shape, tensor.strides))
 
-        def hinted(step: int, in_memory: bool) -> Any:
-            if step in (0, 1) and not small and reach < INT32_LIMIT:
-                return const(step)
-            return integer(step, vector, reach >= INT32_LIMIT) if in_memory else step
+        def hinted(stride: int, in_memory: bool) -> Const | Argument | int:
+            if stride in (0, 1) and not small and reach < INT32_LIMIT:
+                return const(stride)
+            return integer(stride, vector, wide=reach >= INT32_LIMIT) if in_memory else stride
 
-        def walk(side: _Side, lanes: int, run: int) -> tuple[Any, ...]:
-            if broadcast and not any(side.steps[0]) and side is not sides[0]:
+        def side_argument(side: int, layout: _SideLayout) -> Side | tuple[()]:
+            if broadcast and not any(layout.strides) and side != BATCH:
                 return ()
-            length, inner = math.prod(side.sizes), not small and side.sizes[0] % lanes == 0
-            plain = small or (run > 1 and not inner)  # The compiler sees whole vectors only through a plain division.
-            divisors = [Divisor(integer(size, run), () if plain else reciprocal(size)) for size in side.sizes[:-1]]
-            steps = [[hinted(step, k == 0) for step in row] for k, row in enumerate(side.steps)]
-            return [integer(length, run)] if small or length % lanes else (), divisors, steps, inner
+            length, multiple = math.prod(layout.sizes), vector if side == vector_side else 1
+            within_innermost = not small and layout.sizes[0] % tile[side] == 0
+            # The compiler sees whole vectors only through a plain division.
+            plain = small or (multiple > 1 and not within_innermost)
+            sizes = [Divisor(integer(size, multiple), () if plain else reciprocal(size)) for size in layout.sizes[:-1]]
+            strides = [hinted(stride, in_memory=True) for stride in layout.strides]
+            bound_strides = [[hinted(stride, in_memory=False) for stride in each] for each in layout.bound_strides]
+            masked = small or length % tile[side]
+            return Side([integer(length, multiple)] if masked else (), sizes, strides, bound_strides, within_innermost)
 
-        return (
+        return ImplicitOperand(
             pointer(tensor, vector),
-            [integer(self.start, vector), *(bound.start for bound in self.bounds)],
+            integer(self.offset, vector),
+            [bound.start for bound in self.bounds],
             [bound.size for bound in self.bounds],
-            [walk(side, tile[k], vector if k == along else 1) for k, side in enumerate(sides)],
+            [side_argument(side, layout) for side, layout in enumerate(layouts)],
         )

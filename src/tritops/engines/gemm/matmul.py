@@ -1,20 +1,28 @@
-"""Batches of matrix products, with any strides.
-
-A program takes one tile of the result. When there are too few tiles to fill the chip, several share each tile's sum and
-the reduce engine adds their parts. A product with a vector is that engine's work alone.
-"""
+"""Batched GEMM on matrices with any strides. A product with a vector goes to the reduce engine instead."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from tritops.engines.gemm.epilogue import NO_EPILOGUE, Epilogue, apply_epilogue
+from tritops.engines.gemm.split_k import splits_to_fill, start_of_step, steps_of_split, sum_along_k
+from tritops.engines.gemm.tiling import (
+    BATCH,
+    COLUMNS,
+    LEAST_SIDE,
+    ROWS,
+    Config,
+    GemmShape,
+    stage_bytes,
+    stages_that_fit,
+)
 from tritops.engines.language import (
     TYPES,
+    Pointer,
     Scalar,
     Tile,
     Tuple,
@@ -28,224 +36,208 @@ from tritops.engines.language import (
     widen,
 )
 from tritops.engines.layout import SMALL, ceil_div, needs_wide, power_of_two, stride_arguments
-from tritops.engines.reduction import combiners, reduce
 from tritops.runtime.compilation.tuning import Tunable
 from tritops.runtime.compilation.variants import const
 from tritops.runtime.dtypes import HALVES, opmath
-from tritops.runtime.planning.builder import Argument, Builder, constants, integer, pointer
+from tritops.runtime.planning.builder import Builder, constant_fields, integer, pointer
 from tritops.runtime.planning.sizes import gcd
 from tritops.runtime.planning.specs import VECTOR_BYTES, Tensor
 
-TILE = (128, 256, 64)
-LEAST_SIDE = 16  # Of a `tl.dot`.
-BAND = 16  # Rows of tiles whose operands fit the L2 cache together.
-FULL = 0.7  # With this share of the cores busy, larger tiles gain more than the idle cores lose.
-MIN_STEPS = 8  # Less of the sum than this does not pay for writing a part and reading it again.
-PAD_WIDTH = 512
-PAD_REUSE = 128  # An operand that is used fewer times than this is read as it lies.
+BLOCK_M, BLOCK_N, BLOCK_K = 128, 256, 64  # The default block, for 2-byte elements. Wider ones get a shorter K.
+GROUP_M = 16  # Rows of tiles whose operands fit the L2 cache together.
+MIN_BUSY = 0.7  # With this share of the cores busy, larger tiles gain more than the idle cores lose.
+PAD_COLUMNS = 512  # Of a tile of `pad_rows`.
+PAD_REUSE = 128  # An operand whose elements are used fewer times than this is read as it lies.
+
+
+class MatrixShape(NamedTuple):
+    rows: Scalar
+    columns: Scalar
+
+
+class Matrices(NamedTuple):
+    """An operand as a kernel gets it."""
+
+    data: Pointer
+    strides: Tuple  # Between matrices, rows and columns.
+    shape: MatrixShape
 
 
 @triton.jit
-def _locate(operand: Tuple, batch: Scalar, row: Tile, column: Tile) -> Tuple:
-    """Addresses and their mask. An operand is a pointer, its three strides, and its height and width."""
-    at = operand[0] + offset_of((batch, row[:, None], column[None, :]), operand[1])
-    return at, (row[:, None] < operand[2][0]) & (column[None, :] < operand[2][1])
+def _locate(matrices: Matrices, batch: Scalar, rows: Tile, columns: Tile) -> Tuple:
+    """A tile's addresses and its mask."""
+    addresses = matrices.data + offset_of((batch, rows[:, None], columns[None, :]), matrices.strides)
+    return addresses, (rows[:, None] < matrices.shape.rows) & (columns[None, :] < matrices.shape.columns)
 
 
 @triton.jit
-def _load(operand: Tuple, batch: Scalar, row: Tile, column: Tile) -> Tile:
-    at, mask = _locate(operand, batch, row, column)
-    return tl.load(at, mask, other=0)
-
-
-@kernel
-def pad_rows(pid: Scalar, padded: Tuple, source: Tuple, tile: Tuple, WIDE: tl.constexpr) -> None:
-    counts = tl.cdiv(padded[2][1], tile[1]), tl.cdiv(padded[2][0], tile[0])
-    across, down, batch = unravel(program_id(pid, WIDE), counts)
-    row, column = down * tile[0] + tl.arange(0, tile[0]), across * tile[1] + tl.arange(0, tile[1])
-    at, mask = _locate(padded, batch, row, column)
-    tl.store(at, _load(source, batch, row, column), mask)
+def _load(matrices: Matrices, batch: Scalar, rows: Tile, columns: Tile) -> Tile:
+    addresses, mask = _locate(matrices, batch, rows, columns)
+    return tl.load(addresses, mask, other=0)
 
 
 @kernel
 def matmul(
     pid: Scalar,
-    result: Tuple,
-    a: Tuple,
-    b: Tuple,
-    addend: Tuple,
-    factors: Tuple,
-    depth: Scalar,
+    result: Matrices,
+    a: Matrices,
+    b: Matrices,
+    addend: Matrices,
+    scalars: Tuple,
+    k: Scalar,
     splits: Scalar,
-    tile: Tuple,
+    block: GemmShape,
     COMPUTE: tl.constexpr,
     TF32: tl.constexpr,
     BIAS: tl.constexpr,
-    BAND: tl.constexpr,
+    GROUP_M: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """One tile of `a @ b`, or one of `splits` parts of its sum, which then follow each other like batches.
+    """A program takes one output tile, or one split of its sum along K. So `a` is read once for each column of tiles,
+    and `b` once for each row. Tiles run in grouped order, so that most of those reads hit the L2 cache.
 
-    With BIAS the addend's rows are all the same.
+    With split-K the result is a workspace in which each matrix's splits follow one another. The `scalars` are the
+    epilogue's, and an absent addend is `()`. With BIAS the addend's rows are all the same, and only one is loaded.
     """
-    height, width = tl.cdiv(result[2][0], tile[0]), tl.cdiv(result[2][1], tile[1])
-    index, part = unravel(program_id(pid, WIDE), (height * width,))
-    down, across = in_bands(index, height, width, BAND)
-    split, batch = unravel(part, (splits,))
-    row, column = down * tile[0] + tl.arange(0, tile[0]), across * tile[1] + tl.arange(0, tile[1])
-    total = tl.zeros((tile[0], tile[1]), COMPUTE)
-    steps = tl.cdiv(tl.cdiv(depth, tile[2]) - split, splits).to(tl.int32)
-    # There is always a step. If the compiler sees a path around the loop, ptxas may wait for each product in turn.
-    for step in range(tl.maximum(steps, 1)):
-        inner = (step * splits + split) * tile[2] + tl.arange(0, tile[2])
-        total = multiply(_load(a, batch, row, inner), _load(b, batch, inner, column), total, TF32)
+    tiles_m, tiles_n = tl.cdiv(result.shape.rows, block.m), tl.cdiv(result.shape.columns, block.n)
+    tile, result_batch = unravel(program_id(pid, WIDE), (tiles_m * tiles_n,))
+    tile_m, tile_n = in_bands(tile, tiles_m, tiles_n, GROUP_M)
+    split, batch = unravel(result_batch, (splits,))
+    rows, columns = tile_m * block.m + tl.arange(0, block.m), tile_n * block.n + tl.arange(0, block.n)
+    accumulator = tl.zeros((block.m, block.n), COMPUTE)
+    for step in range(steps_of_split(tl.cdiv(k, block.k), split, splits, USES_DOT=True)):
+        inner = start_of_step(step, split, splits, block.k) + tl.arange(0, block.k)
+        accumulator = multiply(_load(a, batch, rows, inner), _load(b, batch, inner, columns), accumulator, TF32)
     if len(addend) > 0:
-        rows = tl.arange(0, 1) if BIAS else row
-        factors = factors + (widen(_load(addend, batch, rows, column)),)
-    at, mask = _locate(result, part, row, column)
-    store(at, _scaled((total,), factors, ())[0], mask)
+        operands = scalars + (widen(_load(addend, batch, tl.arange(0, 1) if BIAS else rows, columns)),)
+    else:
+        operands = scalars
+    addresses, mask = _locate(result, result_batch, rows, columns)
+    store(addresses, apply_epilogue(accumulator, operands), mask)
 
 
-@triton.jit
-def _scaled(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
-    """The extras are alpha, beta and the addend, or as many of them as matter."""
-    total = state[0]
-    if len(extras) > 0:
-        total = total * extras[0]
-    if len(extras) > 1:
-        total = total + extras[1] * extras[2]
-    return (total,)
+@kernel
+def pad_rows(pid: Scalar, padded: Matrices, source: Matrices, block: MatrixShape, WIDE: tl.constexpr) -> None:
+    """A program copies one tile, with zeros past the end of the source's rows. Each element is read once."""
+    tiles = tl.cdiv(padded.shape.columns, block.columns), tl.cdiv(padded.shape.rows, block.rows)
+    across, down, batch = unravel(program_id(pid, WIDE), tiles)
+    rows = down * block.rows + tl.arange(0, block.rows)
+    columns = across * block.columns + tl.arange(0, block.columns)
+    addresses, mask = _locate(padded, batch, rows, columns)
+    tl.store(addresses, _load(source, batch, rows, columns), mask)
 
 
-@triton.jit
-def _term(values: Tuple, extras: Tuple, options: Tuple) -> Tile:
-    return values[0] * values[1]
-
-
+# The rows, columns and depth are the block's M, N and K.
 MATMUL = Tunable(
-    "matmul", matmul, warps=(8, 4), stages=(3, 4), rows=(TILE[0], 64), columns=(TILE[1], 128), depth=(TILE[2], 32)
+    "matmul", matmul, warps=(8, 4), stages=(3, 4), rows=(BLOCK_M, 64), columns=(BLOCK_N, 128), depth=(BLOCK_K, 32)
 )
 
 
-class _Tiling(NamedTuple):
-    tile: Sequence[int]
-    warps: int
-    stages: int
-    splits: int
-
-
-def _tiling(plan: Builder, result: Tensor, depth: int, tf32: bool) -> _Tiling:
-    device, (batches, height, width), itemsize = plan.device, result.shape, result.dtype.itemsize
-    if max(result.numel, batches * depth * max(height, width)) <= SMALL:
-        return _Tiling((32, 32, LEAST_SIDE), 4, 1, 1)
-    warps, stages, rows, columns, step = plan.choose(MATMUL, result.dtype, batches, height, width, depth)
-    tile = [min(rows, power_of_two(height)), min(columns, power_of_two(width)), step * 2 // itemsize]
-    tile = [max(side, LEAST_SIDE) for side in tile]
+def _config(plan: Builder, problem: GemmShape, dtype: torch.dtype, tf32: bool) -> Config:
+    """Start from the tuned block, and shrink it to fit the registers, to fill the chip and to fit shared memory."""
+    device, itemsize, (batch, m, n, k) = plan.device, dtype.itemsize, problem
+    if max(batch * m * n, batch * k * max(m, n)) <= SMALL:
+        return Config(GemmShape(1, 32, 32, LEAST_SIDE), warps=4, stages=1, splits=1)
+    warps, stages, block_m, block_n, block_k = plan.choose(MATMUL, dtype, *problem)
+    sides = min(block_m, power_of_two(m)), min(block_n, power_of_two(n)), block_k * 2 // itemsize
+    block = GemmShape(1, *(max(side, LEAST_SIDE) for side in sides))
     # A thread has registers for 128 sums if matrix units feed them straight from shared memory, and else for 32.
     per_thread = 128 if itemsize == 2 else 64 if tf32 else 32
 
-    def tiles() -> int:
-        return batches * ceil_div(height, tile[0]) * ceil_div(width, tile[1])
+    def splits(block: GemmShape) -> int:
+        return splits_to_fill(device.cores, problem.output_tiles(block), k, block.k)
 
-    def stage_bytes() -> int:
-        return (tile[0] + tile[1]) * tile[2] * itemsize
+    def programs(block: GemmShape) -> int:
+        """The widest tile is only worth its registers unsplit. A narrower one may use split-K, and stay efficient."""
+        return problem.output_tiles(block) * (splits(block) if max(block.sides) <= 128 else 1)
 
-    def splits() -> int:
-        return max(min(device.cores // tiles(), depth // (tile[2] * MIN_STEPS)), 1)
-
-    while tile[0] * tile[1] > device.block(warps, per_thread):
-        tile[int(tile[1] > tile[0])] //= 2
-    # The widest tile is only worth its registers whole. A narrower one may share its sum, and so stay efficient.
-    while max(tile[:2]) > 64 and tiles() * (splits() if max(tile) <= 128 else 1) < FULL * device.cores:
-        tile[int(tile[1] > tile[0])] //= 2
-    while max(tile[:2]) * tile[2] > device.max_block or stage_bytes() > device.shared_bytes:
-        tile[tile.index(max(tile))] //= 2
-    warps = warps if tile[0] * tile[1] > device.block(4, per_thread // 2) else 4
+    while block.m * block.n > device.block(warps, per_thread):
+        block = block.halve_m_or_n()
+    while max(block.m, block.n) > 64 and programs(block) < MIN_BUSY * device.cores:
+        block = block.halve_m_or_n()
+    while max(block.m, block.n) * block.k > device.max_block or stage_bytes(block, itemsize) > device.shared_bytes:
+        block = block.halve_longest_side()
+    warps = warps if block.m * block.n > device.block(4, per_thread // 2) else 4
     # A smaller tile's step hides less of a load's latency, and least if it has its core to itself.
-    stages += (tile[0] * tile[1] < TILE[0] * TILE[1]) * (1 + (tiles() <= device.cores))
-    return _Tiling(tile, warps, min(stages, device.shared_bytes // stage_bytes()), splits())
+    stages += (block.m * block.n < BLOCK_M * BLOCK_N) * (1 + (problem.output_tiles(block) <= device.cores))
+    return Config(block, warps, stages_that_fit(stages, device, block, itemsize), splits(block))
 
 
-def _inner(matrices: Tensor) -> int:
-    """The dimension along which to read."""
-    return 2 if matrices.shape[1] == 1 or 0 < matrices.strides[2] <= matrices.strides[1] else 1
+def _inner_dim(x: Tensor) -> int:
+    """The dimension along which to read: COLUMNS for a row-major matrix, and ROWS for a column-major one."""
+    return COLUMNS if x.shape[ROWS] == 1 or 0 < x.strides[COLUMNS] <= x.strides[ROWS] else ROWS
 
 
-def alignment(matrices: Tensor) -> int:
-    """The widest access, in elements, that suits every row."""
-    inner = _inner(matrices)
-    steps = [stride for dim, stride in enumerate(matrices.strides) if dim != inner and matrices.shape[dim] > 1]
-    return gcd(matrices.alignment // matrices.dtype.itemsize, matrices.shape[inner], *steps)
+def alignment(x: Tensor) -> int:
+    """The widest access, in elements, that suits every row of a batch of matrices."""
+    inner = _inner_dim(x)
+    strides = [stride for dim, stride in enumerate(x.strides) if dim != inner and x.shape[dim] > 1]
+    return gcd(x.alignment // x.dtype.itemsize, x.shape[inner], *strides)
 
 
-def _operand(matrices: Tensor, hinted: bool = True) -> tuple[Any, ...]:
-    if not hinted:
-        return pointer(matrices, 1), matrices.strides, matrices.shape[1:]
-    inner, vector = _inner(matrices), alignment(matrices)
-    strides = [stride if size > 1 else 0 for size, stride in zip(matrices.shape, matrices.strides)]
-    sizes = [integer(matrices.shape[dim], vector if dim == inner else 1) for dim in (1, 2)]
-    return matrices, stride_arguments(strides, vector, inner), sizes
+def _operand(x: Tensor, small: bool = False) -> Matrices:
+    """Small calls get no alignment hints, so that they share a kernel."""
+    if small:
+        return Matrices(pointer(x, 1), x.strides, MatrixShape(*x.shape[ROWS:]))
+    inner, vector = _inner_dim(x), alignment(x)
+    strides = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides)]
+    shape = MatrixShape(*(integer(x.shape[dim], vector if dim == inner else 1) for dim in (ROWS, COLUMNS)))
+    return Matrices(x, stride_arguments(strides, vector, inner), shape)
 
 
-def _padded(plan: Builder, matrices: Tensor, reuse: int) -> Tensor:
+def _padded(plan: Builder, x: Tensor, reuse: int) -> Tensor:
     """Half-precision rows that cannot be read in whole vectors are copied to ones that are padded with zeros."""
-    inner, vector = _inner(matrices), VECTOR_BYTES // matrices.dtype.itemsize
-    aligned = alignment(matrices) == vector and matrices.strides[inner] == 1
-    if aligned or matrices.dtype not in HALVES or reuse < PAD_REUSE:
-        return matrices
-    order = (0, 3 - inner, inner)
-    source = matrices.permute(order)
-    batches, height, width = source.shape
-    padded = plan.empty((batches, height, ceil_div(width, 8 * vector) * 8 * vector), source.dtype)  # 128-byte lines.
-    rows = ceil_div(plan.device.block(4, 16), PAD_WIDTH)
+    inner, vector = _inner_dim(x), VECTOR_BYTES // x.dtype.itemsize
+    aligned = alignment(x) == vector and x.strides[inner] == 1
+    if aligned or x.dtype not in HALVES or reuse < PAD_REUSE:
+        return x
+    order = (BATCH, ROWS, COLUMNS) if inner == COLUMNS else (BATCH, COLUMNS, ROWS)
+    source = x.permute(order)
+    batch, rows, columns = source.shape
+    padded_columns = ceil_div(columns, 8 * vector) * 8 * vector  # Whole 128-byte lines.
+    padded = plan.empty((batch, rows, padded_columns), source.dtype)
+    block = MatrixShape(ceil_div(plan.device.block(4, 16), PAD_COLUMNS), PAD_COLUMNS)
     plan.launch(
         pad_rows,
-        batches * ceil_div(height, rows) * ceil_div(padded.shape[2], PAD_WIDTH),
+        batch * ceil_div(rows, block.rows) * ceil_div(padded_columns, block.columns),
         _operand(padded),
         _operand(source),
-        constants(rows, PAD_WIDTH),
+        constant_fields(block),
         WIDE=needs_wide(padded, source),
     )
     return padded.permute(order)
 
 
-def _summed(plan: Builder, result: Tensor, terms: Sequence[Tensor], extras: Sequence[Tensor | Argument]) -> None:
-    """The sum over the second of four dimensions, of one tensor or of the product of two."""
-    how = reduce.Reduction(combiners.SUM, opmath(result.dtype), _scaled, _term if len(terms) == 2 else reduce.first)
-    extras = [x.unsqueeze(1) if isinstance(x, Tensor) else x for x in extras]
-    reduce.apply(plan, how, [result.unsqueeze(1)], terms, [1], extras)
-
-
-def product(
-    plan: Builder, result: Tensor, a: Tensor, b: Tensor, factors: Sequence[Argument] = (), addend: Tensor | None = None
-) -> None:
-    """`result = alpha * (a @ b) + beta * addend`, in three dimensions. The factors are alpha, and beta if needed."""
-    (batches, height, width), depth = result.shape, a.shape[2]
-    extras: list[Tensor | Argument] = [*factors, *filter(None, [addend])]
-    if 1 in (height, width):
-        terms = [a.permute((0, 2, 1)).unsqueeze(3), b.unsqueeze(2)]
-        return _summed(plan, result, terms[::-1] if width > 1 else terms, extras)
-    tf32, hinted = plan.flags.tf32 and a.dtype is torch.float32, max(a.numel, b.numel, result.numel) > SMALL
-    tile, warps, stages, splits = _tiling(plan, result, depth, tf32)
-    if hinted:
-        a, b = _padded(plan, a, width), _padded(plan, b, height)
-    parts = plan.empty((batches * splits, height, width), opmath(a.dtype)) if splits > 1 else None
+def product(plan: Builder, result: Tensor, a: Tensor, b: Tensor, epilogue: Epilogue = NO_EPILOGUE) -> None:
+    """Write `a @ b`, after the epilogue, to `result`. Every tensor is a batch of matrices."""
+    batch, m, n, k = problem = GemmShape(*result.shape, a.shape[COLUMNS])
+    if 1 in (m, n):
+        # Both become (batch, k, m, n), with a one for the side that they lack. The matrix goes before the vector.
+        inputs = [a.permute((BATCH, COLUMNS, ROWS)).unsqueeze(3), b.unsqueeze(2)]
+        return sum_along_k(plan, result, inputs[::-1] if n > 1 else inputs, 1, epilogue)
+    tf32, small = plan.flags.tf32 and a.dtype is torch.float32, max(a.numel, b.numel, result.numel) <= SMALL
+    block, warps, stages, splits = _config(plan, problem, result.dtype, tf32)
+    if not small:
+        a, b = _padded(plan, a, reuse=n), _padded(plan, b, reuse=m)
+    # With split-K the kernel writes bare partial sums, and the epilogue follows their reduction.
+    workspace = plan.empty((batch * splits, m, n), opmath(a.dtype)) if splits > 1 else None
+    output, fused = (workspace, NO_EPILOGUE) if workspace else (result, epilogue)
     plan.launch(
         matmul,
-        batches * splits * ceil_div(height, tile[0]) * ceil_div(width, tile[1]),
-        *(_operand(x, hinted) for x in (parts or result, a, b)),
-        _operand(addend, hinted) if addend and not parts else (),
-        () if parts else list(factors),
-        depth,
-        splits if parts else const(1),
-        constants(*tile),
+        problem.output_tiles(block) * splits,
+        *(_operand(x, small) for x in (output, a, b)),
+        _operand(fused.addend, small) if fused.addend else (),
+        fused.scalars,
+        k,
+        splits if workspace else const(1),
+        constant_fields(block),
         warps=warps,
         stages=stages,
         COMPUTE=TYPES[opmath(a.dtype)],
         TF32=tf32,
-        BIAS=bool(addend and hinted and not parts and not addend.strides[1]),
-        BAND=BAND,
-        WIDE=needs_wide(parts or result, a, b, addend or result),
+        BIAS=bool(fused.addend and not small and not fused.addend.strides[ROWS]),
+        GROUP_M=GROUP_M,
+        WIDE=needs_wide(output, a, b, epilogue.addend or result),
     )
-    if parts:
-        _summed(plan, result, [parts.view((batches, splits, height, width))], extras)
+    if workspace:
+        sum_along_k(plan, result, [workspace.view((batch, splits, m, n))], 1, epilogue)

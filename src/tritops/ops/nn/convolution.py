@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ from tritops.runtime.registry import op
 
 
 def _as_2d(tensor: Tensor) -> Tensor:
-    """ATen's view of a sequence as an image of one row."""
+    """ATen's view of a 1-D input as an image of one row."""
     if tensor.ndim > 3:
         return tensor
     (batch, channels, length), strides = tensor.shape, tensor.strides
@@ -37,6 +36,17 @@ def _still_channels_last(tensor: Tensor, wanted: bool) -> bool:
     return _has_channels_last(
         tensor if tensor.is_contiguous(order) else tensor.view(tensor.shape, dense_strides(tensor.shape, order))
     )
+
+
+def _output_size(size: int, taps: int, axis: Axis, transposed: bool, output_padding: int) -> int:
+    stride, padding, dilation = axis
+    require(min(stride, dilation) > 0 and padding >= 0)
+    require(0 <= output_padding < (max(stride, dilation) if transposed else 1))
+    growth = 2 * padding - dilation * (taps - 1) - 1  # The padding, less the dilated filter's length.
+    output_size = (size - 1) * stride - growth + output_padding if transposed else (size + growth) // stride + 1
+    require(output_size > 0)
+    require(max(size, output_size) + 2 * padding + stride + dilation < INT32_LIMIT, "volume too large")
+    return output_size
 
 
 class _Call:
@@ -58,31 +68,31 @@ class _Call:
         require(weight.dtype is x.dtype and x.ndim == weight.ndim and x.ndim in (3, 4, 5))
         require(x.numel and weight.numel, "empty")
         require(groups > 0 and weight.shape[0] % groups == 0)
-        channels = weight.shape[0], weight.shape[1] * groups
-        require(x.shape[1] == channels[not transposed])
+        in_channels, out_channels = weight.shape[1] * groups, weight.shape[0]
+        if transposed:
+            in_channels, out_channels = out_channels, in_channels
+        require(x.shape[1] == in_channels)
         rank, settings = x.ndim - 2, (stride, padding, dilation, output_padding)
         require(all(len(values) in (1, rank) for values in settings))
-        self._plan, self._x, self._weight, self._groups, self.transposed = plan, x, weight, groups, transposed
-        self._axes, self.shape = [Axis(1, 0, 1)] * (rank == 1), [x.shape[0], channels[transposed]]
-        for size, taps, step, pad, gap, extra in zip(x.shape[2:], weight.shape[2:], *(v * rank for v in settings)):
-            require(min(step, gap) > 0 and pad >= 0 and 0 <= extra < (max(step, gap) if transposed else 1))
-            spare = 2 * pad - gap * (taps - 1) - 1
-            count = (size - 1) * step - spare + extra if transposed else (size + spare) // step + 1
-            require(count > 0)
-            require(max(size, count) + 2 * pad + step + gap < INT32_LIMIT, "volume too large")
-            self._axes.append(Axis(step, pad, gap))
-            self.shape.append(count)
+        self._plan, self._x, self._weight, self._groups, self._transposed = plan, x, weight, groups, transposed
+        self._axes = [Axis(stride=1, padding=0, dilation=1)] if rank == 1 else []  # For the row that `_as_2d` adds.
+        self.shape = [x.shape[0], out_channels]
+        # A setting with one value applies to every axis.
+        axes = map(Axis, stride * rank, padding * rank, dilation * rank)
+        for size, taps, axis, extra in zip(x.shape[2:], weight.shape[2:], axes, output_padding * rank):
+            self._axes.append(axis)
+            self.shape.append(_output_size(size, taps, axis, transposed, extra))
         # cuDNN takes no output padding of a whole stride.
         self._uses_cudnn = plan.flags.cudnn and not any(map(operator.ge, output_padding * rank, stride * rank))
-        self._channels_last = self._is_channels_last()
+        self.is_channels_last = self._chooses_channels_last()
 
     def _allows_tf32(self) -> bool:
         """Without cuDNN ATen multiplies matrices. Its CPU kernels and its depthwise ones keep all of fp32."""
-        flags, depthwise = self._plan.flags, 1 < self._groups == self._x.shape[1] and not self.transposed
+        flags, depthwise = self._plan.flags, 1 < self._groups == self._x.shape[1] and not self._transposed
         return not (self._plan.device.is_cpu or depthwise) and (flags.conv_tf32 if self._uses_cudnn else flags.tf32)
 
-    def _is_channels_last(self) -> bool:
-        """ATen makes a sequence contiguous first, and keeps channels last for cuDNN alone, except in fp64."""
+    def _chooses_channels_last(self) -> bool:
+        """ATen makes a 1-D input contiguous first, and keeps channels last for cuDNN alone, except in fp64."""
         x = self._x if self._x.ndim > 3 or self._x.is_contiguous() else self._x.view(self._x.shape)
         if not (_has_channels_last(x) or _has_channels_last(self._weight)):
             return False
@@ -92,54 +102,77 @@ class _Call:
         return True
 
     def gradient_layouts(self, grad: Tensor) -> tuple[bool, bool]:
-        """Whether the input's and the weight's have channels last. cuDNN's caller decides again for each, and by then
-        an operand that is contiguous in both ways may say otherwise."""
-        if not self._channels_last or self._plan.device.is_cpu:
-            return self._channels_last, self._channels_last
-        x = _still_channels_last(self._x if self._x.ndim > 3 else self._x.view(self._x.shape), True)
-        grad_too = _still_channels_last(grad, x)
-        return grad_too or _has_channels_last(self._weight), grad_too or x
+        """Whether the gradients of the input and of the weight have channels last. cuDNN's caller decides again for
+        each, and by then an operand that is contiguous in both ways may say otherwise."""
+        if not self.is_channels_last or self._plan.device.is_cpu:
+            return self.is_channels_last, self.is_channels_last
+        x_is_last = _still_channels_last(self._x if self._x.ndim > 3 else self._x.view(self._x.shape), True)
+        grad_is_last = _still_channels_last(grad, x_is_last)
+        return grad_is_last or _has_channels_last(self._weight), grad_is_last or x_is_last
 
-    def output(self, shape: Sequence[int], last: bool | None = None) -> Tensor:
-        order = channels_last(len(shape)) if (self._channels_last if last is None else last) else None
+    def output(self, shape: Sequence[int], is_channels_last: bool) -> Tensor:
+        order = channels_last(len(shape)) if is_channels_last else None
         return self._plan.output(shape, self._x.dtype, dense_strides(shape, order))
 
-    def engine(self, y: Tensor) -> Convolution:
-        source, target = (y, self._x) if self.transposed else (self._x, y)
-        source, weight, target = map(_as_2d, (source, self._weight, target))
-        planar, tf32 = not self._channels_last, self._allows_tf32()
-        return Convolution(self._plan, source, weight, target, self._axes, self._groups, planar, tf32)
+    def engine(self, output: Tensor) -> Convolution:
+        """A transposed convolution is the input's gradient of a plain one, whose input and output are swapped."""
+        x, y = (output, self._x) if self._transposed else (self._x, output)
+        x, weight, y = map(_as_2d, (x, self._weight, y))
+        tf32 = self._allows_tf32()
+        return Convolution(self._plan, x, weight, y, self._axes, self._groups, self.is_channels_last, tf32)
 
 
 @op("convolution")
-def convolution(plan: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    call = _Call(plan, x, weight, *settings)
+def convolution(
+    plan: Builder,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> Tensor:
+    call = _Call(plan, x, weight, stride, padding, dilation, transposed, output_padding, groups)
     require(bias is None or (bias.dtype is x.dtype and bias.shape == (call.shape[1],)))
-    result = call.output(call.shape)
+    result = call.output(call.shape, call.is_channels_last)
     engine = call.engine(result)
-    (engine.transposed if call.transposed else engine.forward)(_as_2d(result), _as_2d(x), _as_2d(weight), bias)
+    (engine.transposed if transposed else engine.forward)(_as_2d(result), _as_2d(x), _as_2d(weight), bias)
     return result
 
 
 @op("convolution_backward")
 def convolution_backward(
-    plan: Builder, grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: list[int] | None, *settings_and_mask: Any
+    plan: Builder,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias_sizes: list[int] | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+    output_mask: list[bool],
 ) -> tuple[Tensor | None, ...]:
-    *settings, wanted = settings_and_mask
-    call = _Call(plan, x, weight, *settings)
-    require(grad.dtype is x.dtype and grad.shape == tuple(call.shape) and len(wanted) == 3)
-    # oneDNN then returns the weight's gradient unasked, and the CPU's other kernels do not.
-    require(wanted[1] or not wanted[2] or not plan.device.is_cpu, "the results depend on the CPU's library")
-    layouts = call.gradient_layouts(grad)
-    grad_x = call.output(x.shape, layouts[0]) if wanted[0] else None
-    grad_weight = call.output(weight.shape, layouts[1]) if wanted[1] else None
-    grad_bias = plan.output(grad.shape[1:2], x.dtype) if wanted[2] else None
+    call = _Call(plan, x, weight, stride, padding, dilation, transposed, output_padding, groups)
+    require(grad.dtype is x.dtype and grad.shape == tuple(call.shape) and len(output_mask) == 3)
+    wants_x, wants_weight, wants_bias = output_mask
+    # Asked for the bias's gradient, oneDNN returns the weight's too, and the CPU's other kernels do not.
+    require(wants_weight or not wants_bias or not plan.device.is_cpu, "the results depend on the CPU's library")
+    x_channels_last, weight_channels_last = call.gradient_layouts(grad)
+    grad_x = call.output(x.shape, x_channels_last) if wants_x else None
+    grad_weight = call.output(weight.shape, weight_channels_last) if wants_weight else None
+    grad_bias = plan.output(grad.shape[1:2], x.dtype) if wants_bias else None
     engine = call.engine(grad)
     if grad_x:
-        (engine.forward if call.transposed else engine.transposed)(*map(_as_2d, (grad_x, grad, weight)))
+        (engine.forward if transposed else engine.transposed)(*map(_as_2d, (grad_x, grad, weight)))
     if grad_weight:
-        source, target = (grad, x) if call.transposed else (x, grad)
-        engine.weight_gradient(*map(_as_2d, (grad_weight, source, target)))
+        images = (grad, x) if transposed else (x, grad)
+        engine.weight_gradient(*map(_as_2d, (grad_weight, *images)))
     if grad_bias:
         kept, dims = (1, grad.shape[1], *[1] * (grad.ndim - 2)), [0, *range(2, grad.ndim)]
         reduce.apply(plan, reduce.Reduction(combiners.SUM, opmath(x.dtype)), [grad_bias.view(kept)], [grad], dims)
