@@ -11,7 +11,7 @@ import torch
 
 from tritops.engines.gemm import matmul
 from tritops.engines.gemm.epilogue import Epilogue
-from tritops.engines.gemm.tiling import COLUMNS, GemmShape
+from tritops.engines.gemm.tiling import GemmShape
 from tritops.engines.layout import broadcast
 from tritops.ops.recurring_shapes import first_shapes
 from tritops.runtime.dtypes import FLOATS, HALVES, opmath
@@ -49,7 +49,7 @@ def _narrow_layer(problem: GemmShape, dtype: torch.dtype) -> tuple[Hashable, Sha
 def _leave_to_cublas(plan: Builder, result: Tensor, a: Tensor, b: Tensor) -> None:
     """cuBLAS keeps all but two kinds of product: narrow ones of changing length, for which it would take longer to
     choose a kernel than to run it, and large half-precision ones whose rows are not aligned to 16 bytes."""
-    problem = GemmShape(*result.shape, a.shape[COLUMNS])
+    problem = GemmShape.of(result.shape, a.shape)
     if layer := _narrow_layer(problem, a.dtype):
         kind, length = layer
         return plan.slower_if(length in first_shapes(kind, length), "a shape that is likely to recur")

@@ -28,7 +28,7 @@ MIN_TF32_WORK = 1 << 27  # Fewer multiply-adds take only microseconds at full pr
 
 @triton.jit
 def _tile_and_split(pid: Scalar, blocks: GemmShape, M_FIRST: tl.constexpr) -> Tuple:
-    """Neighbouring programs move along the shorter of M and N, so that they read the same part of the longer."""
+    """Programs run along the batch, then the shorter of M and N, so neighbours read the same part of the longer."""
     if M_FIRST:
         tile_batch, tile_m, tile_n, split = unravel(program_id(pid), (blocks.batch, blocks.m, blocks.n))
     else:
@@ -175,7 +175,7 @@ def product(
     # Lanes store along the columns, so a column-major result is computed as its transpose.
     if not small and not skinny and result.stride(ROWS) < result.stride(COLUMNS):
         result, a, b, bias = result.t, b.t, a.t, bias and bias.t
-    dtype, problem = a.tensor.dtype, GemmShape(*result.shape, a.shape[COLUMNS])
+    dtype, problem = a.tensor.dtype, GemmShape.of(result.shape, a.shape)
     if skinny or dtype is torch.float64 or (small and dtype is torch.float32 and problem.k > MAX_SERIAL_K):
         chosen, config, options = implicit_gemm_fma, _fma_config(plan, problem, a, skinny), {}
     else:

@@ -210,7 +210,7 @@ def _padded(plan: Builder, x: Tensor, reuse: int) -> Tensor:
 
 def product(plan: Builder, result: Tensor, a: Tensor, b: Tensor, epilogue: Epilogue = NO_EPILOGUE) -> None:
     """Write `a @ b`, after the epilogue, to `result`. Every tensor is a batch of matrices."""
-    batch, m, n, k = problem = GemmShape(*result.shape, a.shape[COLUMNS])
+    batch, m, n, k = problem = GemmShape.of(result.shape, a.shape)
     if 1 in (m, n):
         # Both become (batch, k, m, n), with a one for the side that they lack. The matrix goes before the vector.
         inputs = [a.permute((BATCH, COLUMNS, ROWS)).unsqueeze(3), b.unsqueeze(2)]

@@ -1,4 +1,4 @@
-"""How a GEMM is cut into tiles. Each kernel has its own rules for choosing a `Config` by these means."""
+"""How a GEMM is cut into tiles. The rules that choose a `Config` are beside each kernel."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tritops.engines.layout import ceil_div
 from tritops.runtime.device import Device
+from tritops.runtime.planning.specs import Shape
 
 LEAST_SIDE = 16  # `tl.dot` takes no tile with a shorter side.
 
@@ -19,6 +20,11 @@ class GemmShape(NamedTuple):
     m: int
     n: int
     k: int
+
+    @staticmethod
+    def of(result_shape: Shape, a_shape: Shape) -> GemmShape:
+        batch, m, n = result_shape
+        return GemmShape(batch, m, n, a_shape[COLUMNS])
 
     @property
     def sides(self) -> list[int]:
