@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tritops import aliases  # noqa: F401 (It comes first, since its import hook must see the other modules load.)
 from tritops.dispatch.switch import disable, enable, enabled, list_ops
 from tritops.runtime.counters import OpStats, reset_stats, stats
 from tritops.runtime.errors import TritopsWarning

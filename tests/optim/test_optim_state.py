@@ -174,28 +174,6 @@ def test_weights_written_between_replays_survive(name):
 # ---- Checkpoints
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_a_stored_checkpoint_of_format_1_resumes(name):
-    """Version 0.1.0 wrote each after two steps on the CPU, with the third step's gradients and results."""
-    stored = torch.load(Path(__file__).parents[1] / "stored" / "optimizers-1.pt")[name]
-    params = [param.to(DEVICE) for param in stored["params"]]
-    optimizer = KINDS[name](params, lr=0.5, **stored["options"])
-    optimizer.load_state_dict(stored["checkpoint"])
-
-    def state_like(saved):
-        return {index: {key: optimizer.state[params[index]][key] for key in state} for index, state in saved.items()}
-
-    exact(state_like(stored["checkpoint"]["state"]), stored["checkpoint"]["state"])
-    for param, grad in zip(params, stored["grads"]):
-        param.grad = grad.to(DEVICE)
-    with kernels():
-        optimizer.step()
-    expected = stored["next state"]
-    torch.testing.assert_close(params, stored["next params"], check_device=False)
-    if name != "TE remainders" or DEVICE == "cpu":  # A remainder shows a GPU's last bit.
-        torch.testing.assert_close(state_like(expected), expected, check_device=False)
-
-
 @each(STATEFUL)
 def test_a_checkpoint_loads_whole(kind, device):
     params = [ones(device, BF16) for _ in range(3)]

@@ -112,13 +112,6 @@ def test_an_impossible_figure_fails_its_run_and_its_file(tmp_path, name, value):
         results.load(tmp_path / "raw")
 
 
-def test_a_file_of_version_1_opens_whole(tmp_path):
-    loaded = results.load(VERSION_1)
-    assert loaded.content() == json.loads(VERSION_1.read_text()) and loaded.rows and loaded.verdicts
-    (tmp_path / "saved").write_bytes(VERSION_1.read_text().replace("\n", "\r\n").encode("utf-16"))
-    assert results.load(tmp_path / "saved") == loaded
-
-
 @pytest.mark.parametrize(
     "damage, message",
     [

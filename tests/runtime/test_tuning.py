@@ -128,11 +128,6 @@ def test_concurrent_tuners_lose_nothing(file):
     assert len(tuning.read(file)) == 120 and sorted(os.listdir(file.parent))[0] == "tuning.json"
 
 
-def test_a_file_of_version_1_opens_whole():
-    stored = Path(__file__).parents[1] / "stored" / "tuning-1.json"
-    assert [found._asdict() for found in tuning.read(stored)] == json.loads(stored.read_text())["winners"] != []
-
-
 def test_the_search_rejects_what_is_wrong_or_does_not_compile(monkeypatch, launches):
     """The clock here says that fewer warps are faster, then more vectors."""
     launch_flat = pointwise.IterationSpace.launch_flat

@@ -1,0 +1,49 @@
+"""AMD GPUs, on ROCm's build of torch."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from tritops.backends import cuda_like
+from tritops.engines import multi_tensor
+from tritops.runtime.builder import Builder
+from tritops.runtime.device import Device
+from tritops.runtime.registry import Planner
+from tritops.runtime.specs import VECTOR_BYTES
+
+# A grid has fewer than 2^32 threads, and a program at most 1,024.
+MI325X = Device(cores=304, lanes=64, max_warps=16, shared_bytes=64 << 10, max_programs=2**22 - 1, architecture="gfx942")
+
+
+def describe(index: int) -> Device:
+    architecture = torch.cuda.get_device_properties(index).gcnArchName.partition(":")[0]
+    return dataclasses.replace(cuda_like.describe(MI325X, index), architecture=architecture)
+
+
+def norm(generic: Planner, plan: Builder, *arguments: Any) -> Any:
+    """One wave takes a chunk, so its sum needs neither shared memory nor a barrier."""
+    plan.prefer(multi_tensor.READING, warps=1)
+    return generic(plan, *arguments)
+
+
+def adam(generic: Planner, plan: Builder, *arguments: Any) -> Any:
+    """A lane takes one 128-bit access of the narrowest list. More would only take registers from other waves."""
+    itemsize = min(x.dtype.itemsize for members in arguments if isinstance(members, list) for x in members[:1])
+    per_wave = plan.device.lanes * VECTOR_BYTES // itemsize
+    plan.prefer(multi_tensor.WRITING, warps=multi_tensor.chunk_size(plan) // per_wave)
+    return generic(plan, *arguments)
+
+
+WAVES_OF_64 = {
+    **dict.fromkeys(("_foreach_norm", "optim_measure", "apex_l2norm"), (norm,)),
+    **dict.fromkeys(("_fused_adam_", "_fused_adamw_", "optim_adam_", "apex_adam_"), (adam,)),
+}
+
+BACKEND = cuda_like.backend(
+    "amd",
+    MI325X,
+    describe=describe,
+    math=("hip",),
+    architectures=dict.fromkeys(("gfx90a", "gfx942", "gfx950"), WAVES_OF_64),
+)

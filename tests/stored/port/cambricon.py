@@ -1,0 +1,65 @@
+"""Cambricon MLUs."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tritops.backends.usual import LEFT_TO_VENDOR
+from tritops.engines.pointwise import Maths, Operand, Space
+from tritops.runtime.backend import Backend
+from tritops.runtime.builder import Builder
+from tritops.runtime.device import Device
+from tritops.runtime.dtypes import ALL
+from tritops.runtime.errors import require
+from tritops.runtime.registry import Planner
+from tritops.runtime.specs import Tensor
+
+# One that the on-chip memory cannot hold does not compile, and the next is tried.
+BLOCKS = (131072, 65536, 16384, 4096)
+
+TYPICAL = Device(
+    cores=48,  # Assumed. A real device gives its own count.
+    lanes=256,  # There are no warps. This gives tiles of 2,048 to 8,192 elements.
+    max_warps=1,  # The only other value is 4, which takes four cores.
+    shared_bytes=64 << 10,  # Unknown, so cautious.
+    max_programs=65535,
+    max_block=BLOCKS[0],
+    persistent=True,
+    dtypes=ALL - {torch.float64},  # A tensor that is labelled float64 holds float32 data.
+)
+
+
+def describe(index: int) -> Device:
+    properties = torch.get_device_module("mlu").get_device_properties(index)
+    dtypes = TYPICAL.dtypes if properties.major >= 5 else TYPICAL.dtypes - {torch.bfloat16}
+    return dataclasses.replace(TYPICAL, cores=properties.multi_processor_count, dtypes=dtypes, name=properties.name)
+
+
+def in_blocks_of(block: int, generic: Planner, plan: Builder, *arguments: Any) -> Tensor:
+    """A pointwise op on flat memory, if every core gets a whole block or there is no smaller one."""
+
+    def apply(plan: Builder, maths: Maths, outputs: Sequence[Tensor], inputs: Sequence[Operand]) -> None:
+        require(outputs[0].numel >= (1 if block == BLOCKS[-1] else block * plan.device.cores), "too small")
+        space = Space(maths, outputs, inputs)
+        require(len(space.sizes) == 1, "not flat")
+        space.launch_flat(plan, block, warps=1, wide=True)
+
+    return generic(plan, *arguments, apply=apply)
+
+
+BY_SIZE = [functools.partial(in_blocks_of, block) for block in BLOCKS]
+
+BACKEND = Backend(
+    "cambricon",
+    "mlu",
+    "PrivateUse1",
+    TYPICAL,
+    describe,
+    plugin="torch_mlu",
+    math=("mlu",),
+    left_to_vendor=LEFT_TO_VENDOR,
+    specialised=dict.fromkeys(("threshold", "threshold_", "threshold_backward"), BY_SIZE),
+)
