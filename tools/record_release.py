@@ -3,7 +3,8 @@
 mkdir RELEASE && git archive c9a3873 | tar -x -C RELEASE
 PYTHONPATH=RELEASE/src python -m tools.record_release FOLDER
 
-results-1.json and tuning-1.json are not written here: they are part of that commit.
+Two files are not written here: results-1.json, and tuning-1-with-settings.json, in which a setting beat the rules. They
+are part of that commit, which loads and saves each to the same bytes.
 """
 
 import copy
@@ -16,6 +17,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -175,6 +177,16 @@ def write_calls(folder: Path) -> None:
         subprocess.run([sys.executable, *arguments], env=environment, check=True)
 
 
+def write_tuning(file: Path) -> None:
+    """Timing decides the winners, so each run gives others."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (shapes := Path(scratch, "shapes.yaml")).write_text("{add: [[72, 512]], sum: [[72, 512]]}")
+        options = "--backend", "interpreter", "--quick", "--dtype", "bf16", "--shapes", shapes
+        environment = os.environ | {"TRITOPS_TUNING": f"{scratch}/tuning.json"}
+        subprocess.run([sys.executable, "-m", "tritops", "tune", *options], env=environment, check=True)
+        shutil.copy(environment["TRITOPS_TUNING"], file)
+
+
 def copy_port(folder: Path) -> None:
     """The example and three vendors' files, word for word but for the import of their own package."""
     shutil.copytree(SOURCE / "backends/mthreads", folder / "mthreads", ignore=lambda *_: ["__pycache__"])
@@ -189,6 +201,7 @@ if __name__ == "__main__":
     copy_port(folder / "port")
     write_api(folder / "api-0.1.0.txt")
     write_calls(folder)
+    write_tuning(folder / "tuning-1.json")
     torch.manual_seed(0)
     with tritops.enabled([], backend="interpreter"):
         torch.save({name: checkpoint(*entry) for name, entry in OPTIMIZERS.items()}, folder / "optimizers-1.pt")

@@ -5,7 +5,6 @@ import functools
 import gc
 import warnings
 import weakref
-from pathlib import Path
 
 import pytest
 import torch

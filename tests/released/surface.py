@@ -40,8 +40,9 @@ def command_line():
 
 
 def environment_variables():
+    """Those that the source names. What each does is tested with its feature."""
     source = "".join(path.read_text() for path in Path(tritops.__file__).parent.rglob("*.py"))
-    return sorted(set(re.findall(r'(?:environ\.get|variable)\("(\w+)"', source)) - {"PYTHONPATH"})
+    return sorted(set(re.findall(r'"(TRITOPS_\w+|GEMS_\w+|CXX|RANK)"', source)))
 
 
 def schemas():
@@ -51,7 +52,9 @@ def schemas():
 def tile_settings():
     """Tuning files and `plan.prefer` name these."""
     for name, tunable in sorted(TUNABLES.items()):
-        yield from (f"{name}: {option}={value}" for option, values in tunable.options.items() for value in sorted(values))
+        yield from (
+            f"{name}: {option}={value}" for option, values in tunable.options.items() for value in sorted(values)
+        )
 
 
 SECTIONS = {

@@ -14,7 +14,8 @@ from tritops.engines.elementwise import pointwise
 from tritops.runtime import registry
 from tritops.runtime.planning.specs import Tensor
 
-NEEDS_TORCHVISION = "tritops.harness.models", "tritops.harness.lists", "tritops.harness.patched"
+# These import torchvision or transformers, which only the benchmarks need.
+OPTIONAL = "tritops.harness.models", "tritops.harness.lists", "tritops.harness.patched"
 
 
 @pytest.mark.parametrize("released, present", aliases.MODULES.items())
@@ -24,7 +25,7 @@ def test_a_released_path_leads_to_a_module_and_hides_none(released, present):
         return getattr(PathFinder.find_spec(name, [str(folder)]), "origin", None)
 
     assert is_on_disk(present) and not is_on_disk(released)
-    if released not in NEEDS_TORCHVISION:
+    if released not in OPTIONAL:
         module = importlib.import_module(released)
         assert module is importlib.import_module(present) and module.__name__ == module.__spec__.name == present
 

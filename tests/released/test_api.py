@@ -13,16 +13,26 @@ from inspect import Parameter
 import pytest
 import torch
 
+from tests.optim.optim_support import kernels
 from tests.released import STORED, surface
+from tests.support import BACKEND, DEVICE, assert_values, tensor
 from tritops import aliases
+from tritops.compat import apex, flag_gems
+from tritops.runtime.registry import OPS
 
 _SECTIONS = [section.splitlines() for section in (STORED / "api-0.1.0.txt").read_text().split("\n\n")]
 RECORD = {title.removeprefix("# "): lines for title, *lines in _SECTIONS}
+SCHEMAS = "schemas of torch.ops.tritops"
 
 POSITIONAL = Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD
 VARIADIC = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
 # The one parameter that is accepted by position alone. Triton binds a call by the names in the function's source.
 BY_POSITION = {"tritops.engines.language:program": {"turn": "pid"}}
+# These functions have gained their originals' parameters, and know by its type a released argument in its old position.
+BY_TYPE = {
+    "tritops.compat.apex:FusedAdam.step": "grad_scaler has moved",
+    "tritops.compat.flag_gems:only_enable": "include has moved",
+}
 
 
 def resolve(path):
@@ -82,17 +92,42 @@ def breaks(line):
     if parameters is None:
         return []
     function = getattr(value, "fn", value)  # That of a function for kernels.
-    return [*differences(parse(parameters), function, BY_POSITION.get(path) or renamed_keywords(function))]
+    instance = next(iter(inspect.signature(function).parameters), None)
+    renamed = {"self": instance, **BY_POSITION.get(path, {}), **renamed_keywords(function)}
+    return [cause for cause in differences(parse(parameters), function, renamed) if cause != BY_TYPE.get(path)]
 
 
 def test_every_python_name_and_parameter():
-    assert not [f"{line}: {cause}" for line in RECORD["Python"] for cause in breaks(line)]
+    broken = [f"{line}: {cause}" for line in RECORD["Python"] for cause in breaks(line)]
+    assert not broken, "\n".join(broken)
 
 
-@pytest.mark.parametrize("title", surface.SECTIONS)
+def test_apexs_adam_takes_a_scaler_second():
+    param = tensor([1.0])
+    optimizer, scaler = apex.FusedAdam([param], capturable=True), torch.amp.GradScaler(DEVICE, 4.0)
+    param.grad = scaler.scale(tensor([1.0]))
+    with kernels():
+        optimizer.step(None, scaler)
+    assert_values(optimizer.state[param]["exp_avg"], [0.1])
+
+
+def test_only_enable_takes_the_ops_first(monkeypatch):
+    monkeypatch.setenv("GEMS_VENDOR", BACKEND)
+    flag_gems.only_enable(["neg"])
+    assert flag_gems.all_registered_ops() == ["neg", "neg_"]
+
+
+def test_every_schema():
+    """One may gain arguments that have defaults, at the end."""
+    for schema in map(torch._C.parse_schema, RECORD[SCHEMAS]):
+        assert OPS[schema.name].schema.is_backward_compatible_with(schema), schema
+
+
+@pytest.mark.parametrize("title", [title for title in surface.SECTIONS if title != SCHEMAS])
 def test_everything_else(title):
     released = " ".join(RECORD[title]).split() if title == "ops" else RECORD[title]
-    assert released and not set(released) - set(surface.SECTIONS[title]())
+    missing = set(released) - set(surface.SECTIONS[title]())
+    assert released and not missing
 
 
 def test_no_released_command_requires_more():

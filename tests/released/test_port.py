@@ -50,8 +50,9 @@ CALLS = {
 
 def rehearse(monkeypatch, backend, overload, *args, **kwargs):
     """Check a call against PyTorch, and return its plan."""
+    available = backends.available() | {backend.name: backend}
     with monkeypatch.context() as patch:
-        patch.setattr(backends, "available", lambda shipped=backends.available(): shipped | {backend.name: backend})
+        patch.setattr(backends, "available", lambda: available)
         setting = switch.resolve(None, None, backend.name, True, True)
     assert setting.target.platform.backend is backend
     assert oracle.check(setting, overload, (args, kwargs)) == "served"

@@ -14,11 +14,14 @@ import tritops
 from tests.optim.optim_support import kernels
 from tests.optim.test_optim_state import KINDS, exact
 from tests.released import STORED
-from tests.support import DEVICE, finish, start
+from tests.support import DEVICE, finish, plan_for, randn, start
+from tritops import backends
 from tritops.reports import calls, results
 from tritops.runtime.compilation import tuning
+from tritops.runtime.planning.builder import Builder
 from tritops.runtime.process import storage
 
+aten = torch.ops.aten
 PROGRAM = Path(__file__).with_name("program.py")
 
 
@@ -26,6 +29,10 @@ def test_the_stored_files_are_as_the_release_wrote_them():
     """A renaming across the repository would otherwise change the evidence along with the code."""
     for digest, name in map(str.split, (STORED / "SHA256SUMS").read_text().splitlines()):
         assert hashlib.sha256((STORED / name).read_bytes()).hexdigest() == digest, name
+
+
+def plain(value):
+    return value.tolist() if torch.is_tensor(value) else value
 
 
 def state_like(optimizer, saved):
@@ -44,7 +51,7 @@ def test_a_stored_checkpoint_of_format_1_resumes(name, form):
     else:
         optimizer = torch.load(io.BytesIO(stored["pickle"]), DEVICE, weights_only=False)
     [group], [saved_group] = optimizer.param_groups, stored["checkpoint"]["param_groups"]
-    assert all(group[key] == value for key, value in saved_group.items() if key not in ("params", "lr", "step"))
+    assert all(plain(group[key]) == plain(value) for key, value in saved_group.items() if key != "params")
     exact(state_like(optimizer, stored["checkpoint"]["state"]), stored["checkpoint"]["state"])
     for param, grad in zip(group["params"], stored["grads"]):
         param.grad = grad.to(DEVICE)
@@ -64,9 +71,25 @@ def test_a_result_file_of_version_1_opens_whole(tmp_path):
     assert results.load(tmp_path / "saved") == loaded
 
 
-def test_a_tuning_file_of_version_1_opens_whole():
-    stored = STORED / "tuning-1.json"
+@pytest.mark.parametrize("name", ["tuning-1.json", "tuning-1-with-settings.json"])
+def test_a_tuning_file_of_version_1_opens_whole(name):
+    stored = STORED / name
     assert [found._asdict() for found in tuning.read(stored)] == json.loads(stored.read_text())["winners"] != []
+
+
+def test_the_same_calls_fall_in_the_stored_size_classes(monkeypatch):
+    """A winner goes stale when its kernel's source changes, but its size class must keep its meaning."""
+    asked, choose = set(), Builder.choose
+
+    def recording(plan, tunable, *traits):
+        asked.add((tunable.name, tuning.size_class(plan._name, *traits)))
+        return choose(plan, tunable, *traits)
+
+    monkeypatch.setattr(Builder, "choose", recording)
+    backend, x = backends.choose("interpreter"), randn(72, 512, dtype=torch.bfloat16)
+    for call in (aten.add.Tensor, x, x), (aten.add_.Tensor, x, x.clone()), (aten.sum.dim_IntList, x, [1]):
+        plan_for(backend, backend.typical, *call)
+    assert {(winner.kernel, winner.size_class) for winner in tuning.read(STORED / "tuning-1.json")} <= asked
 
 
 def test_recorded_calls_of_version_1_open_whole():

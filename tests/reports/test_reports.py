@@ -4,7 +4,6 @@ import csv
 import dataclasses
 import html.parser
 import io
-import json
 import math
 from pathlib import Path
 
