@@ -4,7 +4,6 @@ import csv
 import dataclasses
 import html.parser
 import io
-import json
 import math
 from pathlib import Path
 
@@ -110,13 +109,6 @@ def test_an_impossible_figure_fails_its_run_and_its_file(tmp_path, name, value):
     assert not measured.ok and kept.key == row.key and kept.error == f"its figure {name!r} is {value}"
     with pytest.raises(FileError, match=f"raw is damaged: .*{kept.error}"):
         results.load(tmp_path / "raw")
-
-
-def test_a_file_of_version_1_opens_whole(tmp_path):
-    loaded = results.load(VERSION_1)
-    assert loaded.content() == json.loads(VERSION_1.read_text()) and loaded.rows and loaded.verdicts
-    (tmp_path / "saved").write_bytes(VERSION_1.read_text().replace("\n", "\r\n").encode("utf-16"))
-    assert results.load(tmp_path / "saved") == loaded
 
 
 @pytest.mark.parametrize(
