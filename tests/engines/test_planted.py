@@ -89,6 +89,7 @@ PLANTED = [
     ("implicit_gemm", "convolution", COMPUTES),
     ("gather", "gather", MOVES),
     ("matmul", "mm", COMPUTES),
+    ("list_norms", "_foreach_norm", COMPUTES),
     ("membership", "isin", (zeros, dropped_tail)),
     ("multi_tensor", "_foreach_mul", MOVES),
     ("multi_tensor", "_foreach_norm", COMPUTES),

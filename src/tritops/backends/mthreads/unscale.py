@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -17,17 +15,17 @@ from tritops.runtime.planning.specs import Tensor
 from tritops.runtime.registry import Planner
 
 PROGRAMS_PER_CORE = 4
-EXPONENTS = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80, torch.float32: 0x7F800000}
+EXPONENT_MASKS = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80, torch.float32: 0x7F800000}
 
 
 @triton.jit
-def _unscale(at: Pointer, mask: Mask, factor: Scalar, EXPONENT: tl.constexpr) -> Tile:
-    """Returns the inputs' exponent bits, which are all ones for an infinity or a NaN alone."""
+def _unscale(address: Pointer, mask: Mask, factor: Scalar, EXPONENT: tl.constexpr) -> Tile:
+    """Unscale in place, and return the inputs' exponent bits, which are all ones only for an infinity or a NaN."""
     if mask is None:
-        x = tl.load(at)
+        x = tl.load(address)
     else:
-        x = tl.load(at, mask, other=0)
-    store(at, widen(x) * factor, mask)
+        x = tl.load(address, mask, other=0)
+    store(address, widen(x) * factor, mask)
     if x.dtype == tl.float32:
         bits = x.to(tl.int32, bitcast=True)
     else:
@@ -47,7 +45,7 @@ def unscale_by_exponent(
     EXPONENT: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """A program takes every n-th chunk of the list, and keeps the highest exponent that each lane has seen."""
+    """A program takes every n-th chunk of the list, reads it once, and keeps the highest exponent that it has seen."""
     factor, highest = tl.load(inverse_scale), tl.zeros((CHUNK,), tl.int32)
     for chunk in range(tl.program_id(0), chunks, tl.num_programs(0)):
         member, start, size = find_chunk(layout, members, chunk, CHUNK)
@@ -62,7 +60,7 @@ def unscale_by_exponent(
 
 def _launch(plan: Builder, grads: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     dtype, first = grads[0].dtype, multi_tensor.first_chunks(plan, grads)
-    require(dtype in EXPONENTS and all(grad.is_dense() for grad in grads), "not dense fp16, bf16 or fp32")
+    require(dtype in EXPONENT_MASKS and all(grad.is_dense() for grad in grads), "not dense fp16, bf16 or fp32")
     if chunks := first[-1]:
         plan.launch(
             unscale_by_exponent,
@@ -74,10 +72,10 @@ def _launch(plan: Builder, grads: list[Tensor], found_inf: Tensor, inverse_scale
             found_inf,
             inverse_scale,
             DTYPE=TYPES[dtype],
-            EXPONENT=EXPONENTS[dtype],
+            EXPONENT=EXPONENT_MASKS[dtype],
             CHUNK=multi_tensor.chunk_size(plan),
         )
 
 
-def specialist(generic: Planner, plan: Builder, *arguments: Any) -> None:
-    generic(plan, *arguments, each=_launch)
+def specialist(generic: Planner, plan: Builder, grads: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    generic(plan, grads, found_inf, inverse_scale, each=_launch)

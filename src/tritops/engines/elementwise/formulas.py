@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
 
 from tritops.engines.elementwise import multi_tensor, pointwise
-from tritops.engines.elementwise.pointwise import Functor
+from tritops.engines.elementwise.pointwise import Functor, Operand
+from tritops.engines.language import Function, Tile
 from tritops.engines.layout import broadcast, result_strides, strides_like, suggested_order
 from tritops.runtime import registry
 from tritops.runtime.dtypes import ALL, FLOATS, opmath
@@ -24,21 +25,26 @@ from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Number, Tensor, dense_strides, place_of
 
-# Checks a call beyond its dtype. It takes the common dtype and the arguments, and may return a tuple of another
-# formula and its options.
-Rule = Callable[..., Any]
+Value: TypeAlias = Tensor | Number | float | str | None  # An op's argument, or the formula's default for it.
+Substitute: TypeAlias = tuple[Function | float, ...]  # Another formula to run, followed by its options.
+Rule: TypeAlias = Callable[..., Substitute | None]  # It takes the common dtype and the arguments, and checks the call.
+Apply: TypeAlias = Callable[[Builder, Functor, Sequence[Tensor], Sequence[Operand]], None]
 
 
 def result_type(operands: Sequence[Tensor | Number], default: torch.dtype) -> torch.dtype:
     """PyTorch's promotion: 0-dim tensors, and then Python scalars, count only if of a higher category."""
-    ranks: list[torch.dtype | None] = [None, None, None]
+    by_rank: list[torch.dtype | None] = [None, None, None]  # Tensors with dimensions, 0-dim ones, Python scalars.
     for x in operands:
         if isinstance(x, Tensor):
             rank, dtype = (0 if x.shape else 1), x.dtype
         else:
             rank, dtype = (1, x.dtype) if x.dtype else (2, {bool: torch.bool, int: torch.int64}.get(x.kind, default))
-        ranks[rank] = torch.promote_types(ranks[rank] or dtype, dtype)
-    return max(filter(None, ranks), key=lambda dtype: 2 if dtype in FLOATS else dtype is not torch.bool)
+        by_rank[rank] = torch.promote_types(by_rank[rank] or dtype, dtype)
+    return max(filter(None, by_rank), key=_category)  # Of equal categories, the first wins.
+
+
+def _category(dtype: torch.dtype) -> int:
+    return 2 if dtype in FLOATS else 0 if dtype is torch.bool else 1
 
 
 class Typed(NamedTuple):
@@ -48,7 +54,9 @@ class Typed(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    function: Any
+    """A pointwise function, with the rules by which its ops promote, check and lay out their arguments."""
+
+    function: Function
     dtypes: frozenset[torch.dtype] = ALL  # The common dtypes that it serves.
     to_float: bool = False  # Integer and bool operands promote to the default float.
     returns: torch.dtype | None = None  # The result's dtype, if not the common one.
@@ -56,8 +64,8 @@ class Formula:
     same_dtype: bool = False  # Tensors of different dtypes are an error.
     exact_out: bool = False  # An `out=` of another dtype is an error.
     rule: Rule | None = None
-    # The operands that decide strides, if not in order, or a format. `channels_last` stands for the one that the first
-    # operand suggests, and holds only off the CPU.
+    # The result's layout: a memory format, or the operands that decide its strides, in order of precedence.
+    # `channels_last` stands for the format that the first operand suggests, and does not hold on the CPU.
     layout: tuple[int, ...] | torch.memory_format | None = None
 
     @functools.cached_property
@@ -65,27 +73,31 @@ class Formula:
         return list(inspect.signature(self.function.fn).parameters.values())
 
     @functools.cached_property
-    def _typed(self) -> dict[tuple[Any, ...], Typed]:
+    def _typed(self) -> dict[Hashable, Typed]:
         return {}
 
-    def complete(self, arguments: Sequence[Any]) -> list[Any]:
+    def complete(self, arguments: Sequence[Value | list[Value]]) -> list[Any]:
         """Add the formula's defaults for the arguments that an overload lacks."""
         return [*arguments, *[parameter.default for parameter in self.parameters[len(arguments) :]]]
 
-    def typed(self, arguments: Sequence[Any], default: torch.dtype) -> Typed:
+    def typed(self, arguments: Sequence[Value], default: torch.dtype) -> Typed:
+        """The functor and the result's dtype for these arguments. The answer is kept, since long lists ask often."""
         key = (default, *map(_type_key, arguments))
         if (typed := self._typed.get(key)) is None:
-            typed = self._typed[key] = self._type(arguments, default)
+            typed = self._typed[key] = self._promote(arguments, default)
         return typed
 
-    def _type(self, arguments: Sequence[Any], default: torch.dtype) -> Typed:
-        roles = [parameter.annotation for parameter in self.parameters]
-        options = [x for x, role in zip(arguments, roles) if "constexpr" in role]
-        arguments = [
-            Number(type(x), place_of(x), -1) if isinstance(x, int | float) and "constexpr" not in role else x
-            for x, role in zip(arguments, roles)
-        ]
-        inputs = [(x, role) for x, role in zip(arguments, roles) if x is not None and "constexpr" not in role]
+    def _promote(self, given: Sequence[Value], default: torch.dtype) -> Typed:
+        arguments: list[Value] = []
+        inputs: list[tuple[Tensor | Number, str]] = []  # Each with its parameter's annotation.
+        options: list[object] = []
+        for x, parameter in zip(given, self.parameters):
+            if _is_option(parameter):
+                options.append(x)
+            elif isinstance(x, Tensor | Number | int | float):
+                x = Number(type(x), place_of(x), -1) if isinstance(x, int | float) else x  # It is a default.
+                inputs.append((x, parameter.annotation))
+            arguments.append(x)
         promoted = [x for x, role in inputs if role == "Tile"]
         common = result_type(promoted, default)
         if self.to_float and common not in FLOATS:
@@ -107,9 +119,10 @@ class Formula:
         return Typed(Functor(function, tuple(through), tuple(compute), tuple(options)), self.returns or common)
 
     def inputs(self, arguments: Sequence[Any]) -> list[Any]:
-        return [x for x, p in zip(arguments, self.parameters) if x is not None and "constexpr" not in p.annotation]
+        """The arguments that the kernel gets at run time."""
+        return [x for x, parameter in zip(arguments, self.parameters) if x is not None and not _is_option(parameter)]
 
-    def output(self, plan: Builder, arguments: Sequence[Any], result: torch.dtype, given: Tensor | None) -> Tensor:
+    def output(self, plan: Builder, arguments: Sequence[Value], result: torch.dtype, given: Tensor | None) -> Tensor:
         """A new tensor for the result, or the given one once it is known to suit."""
         tensors = [x for x in arguments if type(x) is Tensor]
         shape = broadcast(tensors) if tensors else ()
@@ -131,20 +144,25 @@ class Formula:
             require(tensors[0].shape == shape)
             return plan.empty(shape, result, dense_strides(shape, suggested_order(tensors[0])))
         if isinstance(self.layout, tuple):
-            tensors = [arguments[index] for index in self.layout if type(arguments[index]) is Tensor]
+            tensors = [x for index in self.layout if type(x := arguments[index]) is Tensor]
         return plan.empty(shape, result, result_strides(shape, tensors))
 
 
-def _type_key(x: Any) -> Any:
+def _is_option(parameter: inspect.Parameter) -> bool:
+    return "constexpr" in parameter.annotation
+
+
+def _type_key(x: Value) -> Hashable:
+    """All that promotion and the rules read of an argument."""
     if type(x) is Tensor:
         return x.dtype, not x.shape
     return (x.kind, x.place, x.dtype) if type(x) is Number else x
 
 
 def _plan_single(
-    formula: Formula, in_place: bool, plan: Builder, *given: Any, apply: Callable[..., None] = pointwise.apply
+    formula: Formula, in_place: bool, plan: Builder, *given: Value, apply: Apply = pointwise.apply
 ) -> Tensor:
-    """A specialist may bring an `apply` of its own."""
+    """A specialist may replace `apply`, to launch in another way."""
     arguments = formula.complete(given)
     functor, result = formula.typed(arguments, plan.flags.default_dtype)
     target = arguments[0] if in_place else plan.outs.pop() if plan.outs else None
@@ -153,44 +171,57 @@ def _plan_single(
     return output
 
 
-def _plan_lists(formula: Formula, in_place: bool, plan: Builder, *given: Any) -> list[Tensor]:
-    """Members that are alike in dtypes share a launch. One that broadcasts or has gaps gets a launch of its own."""
+class _Member(NamedTuple):
+    output: Tensor
+    inputs: list[Operand]
+
+
+def _plan_lists(formula: Formula, in_place: bool, plan: Builder, *given: Value | list[Value]) -> list[Tensor]:
+    """Members that are alike in dtypes share a launch. One that broadcasts or has gaps gets a separate launch."""
     arguments = formula.complete(given)
     lists = [x for x in arguments if isinstance(x, list)]
     multi_tensor.check_lists(*lists)
     require(all(not x.shape and x.alias_group is None for x in arguments if type(x) is Tensor))
     outputs: list[Tensor] = []
-    groups: dict[tuple[Any, ...], list[tuple[Tensor, list[Any]]]] = {}
+    groups: dict[tuple[Functor, tuple[torch.dtype, ...]], list[_Member]] = {}
     for index in range(len(lists[0])):
         member = [x[index] if isinstance(x, list) else x for x in arguments]
         tensors = [x[index] for x in lists if type(x[index]) is Tensor]
         require(len(tensors) == sum(type(x[0]) is Tensor for x in lists) and tensors, "scalar on the host")
         functor, result = formula.typed(member, plan.flags.default_dtype)
         if not in_place and multi_tensor.is_regular(tensors):
-            outputs.append(plan.empty(tensors[0].shape, result, tensors[0].strides))
+            output = plan.empty(tensors[0].shape, result, tensors[0].strides)
         else:
-            outputs.append(formula.output(plan, member, result, member[0] if in_place else None))
-        if multi_tensor.is_regular([outputs[-1], *tensors]):
-            key = (functor, outputs[-1].dtype, *[tensor.dtype for tensor in tensors])
-            groups.setdefault(key, []).append((outputs[-1], formula.inputs(member)))
+            output = formula.output(plan, member, result, member[0] if in_place else None)
+        outputs.append(output)
+        if multi_tensor.is_regular([output, *tensors]):
+            dtypes = output.dtype, *[tensor.dtype for tensor in tensors]
+            groups.setdefault((functor, dtypes), []).append(_Member(output, formula.inputs(member)))
         else:
-            pointwise.apply(plan, functor, [outputs[-1]], formula.inputs(member))
-    for (functor, *_), members in groups.items():
-        columns = zip(formula.inputs(arguments), zip(*[inputs for _, inputs in members]))
-        inputs: list[Any] = [
-            x if not isinstance(x, list) else list(column) if type(column[0]) is Tensor else multi_tensor.Each(column)
-            for x, column in columns
-        ]
-        multi_tensor.apply(plan, functor, [inputs[0] if in_place else [output for output, _ in members]], inputs)
+            pointwise.apply(plan, functor, [output], formula.inputs(member))
+    for (functor, _), members in groups.items():
+        columns = zip(*[each.inputs for each in members])
+        inputs = [_list_input(x, column) for x, column in zip(formula.inputs(arguments), columns)]
+        multi_tensor.apply(plan, functor, [inputs[0] if in_place else [each.output for each in members]], inputs)
     if in_place:
         plan.bump(outputs)
     return outputs
 
 
-def formula(*names: str, **traits: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Serve ATen's op of the function's name, or those in `names`: the overloads whose arguments the function takes."""
+def _list_input(argument: Operand | list[Operand], column: Sequence[Operand]) -> Any:
+    """An argument of a foreach op as `multi_tensor` takes it. `column` has its value for each member of a group."""
+    if not isinstance(argument, list):
+        return argument
+    return list(column) if type(column[0]) is Tensor else multi_tensor.ScalarList(column)
 
-    def decorate(function: Callable[..., Any]) -> Any:
+
+def formula(*names: str, **traits: Any) -> Callable[[Callable[..., Tile]], Function]:
+    """Serve the ATen ops in `names`, or else the one that has the function's name. `traits` are fields of `Formula`.
+
+    Only the overloads whose arguments the function takes are served.
+    """
+
+    def decorate(function: Callable[..., Tile]) -> Function:
         entry = Formula(triton.jit(function), **traits)
         for name in names or (function.__name__.rstrip("_"),):
             for prefix, planner in (("", _plan_single), ("_foreach_", _plan_lists)):
@@ -206,10 +237,10 @@ def formula(*names: str, **traits: Any) -> Callable[[Callable[..., Any]], Any]:
 
 def _suits(schema: torch.FunctionSchema, entry: Formula, foreach: bool) -> bool:
     inputs = [argument for argument in schema.arguments if not argument.is_out]
-    if (
-        foreach
-    ):  # Their out= forms are composed from the functional ones, and `scalars` as a tensor is read on the host.
-        if len(inputs) < len(schema.arguments) or any(a.name == "scalars" and str(a.type) == "Tensor" for a in inputs):
-            return False
+    has_out = len(inputs) < len(schema.arguments)
+    scalars_in_tensor = any(argument.name == "scalars" and str(argument.type) == "Tensor" for argument in inputs)
+    # A foreach op's out= form is composed from the functional one, and a tensor of `scalars` is read on the host.
+    if foreach and (has_out or scalars_in_tensor):
+        return False
     required = sum(parameter.default is parameter.empty for parameter in entry.parameters)
     return required <= len(inputs) <= len(entry.parameters)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
 
 import torch
 import triton
@@ -13,9 +13,9 @@ from tritops.engines.elementwise.formulas import formula
 from tritops.engines.language import Mask, Scalar, Tile, constant, larger, smaller
 from tritops.runtime.dtypes import FLOATS, NUMERIC
 from tritops.runtime.errors import require
-from tritops.runtime.planning.specs import Number
+from tritops.runtime.planning.specs import Number, Tensor
 
-ON_FLOATS: dict[str, Any] = {"dtypes": FLOATS, "same_dtype": True}
+on_floats = functools.partial(formula, dtypes=FLOATS, same_dtype=True)
 
 SQRT_HALF = tl.constexpr(0.7071067811865476)
 SQRT_2_OVER_PI = tl.constexpr(0.7978845608028654)
@@ -37,30 +37,31 @@ def relu(x: Tile) -> Tile:
     return larger(x, constant(0, x))
 
 
-@formula(**ON_FLOATS)
+@on_floats()
 def leaky_relu(x: Tile, slope: Scalar) -> Tile:
     return tl.where(x > 0, x, x * slope)
 
 
-def _check_invertible(dtype: torch.dtype, grad: Any, x: Any, slope: Number, from_result: bool) -> None:
+def _check_invertible(dtype: torch.dtype, grad: Tensor, x: Tensor, slope: Number, from_result: bool) -> None:
+    """With a negative slope, the result's sign does not tell the input's."""
     require(not from_result or slope.within(0, float("inf")))
 
 
-@formula(**ON_FLOATS, rule=_check_invertible, layout=(1, 0))
+@on_floats(rule=_check_invertible, layout=(1, 0))
 def leaky_relu_backward(grad: Tile, x: Tile, slope: Scalar, FROM_RESULT: tl.constexpr) -> Tile:
     return tl.where(x > 0, grad, grad * slope)
 
 
-@formula(**ON_FLOATS)
+@on_floats()
 def elu(x: Tile, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> Tile:
     return tl.where(x > 0, x * scale, libdevice.expm1(x * input_scale) * (alpha * scale))
 
 
-def _check_elu(dtype: torch.dtype, grad: Any, alpha: Number, *rest: Any) -> None:
+def _check_elu(dtype: torch.dtype, grad: Tensor, alpha: Number, *rest: object) -> None:
     require(alpha.within(0, float("inf")))
 
 
-@formula(**ON_FLOATS, rule=_check_elu)
+@on_floats(rule=_check_elu)
 def elu_backward(grad: Tile, alpha: Scalar, scale: Scalar, input_scale: Scalar, from_result: Mask, x: Tile) -> Tile:
     # The exponential comes last, since a factor would round it again where it is subnormal.
     slope = tl.where(from_result, x + alpha * scale, libdevice.exp(x * input_scale))
@@ -83,7 +84,7 @@ def tanh_backward(grad: Tile, y: Tile) -> Tile:
     return grad * (1 - y * y)
 
 
-@formula(**ON_FLOATS)
+@on_floats()
 def silu(x: Tile) -> Tile:
     return x / (1 + libdevice.exp(-x))
 
@@ -94,7 +95,7 @@ def silu_backward(grad: Tile, x: Tile) -> Tile:
     return grad * gate * (1 + x * (1 - gate))
 
 
-def _check_approximation(dtype: torch.dtype, *arguments: Any) -> None:
+def _check_approximation(dtype: torch.dtype, *arguments: object) -> None:
     require(arguments[-1] in ("none", "tanh"))
 
 
@@ -105,7 +106,7 @@ def _gelu_tanh(x: Tile) -> Tile:
 
 @triton.jit
 def _normal_cdf(x: Tile) -> Tile:
-    """In fp32 the tail is 2 to a polynomial, a minimax fit that is within 5e-8 at half the cost of `erf`."""
+    """In fp32 the tail is `exp2` of a minimax polynomial, which is within 5e-8 at half the cost of `erf`."""
     if x.dtype == tl.float32:
         t = tl.abs(x)
         power = ((-1.1058268e-06 * t + 1.8873538e-05) * t - 9.115337e-05) * t - 3.5670187e-04
@@ -117,7 +118,7 @@ def _normal_cdf(x: Tile) -> Tile:
     return cdf
 
 
-@formula(**ON_FLOATS, rule=_check_approximation)
+@on_floats(rule=_check_approximation)
 def gelu(x: Tile, APPROXIMATE: tl.constexpr) -> Tile:
     if APPROXIMATE == "tanh":
         gate = 0.5 * (1 + _gelu_tanh(x))
@@ -136,25 +137,25 @@ def gelu_backward(grad: Tile, x: Tile, APPROXIMATE: tl.constexpr) -> Tile:
     return grad * (gate + 0.5 * SQRT_2_OVER_PI * x * slope)
 
 
-@formula(**ON_FLOATS)
+@on_floats()
 def softplus(x: Tile, beta: Scalar, threshold: Scalar) -> Tile:
     return tl.where(x * beta > threshold, x, libdevice.log1p(libdevice.exp(x * beta)) / beta)
 
 
 @formula(dtypes=FLOATS)
 def softplus_backward(grad: Tile, x: Tile, beta: Scalar, threshold: Scalar) -> Tile:
-    grown = libdevice.exp(x * beta)
-    return tl.where(x * beta > threshold, grad, grad * grown / (grown + 1))
+    exponential = libdevice.exp(x * beta)
+    return tl.where(x * beta > threshold, grad, grad * exponential / (exponential + 1))
 
 
 @triton.jit
 def _mish_gate(x: Tile) -> Tile:
     """tanh(softplus(x)), which is n / (n + 2) for n = e^x (e^x + 2), and rounds to 1 past 20."""
-    grown = libdevice.exp(smaller(x, constant(20, x)))
-    return grown * (grown + 2) / (grown * (grown + 2) + 2)
+    exponential = libdevice.exp(smaller(x, constant(20, x)))
+    return exponential * (exponential + 2) / (exponential * (exponential + 2) + 2)
 
 
-@formula(**ON_FLOATS)
+@on_floats()
 def mish(x: Tile) -> Tile:
     return x * _mish_gate(x)
 
@@ -162,11 +163,11 @@ def mish(x: Tile) -> Tile:
 @formula(dtypes=FLOATS)
 def mish_backward(grad: Tile, x: Tile) -> Tile:
     """`1 - gate` would cancel where the gate is near 1, so it is taken as 2 / (n + 2)."""
-    gate, grown = _mish_gate(x), libdevice.exp(x)
-    return grad * (gate + x * sigmoid(x) * ((1 + gate) * (2 / (grown * (grown + 2) + 2))))
+    gate, exponential = _mish_gate(x), libdevice.exp(x)
+    return grad * (gate + x * sigmoid(x) * ((1 + gate) * (2 / (exponential * (exponential + 2) + 2))))
 
 
-@formula(**ON_FLOATS, layout=torch.preserve_format)
+@on_floats(layout=torch.preserve_format)
 def hardtanh(x: Tile, low: Scalar, high: Scalar) -> Tile:
     return smaller(larger(x, low), high)
 
@@ -176,7 +177,7 @@ def hardtanh_backward(grad: Tile, x: Tile, low: Scalar, high: Scalar) -> Tile:
     return tl.where((x <= low) | (x >= high), 0, grad)
 
 
-@formula(**ON_FLOATS)
+@on_floats()
 def hardsigmoid(x: Tile) -> Tile:
     return hardtanh(x + 3, constant(0, x), constant(6, x)) * (1 / 6)
 
@@ -186,7 +187,7 @@ def hardsigmoid_backward(grad: Tile, x: Tile) -> Tile:
     return tl.where((x > -3) & (x < 3), grad * (1 / 6), 0)
 
 
-@formula(**ON_FLOATS)
+@on_floats()
 def hardswish(x: Tile) -> Tile:
     return x * hardtanh(x + 3, constant(0, x), constant(6, x)) * (1 / 6)
 

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tritops.engines.elementwise.formulas import formula
+from tritops.engines.elementwise.formulas import Substitute, formula
 from tritops.engines.language import Scalar, Tile, constant, divide, square_root
 from tritops.runtime.dtypes import FLOATS, INTEGERS, NUMERIC
 from tritops.runtime.errors import require
 from tritops.runtime.planning.specs import Number, Tensor
 
 
-def _check_alpha(dtype: torch.dtype, x: Any, y: Any, alpha: Number) -> None:
+def _check_alpha(dtype: torch.dtype, x: Tensor | Number, y: Tensor | Number, alpha: Number) -> None:
+    """A bool `alpha` needs bool operands, and a float one needs floats."""
     require(alpha.kind is int or (dtype is torch.bool if alpha.kind is bool else dtype in FLOATS))
 
 
-def _check_subtraction(dtype: torch.dtype, x: Any, y: Any, alpha: Number) -> None:
+def _check_subtraction(dtype: torch.dtype, x: Tensor | Number, y: Tensor | Number, alpha: Number) -> None:
     require(all(z.dtype is not torch.bool and getattr(z, "kind", None) is not bool for z in (x, y)))
     _check_alpha(dtype, x, y, alpha)
 
@@ -61,14 +61,15 @@ def fmod(x: Tile, y: Tile) -> Tile:
 
 
 @triton.jit
-def _crosses_zero(rest: Tile, y: Tile) -> Tile:
+def _signs_differ(rest: Tile, y: Tile) -> Tile:
+    """Whether truncating and flooring a quotient differ, given its `fmod` and the divisor."""
     return (rest != 0) & ((rest < 0) != (y < 0))
 
 
 @formula(dtypes=NUMERIC, rounds=True)
 def remainder(x: Tile, y: Tile) -> Tile:
     rest = fmod(x, y)
-    return tl.where(_crosses_zero(rest, y), rest + y, rest)
+    return tl.where(_signs_differ(rest, y), rest + y, rest)
 
 
 @formula(dtypes=NUMERIC)
@@ -76,17 +77,17 @@ def floor_divide(x: Tile, y: Tile) -> Tile:
     """As Python does it: by way of the remainder, since `floor(x / y)` can round up to the next integer."""
     rest = fmod(x, y)
     if x.dtype.is_floating():
-        quotient = divide(x - rest, y) - _crosses_zero(rest, y).to(x.dtype)
+        quotient = divide(x - rest, y) - _signs_differ(rest, y).to(x.dtype)
         floored = tl.floor(quotient)
         floored += (quotient - floored > 0.5).to(x.dtype)
         floored = tl.where(quotient == 0, libdevice.copysign(constant(0, x), x / y), floored)
         floored = tl.where(y == 0, x / y, floored)
     else:
-        floored = x // y - _crosses_zero(rest, y).to(x.dtype)
+        floored = x // y - _signs_differ(rest, y).to(x.dtype)
     return floored
 
 
-def _check_rounding(dtype: torch.dtype, x: Any, y: Any, mode: str | None) -> None:
+def _check_rounding(dtype: torch.dtype, x: Tensor | Number, y: Tensor | Number, mode: str | None) -> None:
     require(mode in ("floor", "trunc") or (mode is None and dtype in FLOATS))
 
 
@@ -157,10 +158,12 @@ def pow_simple(x: Tile, y: Tile, EXPONENT: tl.constexpr) -> Tile:
     return power
 
 
-def _choose_power(dtype: torch.dtype, x: Tensor | Number, y: Tensor | Number) -> tuple[Any, ...] | None:
+def _choose_power(dtype: torch.dtype, x: Tensor | Number, y: Tensor | Number) -> Substitute | None:
     if isinstance(y, Number):
         require(dtype in FLOATS or y.within(0, math.inf))
-        return next(((pow_simple, power) for power in (0.5, -0.5, 1, 2, 3, -1, -2) if y.equals(power)), None)
+        for exponent in (0.5, -0.5, 1, 2, 3, -1, -2):
+            if y.equals(exponent):
+                return pow_simple, exponent
     return None
 
 
@@ -183,7 +186,7 @@ def addcmul(x: Tile, y: Tile, z: Tile, value: Scalar = 1) -> Tile:
     return x + value * (y * z)
 
 
-def _check_true_division(dtype: torch.dtype, x: Any, y: Any, z: Any, value: Number) -> None:
+def _check_true_division(dtype: torch.dtype, x: Tensor, y: Tensor, z: Tensor, value: Number) -> None:
     require(y.dtype in FLOATS or z.dtype in FLOATS)
 
 
@@ -192,7 +195,7 @@ def addcdiv(x: Tile, y: Tile, z: Tile, value: Scalar = 1) -> Tile:
     return x + value * divide(y, z)
 
 
-def _check_weight(dtype: torch.dtype, start: Any, end: Any, weight: Tensor | Number) -> None:
+def _check_weight(dtype: torch.dtype, start: Tensor, end: Tensor, weight: Tensor | Number) -> None:
     require(isinstance(weight, Number) or weight.dtype is dtype, "dtypes differ")
 
 

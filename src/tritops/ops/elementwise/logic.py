@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.elementwise.formulas import formula
+from tritops.engines.elementwise.formulas import Substitute, formula
 from tritops.engines.language import INFINITY, Mask, Scalar, Tile, larger, smaller
 from tritops.runtime.dtypes import INTEGERS, INTEGRAL, NUMERIC
 from tritops.runtime.errors import require
@@ -121,7 +119,7 @@ def where(condition: Mask, x: Tile, y: Tile) -> Tile:
     return tl.where(condition, x, y)
 
 
-def _check_fill(dtype: torch.dtype, x: Any, mask: Any, value: Tensor | Number) -> None:
+def _check_fill(dtype: torch.dtype, x: Tensor, mask: Tensor, value: Tensor | Number) -> None:
     require(isinstance(value, Number) or (not value.shape and value.dtype is dtype))
 
 
@@ -130,7 +128,7 @@ def masked_fill(x: Tile, mask: Mask, value: Scalar) -> Tile:
     return tl.where(mask, value, x)
 
 
-def _check_bound(dtype: torch.dtype, *operands: Any) -> None:
+def _check_bound(dtype: torch.dtype, *operands: Tensor | Number) -> None:
     require(dtype is not torch.bool or not any(isinstance(x, Number) for x in operands))
 
 
@@ -144,7 +142,9 @@ def minimum(x: Tile, y: Tile) -> Tile:
     return smaller(x, y)
 
 
-def _choose_bounds(dtype: torch.dtype, x: Any, low: Any, high: Any) -> tuple[Any, ...] | None:
+def _choose_bounds(
+    dtype: torch.dtype, x: Tensor, low: Tensor | Number | None, high: Tensor | Number | None
+) -> Substitute | None:
     require(low is not None or high is not None)
     return (minimum,) if low is None else (maximum,) if high is None else None
 

@@ -1,4 +1,4 @@
-"""Transcendental functions and rounding, from the device's own maths library."""
+"""Transcendental functions and rounding, from the device's math library."""
 
 from __future__ import annotations
 
@@ -9,116 +9,116 @@ from tritops.engines.elementwise.formulas import formula
 from tritops.engines.language import Tile
 from tritops.runtime.dtypes import FLOATS
 
-real = formula(to_float=True)
+to_float = formula(to_float=True)
 rounding = formula(dtypes=FLOATS, same_dtype=True)
 
 
-@real
+@to_float
 def exp(x: Tile) -> Tile:
     return libdevice.exp(x)
 
 
-@real
+@to_float
 def exp2(x: Tile) -> Tile:
     return libdevice.exp2(x)
 
 
-@real
+@to_float
 def expm1(x: Tile) -> Tile:
     return libdevice.expm1(x)
 
 
-@real
+@to_float
 def log(x: Tile) -> Tile:
     return libdevice.log(x)
 
 
-@real
+@to_float
 def log2(x: Tile) -> Tile:
     return libdevice.log2(x)
 
 
-@real
+@to_float
 def log10(x: Tile) -> Tile:
     return libdevice.log10(x)
 
 
-@real
+@to_float
 def log1p(x: Tile) -> Tile:
     return libdevice.log1p(x)
 
 
-@real
+@to_float
 def sin(x: Tile) -> Tile:
     return libdevice.sin(x)
 
 
-@real
+@to_float
 def cos(x: Tile) -> Tile:
     return libdevice.cos(x)
 
 
-@real
+@to_float
 def tan(x: Tile) -> Tile:
     return libdevice.tan(x)
 
 
-@real
+@to_float
 def asin(x: Tile) -> Tile:
     return libdevice.asin(x)
 
 
-@real
+@to_float
 def acos(x: Tile) -> Tile:
     return libdevice.acos(x)
 
 
-@real
+@to_float
 def atan(x: Tile) -> Tile:
     return libdevice.atan(x)
 
 
-@real
+@to_float
 def sinh(x: Tile) -> Tile:
     return libdevice.sinh(x)
 
 
-@real
+@to_float
 def cosh(x: Tile) -> Tile:
     return libdevice.cosh(x)
 
 
-@real
+@to_float
 def tanh(x: Tile) -> Tile:
     return libdevice.tanh(x)
 
 
-@real
+@to_float
 def asinh(x: Tile) -> Tile:
     return libdevice.asinh(x)
 
 
-@real
+@to_float
 def acosh(x: Tile) -> Tile:
     return libdevice.acosh(x)
 
 
-@real
+@to_float
 def atanh(x: Tile) -> Tile:
     return libdevice.atanh(x)
 
 
-@real
+@to_float
 def erf(x: Tile) -> Tile:
     return libdevice.erf(x)
 
 
-@real
+@to_float
 def erfc(x: Tile) -> Tile:
     return libdevice.erfc(x)
 
 
-@real
+@to_float
 def atan2(y: Tile, x: Tile) -> Tile:
     return libdevice.atan2(y, x)
 

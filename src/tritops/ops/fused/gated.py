@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tritops.engines.elementwise import pointwise
-from tritops.engines.language import Tile, Tuple
+from tritops.engines.language import Function, Tile, Tuple
 from tritops.engines.layout import strides_like
 from tritops.ops.elementwise.activations import gelu, gelu_backward, silu, silu_backward
 from tritops.runtime.dtypes import FLOATS, opmath
@@ -30,11 +30,12 @@ def gated(gate: Tile, value: Tile, ACTIVATION: tl.constexpr) -> Tile:
 
 @triton.jit
 def gated_backward(grad: Tile, gate: Tile, value: Tile, ACTIVATION: tl.constexpr) -> Tuple:
+    """The gradients of the gate and of the value."""
     if ACTIVATION == "silu":
-        slope = silu_backward(grad * value, gate)
+        grad_gate = silu_backward(grad * value, gate)
     else:
-        slope = gelu_backward(grad * value, gate, ACTIVATION)
-    return slope, gated(gate, grad, ACTIVATION)
+        grad_gate = gelu_backward(grad * value, gate, ACTIVATION)
+    return grad_gate, gated(gate, grad, ACTIVATION)
 
 
 def _gated_in_torch(gate: torch.Tensor, value: torch.Tensor, activation: str) -> torch.Tensor:
@@ -49,17 +50,20 @@ def _gated_in_torch(gate: torch.Tensor, value: torch.Tensor, activation: str) ->
 def _gated_backward_in_torch(
     grad: torch.Tensor, gate: torch.Tensor, value: torch.Tensor, activation: str
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    wide, aten = (grad.to(opmath(gate.dtype)) * value, gate.to(opmath(gate.dtype))), torch.ops.aten
-    slope = aten.silu_backward(*wide) if activation == "silu" else aten.gelu_backward(*wide, approximate=activation)
-    return torch.empty_like(gate).copy_(slope), _gated_in_torch(gate, grad, activation)
+    grad_activated, wide = grad.to(opmath(gate.dtype)) * value, gate.to(opmath(gate.dtype))
+    if activation == "silu":
+        grad_gate = torch.ops.aten.silu_backward(grad_activated, wide)
+    else:
+        grad_gate = torch.ops.aten.gelu_backward(grad_activated, wide, approximate=activation)
+    return torch.empty_like(gate).copy_(grad_gate), _gated_in_torch(gate, grad, activation)
 
 
-def _apply(plan: Builder, formula: object, count: int, inputs: list[Tensor], activation: str) -> list[Tensor]:
-    """The results are laid out like the gate, which is the last input but one."""
-    gate = inputs[-2]
+def _apply(plan: Builder, formula: Function, outputs: int, inputs: list[Tensor], activation: str) -> list[Tensor]:
+    """The inputs end with the gate and the value. The results are laid out like the gate."""
+    *_, gate, _ = inputs
     require(gate.dtype in FLOATS and activation in ACTIVATIONS)
     require(all((x.dtype, x.shape) == (gate.dtype, gate.shape) for x in inputs))
-    results = [plan.output(gate.shape, gate.dtype, strides_like(gate)) for _ in range(count)]
+    results = [plan.output(gate.shape, gate.dtype, strides_like(gate)) for _ in range(outputs)]
     pointwise.apply(plan, pointwise.typed(formula, len(inputs), opmath(gate.dtype), activation), results, inputs)
     return results
 

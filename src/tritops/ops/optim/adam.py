@@ -1,19 +1,25 @@
-"""Adam and AdamW, as `torch.optim` calls them with `fused=True`."""
+"""Adam and AdamW: the one formula, and the ops that `torch.optim` calls with `fused=True`."""
 
 from __future__ import annotations
 
 import functools
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tritops.engines.elementwise import multi_tensor
-from tritops.engines.elementwise.pointwise import typed
+from tritops.engines.elementwise.multi_tensor import ScalarList
 from tritops.engines.language import Scalar, Tile, Tuple, divide, larger, square_root
 from tritops.ops.optim.amp import is_single
-from tritops.runtime.dtypes import FLOATS, opmath
+from tritops.ops.optim.update import (
+    Update,
+    aten_update,
+    current_weight,
+    optional_input,
+    random_bits,
+    round_stochastically,
+)
+from tritops.runtime.dtypes import opmath
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder, number
 from tritops.runtime.planning.specs import Number, Tensor
@@ -21,119 +27,142 @@ from tritops.runtime.registry import op
 
 
 @triton.jit
-def bias_correction(rate: Scalar, step: Scalar) -> Scalar:
+def _bias_correction(rate: Scalar, step: Scalar) -> Scalar:
     """1 - beta^step, from rate = 1 - beta. Rounding beta = 0.999 to fp32 first would cost three digits."""
     return -libdevice.expm1(step * libdevice.log1p(-rate))
 
 
 @triton.jit
-def current_weight(master: Tile, param: Tile) -> Tile:
-    """The master where it still rounds to the parameter. Elsewhere the parameter has been written since, and wins."""
-    written = param.to(master.dtype)
-    return tl.where(master.to(param.dtype).to(master.dtype) == written, master, written)
+def _join(param: Tile, remainder: Tile) -> Tile:
+    """An fp32 weight, from its bf16 value, rounded to nearest, and a signed remainder in its low 16 bits."""
+    joined = (param.to(tl.int32, bitcast=True) + remainder).to(tl.float32, bitcast=True)
+    return tl.where(joined == joined, joined, param)  # A zero written over a negative remainder would give NaN.
 
 
 @triton.jit
-def adam_update(
-    param: Tile,
-    grad: Tile,
-    mean: Tile,
-    square: Tile,
-    peak: Tile,
-    corrections: Tuple,
-    lr: Scalar,
-    rate1: Scalar,
-    rate2: Scalar,
-    decay: Scalar,
-    eps: Scalar,
-    DECAY: tl.constexpr,
-    AMSGRAD: tl.constexpr,
-) -> Tuple:
-    """The new parameter, moments and running peak of the second moment. The rates are 1 - beta."""
-    if DECAY == "l2":
-        grad += decay * param
-    elif DECAY == "decoupled":
-        param -= lr * decay * param
-    mean += rate1 * (grad - mean)
-    square = (1 - rate2) * square + rate2 * grad * grad
-    if AMSGRAD:
-        peak = larger(peak, square)
-    else:
-        peak = square
-    spread = square_root(peak) * libdevice.rsqrt(corrections[1]) + eps
-    return param - lr / corrections[0] * (mean / spread), mean, square, peak
+def _split(weight: Tile) -> Tuple:
+    """The inverse of `_join`."""
+    bits = weight.to(tl.int32, bitcast=True)
+    remainder = bits << 16 >> 16
+    return tl.where(weight == weight, (bits - remainder).to(tl.float32, bitcast=True), weight), remainder
 
 
 @triton.jit
-def fused_adam(
+def adam(
+    remainder: Tile,
+    position: Tile,
     param: Tile,
+    weight: Tile,
     grad: Tile,
-    mean: Tile,
-    square: Tile,
-    peak: Tile,
+    exp_avg: Tile,
+    exp_avg_sq: Tile,
+    max_exp_avg_sq: Tile,
     step: Scalar,
-    scale: Scalar,
+    grad_scale: Scalar,
+    grad_factor: Scalar,
     lr: Scalar,
     rate1: Scalar,
     rate2: Scalar,
-    decay: Scalar,
+    weight_decay: Scalar,
     eps: Scalar,
+    FOLLOW: tl.constexpr,
+    SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
     DECAY: tl.constexpr,
     AMSGRAD: tl.constexpr,
-    MAXIMIZE: tl.constexpr,
-    SCALED: tl.constexpr,
+    BIAS_CORRECTION: tl.constexpr,
+    REMAINDER: tl.constexpr,
 ) -> Tuple:
+    """`weight` is the master if there is one, and otherwise the parameter. The rates are 1 - beta."""
+    if REMAINDER:
+        weight = _join(weight, remainder)
+    if FOLLOW:
+        weight = current_weight(weight, param)
     if SCALED:
-        grad = divide(grad, scale)
-    corrections = bias_correction(rate1, step), bias_correction(rate2, step)
-    uphill = grad * (1 - 2 * MAXIMIZE)
-    return adam_update(param, uphill, mean, square, peak, corrections, lr, rate1, rate2, decay, eps, DECAY, AMSGRAD) + (
-        grad,
+        grad = divide(grad, grad_scale)
+    if BIAS_CORRECTION:
+        correction1, correction2 = _bias_correction(rate1, step), _bias_correction(rate2, step)
+    else:
+        correction1, correction2 = tl.full((), 1, tl.float32), tl.full((), 1, tl.float32)
+    unscaled = grad * grad_factor
+    grad *= grad_factor * (1 - 2 * MAXIMIZE)
+
+    if DECAY == "l2":
+        grad += weight_decay * weight
+    elif DECAY == "decoupled":
+        weight -= lr * weight_decay * weight
+    exp_avg += rate1 * (grad - exp_avg)
+    exp_avg_sq = (1 - rate2) * exp_avg_sq + rate2 * grad * grad
+    if AMSGRAD:
+        max_exp_avg_sq = larger(max_exp_avg_sq, exp_avg_sq)
+    else:
+        max_exp_avg_sq = exp_avg_sq
+    denominator = square_root(max_exp_avg_sq) * libdevice.rsqrt(correction2) + eps
+    weight -= lr / correction1 * (exp_avg / denominator)
+
+    if STOCHASTIC:
+        random = random_bits(position, step)
+        exp_avg = round_stochastically(exp_avg, random)
+        exp_avg_sq = round_stochastically(exp_avg_sq, random >> 16)
+        max_exp_avg_sq = round_stochastically(max_exp_avg_sq, random >> 16)
+    if REMAINDER:
+        param, remainder = _split(weight)
+    else:
+        param = weight
+    return param, weight, remainder, exp_avg, exp_avg_sq, max_exp_avg_sq, unscaled
+
+
+def apply(
+    plan: Builder,
+    update: Update,
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    betas: tuple[Number, Number],
+    eps: Number,
+    decoupled: bool,
+    max_exp_avg_sqs: list[Tensor] | None = None,
+    remainders: list[Tensor] | None = None,
+    bias_correction: bool = True,
+) -> None:
+    """One step. With `max_exp_avg_sqs` it is AMSGrad, and `remainders` extend bf16 parameters to fp32."""
+    rates = [number(beta, opmath(update.params[0].dtype), complement=True) for beta in betas]
+    decay = None if update.weight_decay.equals(0) else "decoupled" if decoupled else "l2"
+    update.launch(
+        plan,
+        adam,
+        state=[exp_avgs, exp_avg_sqs, optional_input(max_exp_avg_sqs)],
+        new_state=[remainders or None, exp_avgs, exp_avg_sqs, max_exp_avg_sqs or None],
+        scalars=[*rates, update.weight_decay, eps],
+        options=[decay, bool(max_exp_avg_sqs), bias_correction, bool(remainders)],
+        integers=[optional_input(remainders)],
     )
 
 
-def check_step(lists: list[list[Tensor]], lr: Tensor | Number, scale: Tensor | None, found_inf: Tensor | None) -> None:
-    """What ATen's fused optimizers ask of their arguments, except that layouts may differ."""
-    multi_tensor.check_lists(*lists)
-    tensors = [tensor for tensors in lists for tensor in tensors]
-    require(all(isinstance(tensor, Tensor) and tensor.dtype is tensors[0].dtype for tensor in tensors), "dtypes differ")
-    require(tensors[0].dtype in FLOATS and (isinstance(lr, Number) or is_single(lr)))
-    require(all(tensor is None or is_single(tensor) for tensor in (scale, found_inf)))
-
-
-def _plan_adam(
-    decay_kind: str,
+def _plan_fused(
+    decoupled: bool,
     plan: Builder,
     params: list[Tensor],
     grads: list[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    peaks: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    max_exp_avg_sqs: list[Tensor],
     steps: list[Tensor],
     lr: Tensor | Number,
     beta1: Number,
     beta2: Number,
-    decay: Number,
+    weight_decay: Number,
     eps: Number,
     amsgrad: bool,
     maximize: bool,
-    scale: Tensor | None,
+    grad_scale: Tensor | None,
     found_inf: Tensor | None,
 ) -> None:
-    check_step([params, grads, means, squares] + [peaks] * amsgrad, lr, scale, found_inf)
+    lists = [params, grads, exp_avgs, exp_avg_sqs] + [max_exp_avg_sqs] * amsgrad
+    update = aten_update(lists, lr, weight_decay, maximize, grad_scale, found_inf, ScalarList(steps))
     require(len(steps) == len(params) and all(map(is_single, steps)))
-    dtype: torch.dtype = opmath(params[0].dtype)
-    rates = number(beta1, dtype, complement=True), number(beta2, dtype, complement=True)
-    options = (None if decay.equals(0) else decay_kind), amsgrad, maximize, scale is not None
-    inputs = [params, grads, means, squares, peaks if amsgrad else 0.0, multi_tensor.Each(steps), scale or 1.0]
-    multi_tensor.apply(
-        plan,
-        typed(fused_adam, 12, dtype, *options),
-        [params, means, squares, peaks if amsgrad else None, grads if scale else None],
-        [*inputs, lr, *rates, decay, eps],
-        skip=found_inf,
-    )
+    apply(plan, update, exp_avgs, exp_avg_sqs, (beta1, beta2), eps, decoupled, max_exp_avg_sqs if amsgrad else [])
 
 
-op("_fused_adam_", "_fused_adam_.tensor_lr", host_scalars=True)(functools.partial(_plan_adam, "l2"))
-op("_fused_adamw_", "_fused_adamw_.tensor_lr", host_scalars=True)(functools.partial(_plan_adam, "decoupled"))
+op("_fused_adam_", "_fused_adam_.tensor_lr", host_scalars=True)(functools.partial(_plan_fused, False))
+op("_fused_adamw_", "_fused_adamw_.tensor_lr", host_scalars=True)(functools.partial(_plan_fused, True))

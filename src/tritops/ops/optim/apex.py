@@ -6,22 +6,23 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 import triton
 import triton.language as tl
 
 from tritops.engines.elementwise import multi_tensor, pointwise
-from tritops.engines.elementwise.pointwise import Functor, typed
-from tritops.engines.language import Mask, Scalar, Tile, Tuple, is_finite
-from tritops.ops.optim import list_norms
-from tritops.ops.optim.adam import adam_update, bias_correction, current_weight
-from tritops.ops.optim.amp import is_single, raise_flag, unscale
-from tritops.ops.optim.sgd import sgd_direction
+from tritops.engines.elementwise.multi_tensor import Epilogue
+from tritops.engines.elementwise.pointwise import typed
+from tritops.engines.language import Mask, Pointer, Scalar, Tile, is_finite
+from tritops.engines.reduction import list_norms
+from tritops.ops.optim import adam, sgd
+from tritops.ops.optim.amp import flag_non_finite, is_single, unscale
+from tritops.ops.optim.update import Update
 from tritops.runtime.dtypes import HALVES
 from tritops.runtime.errors import require
-from tritops.runtime.planning.builder import Builder, number, pointer
+from tritops.runtime.planning.builder import Builder, pointer
 from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import custom_op
 
@@ -32,7 +33,7 @@ class ListError(ValueError, RuntimeError):
     """Lists that a multi-tensor op cannot take. Code written for Apex or TransformerEngine catches RuntimeError."""
 
 
-def _refuse(flag: torch.Tensor, *arguments: Any) -> NoReturn:
+def _refuse(flag: torch.Tensor, *arguments: object) -> NoReturn:
     """PyTorch has no such kernels to hand back to, so say why ours did not take the call."""
     lists = [value for value in arguments if isinstance(value, list) and value]
     tensors = [flag, *(tensor for tensors in lists for tensor in tensors)]
@@ -41,8 +42,8 @@ def _refuse(flag: torch.Tensor, *arguments: Any) -> NoReturn:
         raise ListError(f"the tensors and noop_flag must be on one device, not on {sorted(devices)}")
     if flag.dtype is not torch.int32 or flag.numel() != 1:
         raise ListError(f"noop_flag must be one int32, not {flag.numel()} of {flag.dtype}")
-    if odd := {str(x.dtype) for tensors in lists for x in tensors if x.dtype not in DTYPES | {torch.int16}}:
-        raise ListError(f"the lists must hold float32, float16 or bfloat16, not {sorted(odd)}")
+    if unsupported := {str(x.dtype) for tensors in lists for x in tensors if x.dtype not in DTYPES | {torch.int16}}:
+        raise ListError(f"the lists must hold float32, float16 or bfloat16, not {sorted(unsupported)}")
     raise RuntimeError(
         f"tritops cannot run this multi-tensor op on {flag.device}: either the device has no backend, or a list has "
         "the wrong dtype for its place, or the tensors are not plain and dense, or they overlap"
@@ -50,7 +51,10 @@ def _refuse(flag: torch.Tensor, *arguments: Any) -> NoReturn:
 
 
 def _groups(flag: Tensor, *lists: list[Tensor], integers: list[Tensor] | None = None) -> list[list[list[Tensor]]]:
-    """The lists, split so that each has one dtype. Contiguous members need only agree in size, not in shape."""
+    """Check the lists, and split them into groups within which each has one dtype. An empty list stays empty.
+
+    A member's tensors need only agree in size, not in shape, if they are contiguous. All but `integers` hold floats.
+    """
     used = list(filter(None, lists))
     multi_tensor.check_lists(*used)
     require(is_single(flag, torch.int32) and all(x.dtype in DTYPES for xs in used if xs is not integers for x in xs))
@@ -71,86 +75,48 @@ def _groups(flag: Tensor, *lists: list[Tensor], integers: list[Tensor] | None = 
     checks_aliases=True,
 )
 def plan_scale(
-    plan: Builder, flag: Tensor, sources: list[Tensor], targets: list[Tensor], tensor: Tensor | None, factor: Number
+    plan: Builder,
+    flag: Tensor,
+    sources: list[Tensor],
+    targets: list[Tensor],
+    factor_tensor: Tensor | None,
+    factor: Number,
 ) -> None:
-    require(flag.alias_group is None and (tensor is None or (tensor.numel == 1 and tensor.alias_group is None)))
-    for source, target in _groups(flag, sources, targets):
-        require(
-            all(
-                a.alias_group is None or a.alias_group != b.alias_group or a.strides == b.strides
-                for a, b in zip(source, target)
-            )
-        )
-        sink = multi_tensor.Sink(raise_flag, (flag,))
-        multi_tensor.apply(plan, typed(unscale, 2, torch.float32), [target], [source, tensor or factor], sink)
+    require(flag.alias_group is None)
+    require(factor_tensor is None or (factor_tensor.numel == 1 and factor_tensor.alias_group is None))
+    functor, epilogue = typed(unscale, 2, torch.float32), Epilogue(flag_non_finite, (flag,))
+    for inputs, outputs in _groups(flag, sources, targets):
+        for source, target in zip(inputs, outputs):
+            in_place = source.alias_group is not None and source.alias_group == target.alias_group
+            require(not in_place or source.strides == target.strides)
+        multi_tensor.apply(plan, functor, [outputs], [inputs, factor_tensor or factor], epilogue)
 
 
 @triton.jit
-def _keep_and_flag(targets: Tuple, terms: Tile, mask: Mask, chunk: Scalar) -> None:
-    energy = list_norms.fold(terms, mask, "2")
-    tl.store(targets[0] + chunk, energy)
-    tl.store(targets[1], 1, ~is_finite(energy))
+def _store_partial_and_flag(terms: Tile, mask: Mask, chunk: Scalar, partials: Pointer, flag: Pointer) -> None:
+    sum_of_squares = list_norms.reduce_terms(terms, mask, "2")
+    tl.store(partials + chunk, sum_of_squares)
+    tl.store(flag, 1, ~is_finite(sum_of_squares))
 
 
 @custom_op("apex_l2norm(Tensor(a!) flag, Tensor[] tensors, Tensor? factor, bool each) -> (Tensor, Tensor)", _refuse)
 def plan_l2norm(
-    plan: Builder, flag: Tensor, tensors: list[Tensor], factor: Tensor | None, each: bool
+    plan: Builder, flag: Tensor, tensors: list[Tensor], factor: Tensor | None, per_tensor: bool
 ) -> tuple[Tensor, Tensor]:
     require(_groups(flag, tensors) and (factor is None or factor.numel == 1))
     first = multi_tensor.first_chunks(plan, tensors)
     partials, done = plan.empty((first[-1],), torch.float32), 0
-    for _, run in itertools.groupby(
-        tensors, lambda tensor: tensor.dtype
-    ):  # Runs keep the partials in the list's order.
-        members = list(run)
-        sink = multi_tensor.Sink(_keep_and_flag, (pointer(partials.narrow(0, first[done], 1), 1), flag))
-        multi_tensor.apply(plan, typed(list_norms.norm_term, 2, torch.float32, "2"), [], [members, factor or 1.0], sink)
+    functor = typed(list_norms.norm_term, 2, torch.float32, "2")
+    # Only neighbours of one dtype share a launch, which keeps the partials in the list's order.
+    for _, neighbours in itertools.groupby(tensors, lambda tensor: tensor.dtype):
+        members = list(neighbours)
+        epilogue = Epilogue(_store_partial_and_flag, (pointer(partials.narrow(0, first[done], 1), 1), flag))
+        multi_tensor.apply(plan, functor, [], [members, factor or 1.0], epilogue)
         done += len(members)
-    total, norms = plan.empty((1,), torch.float32), plan.empty((len(tensors) * each,), torch.float32)
-    list_norms.fold_members(plan, total, partials, [0, first[-1]], "2")
-    list_norms.fold_members(plan, norms, partials, first, "2")
+    total, norms = plan.empty((1,), torch.float32), plan.empty((len(tensors) * per_tensor,), torch.float32)
+    list_norms.finish(plan, total, partials, [0, first[-1]], "2")
+    list_norms.finish(plan, norms, partials, first, "2")
     return total, norms
-
-
-@triton.jit
-def apex_adam(
-    remainder: Tile,
-    stored: Tile,
-    weight: Tile,
-    grad: Tile,
-    mean: Tile,
-    square: Tile,
-    step: Scalar,
-    factor: Scalar,
-    lr: Scalar,
-    rate1: Scalar,
-    rate2: Scalar,
-    decay: Scalar,
-    eps: Scalar,
-    DECAY: tl.constexpr,
-    CORRECTED: tl.constexpr,
-    SPLIT: tl.constexpr,
-    FOLLOW: tl.constexpr,
-) -> Tuple:
-    """With SPLIT, the fp32 weight is a bf16 parameter, rounded to nearest, plus a signed remainder in its low bits."""
-    if SPLIT:
-        joined = (weight.to(tl.int32, bitcast=True) + remainder).to(tl.float32, bitcast=True)
-        weight = tl.where(joined == joined, joined, weight)  # A zero written over a negative remainder would give NaN.
-    if FOLLOW:
-        weight = current_weight(weight, stored)
-    corrections = tl.full((), 1, tl.float32), tl.full((), 1, tl.float32)
-    if CORRECTED:
-        corrections = bias_correction(rate1, step), bias_correction(rate2, step)
-    grad *= factor
-    weight, mean, square, _ = adam_update(
-        weight, grad, mean, square, square, corrections, lr, rate1, rate2, decay, eps, DECAY, False
-    )
-    param = weight
-    if SPLIT:
-        bits = weight.to(tl.int32, bitcast=True)
-        remainder = bits << 16 >> 16
-        param = tl.where(weight == weight, (bits - remainder).to(tl.float32, bitcast=True), weight)
-    return param, weight, remainder, mean, square, grad
 
 
 @custom_op(
@@ -160,53 +126,52 @@ def apex_adam(
     "bool follow=False) -> ()",
     _refuse,
 )
-def plan_adam(plan: Builder, flag: Tensor, *arguments: Any) -> None:
+def plan_adam(
+    plan: Builder,
+    flag: Tensor,
+    grads: list[Tensor],
+    params: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    masters: list[Tensor],
+    remainders: list[Tensor],
+    lr_tensor: Tensor | None,
+    step_tensor: Tensor | None,
+    factor: Tensor | None,
+    lr: Number,
+    step: Number,
+    beta1: Number,
+    beta2: Number,
+    eps: Number,
+    weight_decay: Number,
+    decoupled: bool,
+    bias_correction: bool,
+    follow: bool,
+) -> None:
     """With a `factor` it is the capturable form, which writes the unscaled gradients back and obeys the flag.
 
-    With `follow`, masters take up what has been written to the parameters. Otherwise those are outputs alone.
+    With `follow`, masters take up what has been written to the parameters. Otherwise the parameters are not read.
     """
-    lists, (lr_tensor, step_tensor, factor) = arguments[:6], arguments[6:9]
-    lr, step, beta1, beta2, eps, decay, decoupled, corrected, follow = arguments[9:]
     require(all(x is None or x.numel == 1 for x in (lr_tensor, step_tensor, factor)))
-    rates = [number(beta, torch.float32, complement=True) for beta in (beta1, beta2)]
-    scalars = [step_tensor or step, factor or 1.0, lr_tensor or lr, *rates, decay, eps]
-    for grads, params, means, squares, masters, remainders in _groups(flag, *lists, integers=lists[5]):
+    groups = _groups(flag, grads, params, exp_avgs, exp_avg_sqs, masters, remainders, integers=remainders)
+    for grads, params, exp_avgs, exp_avg_sqs, masters, remainders in groups:
         require(not remainders or (params[0].dtype, remainders[0].dtype) == (torch.bfloat16, torch.int16))
-        follows, decay_kind = bool(follow and masters), None if decay.equals(0) else "decoupled" if decoupled else "l2"
-        types = (torch.int32, params[0].dtype if follows else torch.float32) + (torch.float32,) * 11
-        multi_tensor.apply(
-            plan,
-            Functor(apex_adam, types, types, (decay_kind, corrected, bool(remainders), follows)),
-            [params, masters or None, remainders or None, means, squares, grads if factor else None],
-            [remainders or 0, params if follows else 0.0, masters or params, grads, means, squares, *scalars],
+        update = Update(
+            params=params,
+            grads=grads,
+            lr=lr_tensor or lr,
+            weight_decay=weight_decay,
+            masters=masters,
+            follow=follow,
+            step=step_tensor or step,
+            grad_factor=factor or 1.0,
+            write_grads=factor is not None,
             skip=flag if factor else None,
         )
-
-
-@triton.jit
-def apex_sgd(
-    param: Tile,
-    grad: Tile,
-    velocity: Tile,
-    factor: Scalar,
-    lr: Scalar,
-    momentum: Scalar,
-    intake: Scalar,
-    decay: Scalar,
-    is_first: Scalar,
-    DECAY: tl.constexpr,
-    MOMENTUM: tl.constexpr,
-    NESTEROV: tl.constexpr,
-) -> Tuple:
-    grad *= factor
-    if DECAY == "before":
-        grad += decay * param
-    if MOMENTUM:
-        grad, velocity = sgd_direction(grad, velocity, is_first != 0, momentum, intake, NESTEROV)
-    if DECAY == "after":
-        grad += decay * param
-    param -= lr * grad
-    return param, param, velocity
+        settings = (beta1, beta2), eps, decoupled
+        adam.apply(
+            plan, update, exp_avgs, exp_avg_sqs, *settings, remainders=remainders, bias_correction=bias_correction
+        )
 
 
 @custom_op(
@@ -215,13 +180,25 @@ def apex_sgd(
     "float factor) -> ()",
     _refuse,
 )
-def plan_sgd(plan: Builder, flag: Tensor, *arguments: Any) -> None:
-    decay, momentum, dampening, lr, nesterov, is_first, decay_after, factor = arguments[4:]
-    groups, skip = _groups(flag, *arguments[:4]), plan.empty(flag.shape, torch.bool)
-    pointwise.copy(plan, skip, flag)  # Any value but zero skips this op, where the engine skips for 1 alone.
-    options = None if decay.equals(0) else "after" if decay_after else "before", not momentum.equals(0), nesterov
-    scalars = [factor, lr, momentum, number(dampening, torch.float32, complement=True), decay, float(is_first)]
+def plan_sgd(
+    plan: Builder,
+    flag: Tensor,
+    grads: list[Tensor],
+    params: list[Tensor],
+    velocities: list[Tensor],
+    copies: list[Tensor],
+    weight_decay: Number,
+    momentum: Number,
+    dampening: Number,
+    lr: Number,
+    nesterov: bool,
+    is_first: bool,
+    decay_after: bool,
+    factor: Number,
+) -> None:
+    groups, skip = _groups(flag, grads, params, velocities, copies), plan.empty(flag.shape, torch.bool)
+    pointwise.copy(plan, skip, flag)  # Any value but zero skips this op, whereas the engine skips only for 1.
+    settings = momentum, dampening, nesterov, not momentum.equals(0), float(is_first), decay_after
     for grads, params, velocities, copies in groups:
-        outputs = [params, copies or None, velocities if options[1] else None]
-        functor = typed(apex_sgd, 9, torch.float32, *options)
-        multi_tensor.apply(plan, functor, outputs, [params, grads, velocities, *scalars], skip=skip)
+        update = Update(params=params, grads=grads, lr=lr, weight_decay=weight_decay, grad_factor=factor, skip=skip)
+        sgd.apply(plan, update, velocities, *settings, copies)

@@ -1,18 +1,17 @@
-"""The ops of step.py in PyTorch's own, for devices that have no backend. These too never wait for the device."""
+"""The ops of step.py written in PyTorch ops, for devices that have no backend. They never wait for the device."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tritops.engines.reduction.list_norms import CLIP_EPS
 from tritops.runtime.dtypes import opmath
-
-CLIP_EPS = 1e-6  # As in `torch.nn.utils.clip_grad_norm_`.
 
 
 def check_dense(grads: Iterable[Tensor]) -> None:
@@ -29,38 +28,46 @@ def measure(grads: Sequence[Tensor], scale: Tensor | None) -> Tensor:
     return torch.stack(rows).sum(0)
 
 
-def _begin(
+class Decision(NamedTuple):
+    norm: Tensor
+    skipped: Tensor
+    factor: Tensor
+
+
+def _decide(
     like: Tensor,
     measured: Tensor | None,
     scale: Tensor | None,
     found_inf: Tensor | None,
     check: bool,
     max_norm: float | None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Decision:
     one = like.new_ones((), dtype=torch.float32)
     norm, skipped = one.new_empty(0), one == 0 if found_inf is None else found_inf.reshape(()) != 0
     factor = one if scale is None else 1 / scale.reshape(())
     if measured is not None:
-        norm, skipped = measured[0].sqrt(), skipped | ((measured[1] != 0) & check)
+        sum_of_squares, non_finite = measured[0], measured[1]
+        norm, skipped = sum_of_squares.sqrt(), skipped | ((non_finite != 0) & check)
         if max_norm is not None:
-            factor = factor * (max_norm / (norm + CLIP_EPS)).clamp(max=1)
-    return norm, skipped, factor
+            factor = factor * (max_norm / (norm + CLIP_EPS.value)).clamp(max=1)
+    return Decision(norm, skipped, factor)
 
 
 def clip(grads: Sequence[Tensor], measured: Tensor, max_norm: float) -> Tensor:
-    norm, _, factor = _begin(measured, measured, None, None, False, max_norm)
+    decision = _decide(measured, measured, scale=None, found_inf=None, check=False, max_norm=max_norm)
     for grad in grads:
-        grad.mul_(factor)
-    return norm
+        grad.mul_(decision.factor)
+    return decision.norm
 
 
-def _round_at_random(x: Tensor, step: Tensor, shift: int) -> Tensor:
+def _round_stochastically(x: Tensor, step: Tensor, shift: int) -> Tensor:
+    """As `update.round_stochastically`, with `update.random_bits` shifted right by `shift`."""
     low = (1 << 32) - 1
     bits = (torch.arange(x.numel(), device=x.device) * 0x9E3779B1 + step.long() * 0x7FEB352D) & low
     bits = ((bits ^ bits >> 16) * 0x85EBCA6B) & low
     bits = ((bits ^ bits >> 13) * 0xC2B2AE35) & low
-    noise = ((bits ^ bits >> 16) >> shift & 0xFFFF).int().view(x.shape)
-    return torch.where(x.isnan(), x, ((x.float().view(torch.int32) + noise) >> 16 << 16).view(torch.float32))
+    random = ((bits ^ bits >> 16) >> shift & 0xFFFF).int().view(x.shape)
+    return torch.where(x.isnan(), x, ((x.float().view(torch.int32) + random) >> 16 << 16).view(torch.float32))
 
 
 def _check_state(param: Tensor, *others: Tensor) -> None:
@@ -72,17 +79,20 @@ def _check_state(param: Tensor, *others: Tensor) -> None:
 
 
 def _update(
-    rule: Callable[..., Sequence[Tensor]], lists: Sequence[Sequence[Tensor]], begin: Sequence[Any], stochastic: bool
+    rule: Callable[..., Sequence[Tensor]], lists: Sequence[Sequence[Tensor]], shared: Sequence[Any], stochastic: bool
 ) -> tuple[Tensor, ...]:
-    """`rule(lr, step, weight, grad, *moments)` gives the new weight and moments."""
-    params, grads, masters, steps, *moments = lists
+    """`rule(lr, step, weight, grad, *state)` gives the new weight and state.
+
+    `shared` are the arguments from `measured` to `lr`, which both optimizers' schemas have.
+    """
+    params, grads, masters, steps, *states = lists
+    measured, scale, found_inf, check, max_norm, lr_tensor, lr = shared
     check_dense(grads)
-    moments = [tensors for tensors in moments if tensors]
-    for member in zip(params, grads, masters or params, *moments, strict=True):
+    states = [tensors for tensors in states if tensors]
+    for member in zip(params, grads, masters or params, *states, strict=True):
         _check_state(*member)
-    norm, skipped, factor = _begin(params[0], *begin[:5])
-    lr_tensor, lr = begin[5:]
-    for param, grad, master, step, *state in zip(params, grads, masters or params, steps, *moments):
+    norm, skipped, factor = _decide(params[0], measured, scale, found_inf, check, max_norm)
+    for param, grad, master, step, *state in zip(params, grads, masters or params, steps, *states):
         device, dtype = param.device, opmath(param.dtype)
         step.add_(~skipped.to(step.device))
         weight, count, skip = param.to(dtype), step.to(device), skipped.to(device)
@@ -92,7 +102,7 @@ def _update(
         grad = grad.to(dtype) * factor.to(device, dtype)
         weight, *new_state = rule(rate, count, weight, grad, *(x.to(dtype) for x in state))
         if stochastic:
-            new_state = [_round_at_random(x, count, 16 * (index > 0)) for index, x in enumerate(new_state)]
+            new_state = [_round_stochastically(x, count, 16 * (index > 0)) for index, x in enumerate(new_state)]
         for old, new in zip((master, *state), (weight, *new_state)):
             old.copy_(torch.where(skip, old, new))
         if masters:
@@ -102,30 +112,35 @@ def _update(
 
 
 def adam(*arguments: Any) -> tuple[Tensor, ...]:
-    beta1, beta2, decay, eps, decoupled, maximize, stochastic = arguments[14:]
+    params, grads, masters, steps, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, *rest = arguments
+    *shared, beta1, beta2, decay, eps, decoupled, maximize, stochastic = rest
 
-    def rule(lr: Any, step: Tensor, weight: Tensor, grad: Tensor, *moments: Tensor) -> list[Tensor]:
-        mean, square, *peak = moments
+    def rule(lr: Tensor | float, step: Tensor, weight: Tensor, grad: Tensor, *state: Tensor) -> list[Tensor]:
+        exp_avg, exp_avg_sq, *maxima = state  # There is one maximum for AMSGrad, and otherwise none.
         grad = -grad if maximize else grad
         if decay:
             weight, grad = (weight * (1 - lr * decay), grad) if decoupled else (weight, grad + decay * weight)
-        state = [mean.lerp(grad, 1 - beta1), beta2 * square + (1 - beta2) * grad * grad]
-        state += [torch.maximum(old, state[1]) for old in peak]
-        first, second = (-torch.expm1(step.to(grad.dtype) * math.log(beta or 1e-300)) for beta in (beta1, beta2))
-        return [weight - lr / first * state[0] / ((state[-1] / second).sqrt() + eps), *state]
+        exp_avg, exp_avg_sq = exp_avg.lerp(grad, 1 - beta1), beta2 * exp_avg_sq + (1 - beta2) * grad * grad
+        maxima = [torch.maximum(old, exp_avg_sq) for old in maxima]
+        correction1, correction2 = (
+            -torch.expm1(step.to(grad.dtype) * math.log(beta or 1e-300)) for beta in (beta1, beta2)
+        )
+        denominator = ((maxima[0] if maxima else exp_avg_sq) / correction2).sqrt() + eps
+        return [weight - lr / correction1 * exp_avg / denominator, exp_avg, exp_avg_sq, *maxima]
 
-    return _update(rule, arguments[:7], arguments[7:14], stochastic)
+    return _update(rule, [params, grads, masters, steps, exp_avgs, exp_avg_sqs, max_exp_avg_sqs], shared, stochastic)
 
 
 def sgd(*arguments: Any) -> tuple[Tensor, ...]:
-    momentum, dampening, decay, nesterov, maximize, stochastic = arguments[12:]
+    params, grads, masters, steps, velocities, *rest = arguments
+    *shared, momentum, dampening, decay, nesterov, maximize, stochastic = rest
 
-    def rule(lr: Any, step: Tensor, weight: Tensor, grad: Tensor, *velocity: Tensor) -> list[Tensor]:
+    def rule(lr: Tensor | float, step: Tensor, weight: Tensor, grad: Tensor, *state: Tensor) -> list[Tensor]:
         grad = -grad if maximize else grad
         grad = grad + decay * weight if decay else grad
-        state = [torch.where(step == 1, grad, momentum * old + (1 - dampening) * grad) for old in velocity]
-        if state:
-            grad = grad + momentum * state[0] if nesterov else state[0]
-        return [weight - lr * grad, *state]
+        if not state:
+            return [weight - lr * grad]
+        velocity = torch.where(step == 1, grad, momentum * state[0] + (1 - dampening) * grad)
+        return [weight - lr * (grad + momentum * velocity if nesterov else velocity), velocity]
 
-    return _update(rule, arguments[:5], arguments[5:12], stochastic)
+    return _update(rule, [params, grads, masters, steps, velocities], shared, stochastic)
