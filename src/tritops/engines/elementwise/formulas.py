@@ -202,17 +202,20 @@ def _plan_lists(formula: Formula, in_place: bool, plan: Builder, *given: Value |
     for (functor, _), members in groups.items():
         columns = zip(*[each.inputs for each in members])
         inputs = [_list_input(x, column) for x, column in zip(formula.inputs(arguments), columns)]
-        multi_tensor.apply(plan, functor, [inputs[0] if in_place else [each.output for each in members]], inputs)
+        results = [each.output for each in members]
+        if in_place:
+            inputs[0] = results  # The same list, so that the kernel finds both in one column of its table.
+        multi_tensor.apply(plan, functor, [results], inputs)
     if in_place:
         plan.bump(outputs)
     return outputs
 
 
-def _list_input(argument: Operand | list[Operand], column: Sequence[Operand]) -> Any:
+def _list_input(argument: Operand | list[Operand], column: Sequence[Operand]) -> multi_tensor.Input:
     """An argument of a foreach op as `multi_tensor` takes it. `column` has its value for each member of a group."""
     if not isinstance(argument, list):
         return argument
-    return list(column) if type(column[0]) is Tensor else multi_tensor.ScalarList(column)
+    return [x for x in column if type(x) is Tensor] or multi_tensor.ScalarList(column)
 
 
 def formula(*names: str, **traits: Any) -> Callable[[Callable[..., Tile]], Function]:

@@ -174,10 +174,10 @@ def measure_gradients(plan: Builder, grads: list[Tensor], scale: Tensor | None) 
 class Decision(NamedTuple):
     """What an optimizer's step does with its gradients. Each is one element on the device."""
 
-    norm: Tensor  # It is empty if the gradients were not measured.
-    skipped: Tensor
-    overflow: Tensor  # `skipped` in fp32.
-    factor: Tensor  # Multiplying a gradient by it both unscales and clips.
+    norm: Pointer  # It is empty if the gradients were not measured.
+    skipped: Pointer
+    overflow: Pointer  # `skipped` in fp32.
+    factor: Pointer  # Multiplying a gradient by it both unscales and clips.
 
 
 @kernel
