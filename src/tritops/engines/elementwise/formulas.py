@@ -10,7 +10,7 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 import triton
@@ -215,7 +215,7 @@ def _list_input(argument: Operand | list[Operand], column: Sequence[Operand]) ->
     """An argument of a foreach op as `multi_tensor` takes it. `column` has its value for each member of a group."""
     if not isinstance(argument, list):
         return argument
-    return [x for x in column if type(x) is Tensor] or multi_tensor.ScalarList(column)
+    return cast(list[Tensor], list(column)) if type(column[0]) is Tensor else multi_tensor.ScalarList(column)
 
 
 def formula(*names: str, **traits: Any) -> Callable[[Callable[..., Tile]], Function]:
