@@ -62,7 +62,7 @@ def test_any_permutation(shape, dtype, data):
 def test_rows_too_few_or_too_long_are_reduced_and_then_mapped(shape, dim):
     x = randn(*shape)
     x.select(1 - dim, 0)[: shape[dim] // 2] = -math.inf
-    assert kernels(aten._log_softmax.default, x, dim, False)[-2:] == ["reduce", "mapping"]
+    assert kernels(aten._log_softmax.default, x, dim, False)[-2:] == ["reduce", "map_tiles"]
     for special in 1.0, math.inf, math.nan:
         x.select(1 - dim, 1)[7] = special
         assert_served(aten._softmax.default, x, dim, False)
@@ -85,7 +85,7 @@ def test_padded_rows_are_numbered_within_32_bits():
 
 def test_norms_of_a_few_long_rows():
     x, weight = randn(2, 66_001) + 3, randn(66_001)
-    assert kernels(aten.native_layer_norm.default, x, [66_001], weight, weight, 1e-5)[-1] == "mapping"
+    assert kernels(aten.native_layer_norm.default, x, [66_001], weight, weight, 1e-5)[-1] == "map_tiles"
     assert_served(aten.native_layer_norm.default, x, [66_001], weight, -weight, 1e-5)
 
 

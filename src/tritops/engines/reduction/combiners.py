@@ -1,32 +1,59 @@
-"""The ways to fold many values into one state: sums, extremes with their positions, and moments."""
+"""The ways to reduce many terms to one state: sums, extremes with their positions, moments and the online softmax.
+
+A `Combiner` is the one statement of a reduction. The reduce, row and scan engines each call the parts that they need.
+"""
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.language import INFINITY, Scalar, Tile, Tuple, is_finite, larger, smaller
+from tritops.engines.language import INFINITY, Function, Mask, Scalar, Tile, Tuple, is_finite, larger, smaller
 
 
 @dataclass(frozen=True, eq=False)
 class Combiner:
-    """A state is a tuple of tiles.
+    """A state is a tuple of tiles. Whatever reduces a tile does so along its rows, and leaves one column."""
 
-    `start(zeros)` is the empty state. `step(state, term, position, seen)` takes in one more term, where each lane has
-    `seen` earlier ones at lower positions. `merge(*a, *b)` joins two states, in either order. `across(state)`
-    merges a tile's columns, where that can be done with less work than pair by pair.
-    """
+    combine: Function  # (*a, *b) joins two states, in either order. A state of one part comes back as a bare tile.
+    dtypes: tuple[torch.dtype | None, ...] = (None,)  # Of the state's parts, with None for that of the terms.
 
-    start: Any
-    step: Any
-    merge: Any
-    parts: tuple[torch.dtype | None, ...] = (None,)  # The state's dtypes, with None for that of the terms.
-    across: Any = None
-    counts: bool = False  # The first part is the number of terms, so an engine that knows it need not carry it.
+    # For the reduce and scan engines, which keep a state in each lane.
+    identity: Function | None = None  # (zeros) is the state of no terms.
+    update: Function | None = None  # (state, term, position, seen) adds a term to the `seen` at lower positions.
+
+    # For the row engine, which holds many terms at once.
+    reduce_tile: Function | None = None  # (term, mask, count) is the state of `count` terms. The others are zero.
+
+    # Optional shortcuts, which take less work than `combine` does pair by pair.
+    combine_columns: Function | None = None  # (state) joins the lanes of each row.
+    combine_in_order: Function | None = None  # As `combine`, where `b` is known to follow `a`.
+    scan_tile: Function | None = None  # (state) is the running state along each row.
+    counts_terms: bool = False  # The first part is the number of terms, so an engine that knows it need not carry it.
+
+
+@triton.jit
+def combine_states(a: Tuple, b: Tuple, COMBINE: tl.constexpr) -> Tuple:
+    """`Combiner.combine`, from tuples to a tuple."""
+    state = COMBINE(*a, *b)
+    if len(a) == 1:
+        state = (state,)
+    return state
+
+
+@functools.cache
+def pairwise(combine: Function) -> Function:
+    """A `combine_columns` for any combiner. `tl.reduce` takes its function only by name, so this is a closure."""
+
+    @triton.jit
+    def combine_columns(state: Tuple) -> Tuple:
+        return tl.reduce(state, 1, combine, keep_dims=True)
+
+    return combine_columns
 
 
 @triton.jit
@@ -45,18 +72,41 @@ def _add_term(state: Tuple, term: Tile, position: Tile, seen: Scalar) -> Tuple:
 
 
 @triton.jit
+def _sum_tile(term: Tile, mask: Mask, count: Scalar) -> Tuple:
+    return (tl.sum(term, 1, keep_dims=True),)
+
+
+@triton.jit
+def _cumsum(state: Tuple) -> Tuple:
+    return (tl.cumsum(state[0], 1),)
+
+
+SUM = Combiner(_add, identity=_zero, update=_add_term, reduce_tile=_sum_tile, scan_tile=_cumsum)
+
+
+@triton.jit
 def _two_zeros(zeros: Tile) -> Tuple:
     return zeros, zeros
 
 
 @triton.jit
-def _add_pairs(a0: Tile, a1: Tile, b0: Tile, b1: Tile) -> Tuple:
-    return a0 + b0, a1 + b1
+def _add_pairs(first_a: Tile, second_a: Tile, first_b: Tile, second_b: Tile) -> Tuple:
+    return first_a + first_b, second_a + second_b
 
 
 @triton.jit
 def _add_pair_term(state: Tuple, term: Tuple, position: Tile, seen: Scalar) -> Tuple:
-    return state[0] + term[0], state[1] + term[1]
+    return _add_pairs(*state, *term)
+
+
+@triton.jit
+def _sum_pair_tile(term: Tuple, mask: Mask, count: Scalar) -> Tuple:
+    first, second = term
+    return tl.sum(first, 1, keep_dims=True), tl.sum(second, 1, keep_dims=True)
+
+
+# Its term is a pair.
+TWO_SUMS = Combiner(_add_pairs, (None, None), identity=_two_zeros, update=_add_pair_term, reduce_tile=_sum_pair_tile)
 
 
 @triton.jit
@@ -72,6 +122,14 @@ def _multiply(a: Tile, b: Tile) -> Tile:
 @triton.jit
 def _multiply_term(state: Tuple, term: Tile, position: Tile, seen: Scalar) -> Tuple:
     return (state[0] * term,)
+
+
+@triton.jit
+def _cumprod(state: Tuple) -> Tuple:
+    return (tl.cumprod(state[0], 1),)
+
+
+PRODUCT = Combiner(_multiply, identity=_one, update=_multiply_term, scan_tile=_cumprod)
 
 
 @triton.jit
@@ -102,7 +160,11 @@ def _smaller_term(state: Tuple, term: Tile, position: Tile, seen: Scalar) -> Tup
     return (smaller(state[0], term),)
 
 
-# Position 0 is right for the empty state too: it wins only if every value, the first included, is the worst there is.
+MAXIMUM = Combiner(larger, identity=_lowest, update=_larger_term)
+MINIMUM = Combiner(smaller, identity=_highest, update=_smaller_term)
+
+
+# Position 0 is right for the identity too: it wins only if every value, the first included, is the worst there is.
 @triton.jit
 def _lowest_at_first(zeros: Tile) -> Tuple:
     return _lowest(zeros)[0], tl.zeros(zeros.shape, tl.int32)
@@ -114,13 +176,13 @@ def _highest_at_first(zeros: Tile) -> Tuple:
 
 
 @triton.jit
-def _pick(take_b: Tile, a: Tile, at_a: Tile, b: Tile, at_b: Tile) -> Tuple:
+def _pick(take_b: Mask, a: Tile, at_a: Tile, b: Tile, at_b: Tile) -> Tuple:
     return tl.where(take_b, b, a), tl.where(take_b, at_b.to(tl.int32), at_a)
 
 
 @triton.jit
-def _pick_first_best(b_no_better: Tile, a: Tile, at_a: Tile, b: Tile, at_b: Tile) -> Tuple:
-    """NaN beats every number, and the earlier position breaks a tie."""
+def _pick_first_best(b_no_better: Mask, a: Tile, at_a: Tile, b: Tile, at_b: Tile) -> Tuple:
+    """NaN beats every number, and the lower position breaks a tie."""
     tied = (a == b) | ((a != a) & (b != b))
     return _pick(tl.where(tied, at_b < at_a, ~b_no_better & (a == a)), a, at_a, b, at_b)
 
@@ -135,35 +197,69 @@ def _argmin(a: Tile, at_a: Tile, b: Tile, at_b: Tile) -> Tuple:
     return _pick_first_best(b >= a, a, at_a, b, at_b)
 
 
+# A tie goes to `b`. The scan engine negates positions, so the later of two terms has the lower one.
+@triton.jit
+def _argmax_in_order(a: Tile, at_a: Tile, b: Tile, at_b: Tile) -> Tuple:
+    return _pick((b >= a) | (b != b), a, at_a, b, at_b)
+
+
+@triton.jit
+def _argmin_in_order(a: Tile, at_a: Tile, b: Tile, at_b: Tile) -> Tuple:
+    return _pick((b <= a) | (b != b), a, at_a, b, at_b)
+
+
 @triton.jit
 def _argmax_term(state: Tuple, term: Tile, position: Tile, seen: Scalar) -> Tuple:
-    return _pick(~(term <= state[0]) & (state[0] == state[0]), state[0], state[1], term, position)
+    best, at_best = state
+    return _pick(~(term <= best) & (best == best), best, at_best, term, position)
 
 
 @triton.jit
 def _argmin_term(state: Tuple, term: Tile, position: Tile, seen: Scalar) -> Tuple:
-    return _pick(~(term >= state[0]) & (state[0] == state[0]), state[0], state[1], term, position)
+    best, at_best = state
+    return _pick(~(term >= best) & (best == best), best, at_best, term, position)
 
 
 @triton.jit
-def _first_of(best: Tile, state: Tuple) -> Tuple:
-    found = (state[0] == best) | (state[0] != state[0])
-    return found, tl.min(tl.where(found, state[1], 2**31 - 1), 1, keep_dims=True)
+def _first_holder(best: Tile, value: Tile, position: Tile) -> Tuple:
+    """Which lane holds its row's `best` value at the lowest position, and that position."""
+    found = (value == best) | (value != value)
+    first = tl.min(tl.where(found, position, 2**31 - 1), 1, keep_dims=True)
+    return found & (position == first), first
 
 
-# The value is read again at its position, since an extreme may have the sign of another zero.
+# The value is taken again from its lane, since an extreme may have the sign of another zero.
 @triton.jit
-def _argmax_across(state: Tuple) -> Tuple:
-    found, position = _first_of(tl.reduce(state[0], 1, larger, keep_dims=True), state)
-    chosen = tl.where(found & (state[1] == position), state[0], _lowest(tl.zeros_like(state[0]))[0])
-    return tl.reduce(chosen, 1, larger, keep_dims=True), position
+def _argmax_columns(state: Tuple) -> Tuple:
+    value, position = state
+    holds, first = _first_holder(tl.reduce(value, 1, larger, keep_dims=True), value, position)
+    return tl.reduce(tl.where(holds, value, _lowest(tl.zeros_like(value))[0]), 1, larger, keep_dims=True), first
 
 
 @triton.jit
-def _argmin_across(state: Tuple) -> Tuple:
-    found, position = _first_of(tl.reduce(state[0], 1, smaller, keep_dims=True), state)
-    chosen = tl.where(found & (state[1] == position), state[0], _highest(tl.zeros_like(state[0]))[0])
-    return tl.reduce(chosen, 1, smaller, keep_dims=True), position
+def _argmin_columns(state: Tuple) -> Tuple:
+    value, position = state
+    holds, first = _first_holder(tl.reduce(value, 1, smaller, keep_dims=True), value, position)
+    return tl.reduce(tl.where(holds, value, _highest(tl.zeros_like(value))[0]), 1, smaller, keep_dims=True), first
+
+
+# The state is the extreme value and its position.
+ARGMAX = Combiner(
+    _argmax,
+    (None, torch.int32),
+    identity=_lowest_at_first,
+    update=_argmax_term,
+    combine_columns=_argmax_columns,
+    combine_in_order=_argmax_in_order,
+)
+ARGMIN = Combiner(
+    _argmin,
+    (None, torch.int32),
+    identity=_highest_at_first,
+    update=_argmin_term,
+    combine_columns=_argmin_columns,
+    combine_in_order=_argmin_in_order,
+)
 
 
 @triton.jit
@@ -173,71 +269,108 @@ def _no_moments(zeros: Tile) -> Tuple:
 
 @triton.jit
 def _moments_term(state: Tuple, term: Tile, position: Tile, seen: Scalar) -> Tuple:
-    """Welford's update of count, mean and summed squared deviation. All lanes share the one division."""
+    """Welford's update. All lanes have the same count, and so share the one division."""
+    _, old_mean, m2 = state
     count = tl.full((), seen + 1, term.dtype)
-    deviation = term - state[1]
-    mean = state[1] + deviation * (1 / count)
-    return count, mean, state[2] + deviation * (term - mean)
+    deviation = term - old_mean
+    mean = old_mean + deviation * (1 / count)
+    return count, mean, m2 + deviation * (term - mean)
 
 
 @triton.jit
-def merge_moments(count_a: Tile, mean_a: Tile, spread_a: Tile, count_b: Tile, mean_b: Tile, spread_b: Tile) -> Tuple:
-    count, gap = count_a + count_b, mean_b - mean_a
+def _combine_moments(count_a: Tile, mean_a: Tile, m2_a: Tile, count_b: Tile, mean_b: Tile, m2_b: Tile) -> Tuple:
+    count, delta = count_a + count_b, mean_b - mean_a
     share = tl.where(count_a == 0, 1, count_b / count)
-    return count, mean_a + gap * share, spread_a + spread_b + (gap * share) * (gap * count_a)
+    return count, mean_a + delta * share, m2_a + m2_b + (delta * share) * (delta * count_a)
 
 
 @triton.jit
-def _moments_across(state: Tuple) -> Tuple:
-    """The mean is corrected by that of what is left, so that equal values have no spread at all."""
-    counts, means, spreads = state
+def _moments_tile(term: Tile, mask: Mask, count: Scalar) -> Tuple:
+    mean = tl.sum(term, 1, keep_dims=True) / tl.maximum(count, 1)
+    deviation = tl.where(mask, term - mean, 0)
+    return count, mean, tl.sum(deviation * deviation, 1, keep_dims=True)
+
+
+@triton.jit
+def _moments_columns(state: Tuple) -> Tuple:
+    """The mean is corrected by the mean deviation from it, so that equal values have a variance of exactly zero."""
+    counts, means, m2s = state
     # This changes no count. Without it Triton may have every thread add up all of them, as they come from no load.
     counts = tl.maximum(counts, tl.minimum(means, 0))
     count = tl.sum(counts, 1, keep_dims=True)
     shares = counts * (1 / tl.maximum(count, 1))
     rough = tl.sum(shares * means, 1, keep_dims=True)
     mean = tl.where(is_finite(rough), rough + tl.sum(shares * (means - rough), 1, keep_dims=True), rough)
-    return count, mean, tl.sum(spreads + (counts * (means - mean)) * (means - mean), 1, keep_dims=True)
+    return count, mean, tl.sum(m2s + (counts * (means - mean)) * (means - mean), 1, keep_dims=True)
+
+
+# The state is the count, the mean and m2, which is the sum of squared deviations from the mean.
+MOMENTS = Combiner(
+    _combine_moments,
+    (None, None, None),
+    identity=_no_moments,
+    update=_moments_term,
+    reduce_tile=_moments_tile,
+    combine_columns=_moments_columns,
+    counts_terms=True,
+)
 
 
 @triton.jit
-def shift_of(peak: Tile) -> Tile:
+def shift_of(maximum: Tile) -> Tile:
     """What to subtract before exponentiating. A part of a row may be all -inf when the rest is not."""
-    return tl.where(peak == -INFINITY, 0, peak)
+    return tl.where(maximum == -INFINITY, 0, maximum)
 
 
 @triton.jit
-def _no_mass(zeros: Tile) -> Tuple:
+def _no_softmax(zeros: Tile) -> Tuple:
     return zeros - INFINITY, zeros
 
 
 @triton.jit
-def _mass_term(state: Tuple, term: Tile, position: Tile, seen: Scalar) -> Tuple:
-    """The peak, and the sum of e^(term - peak). Of the two that meet only the lower needs an exponential."""
-    peak = tl.maximum(state[0], term)
-    ratio = tl.exp(smaller(state[0], term) - shift_of(peak))
-    at_peak = term - term + 1  # e^0, but NaN for an infinite term, as in PyTorch.
-    return peak, tl.where(term > state[0], state[1] * ratio + at_peak, state[1] + ratio)
+def _softmax_term(state: Tuple, term: Tile, position: Tile, seen: Scalar) -> Tuple:
+    """Of the term and the maximum so far, only the lower needs an exponential."""
+    old_maximum, sum_exp = state
+    maximum = tl.maximum(old_maximum, term)
+    ratio = tl.exp(smaller(old_maximum, term) - shift_of(maximum))
+    one = term - term + 1  # e^0, but NaN for an infinite term, as in PyTorch.
+    return maximum, tl.where(term > old_maximum, sum_exp * ratio + one, sum_exp + ratio)
 
 
 @triton.jit
-def merge_masses(peak_a: Tile, mass_a: Tile, peak_b: Tile, mass_b: Tile) -> Tuple:
-    peak = tl.maximum(peak_a, peak_b)
-    return peak, mass_a * tl.exp(peak_a - shift_of(peak)) + mass_b * tl.exp(peak_b - shift_of(peak))
+def combine_softmax(maximum_a: Tile, sum_a: Tile, maximum_b: Tile, sum_b: Tile) -> Tuple:
+    maximum = tl.maximum(maximum_a, maximum_b)
+    return maximum, sum_a * tl.exp(maximum_a - shift_of(maximum)) + sum_b * tl.exp(maximum_b - shift_of(maximum))
 
 
 @triton.jit
-def _masses_across(state: Tuple) -> Tuple:
-    peak = tl.max(state[0], 1, keep_dims=True)
-    return peak, tl.sum(state[1] * tl.exp(state[0] - shift_of(peak)), 1, keep_dims=True)
+def softmax_tile(term: Tile, mask: Mask, count: Scalar) -> Tuple:
+    maximum = tl.max(tl.where(mask, term, -INFINITY), 1, keep_dims=True)
+    return maximum, tl.sum(tl.where(mask, tl.exp(term - shift_of(maximum)), 0), 1, keep_dims=True)
 
 
-SUM = Combiner(_zero, _add_term, _add)
-TWO_SUMS = Combiner(_two_zeros, _add_pair_term, _add_pairs, (None, None))
-PRODUCT = Combiner(_one, _multiply_term, _multiply)
-MAXIMUM = Combiner(_lowest, _larger_term, larger)
-MINIMUM = Combiner(_highest, _smaller_term, smaller)
-ARGMAX = Combiner(_lowest_at_first, _argmax_term, _argmax, (None, torch.int32), _argmax_across)
-ARGMIN = Combiner(_highest_at_first, _argmin_term, _argmin, (None, torch.int32), _argmin_across)
-MOMENTS = Combiner(_no_moments, _moments_term, merge_moments, (None,) * 3, _moments_across, counts=True)
-MASS = Combiner(_no_mass, _mass_term, merge_masses, (None, None), _masses_across)
+@triton.jit
+def _softmax_columns(state: Tuple) -> Tuple:
+    maxima, sums = state
+    maximum = tl.max(maxima, 1, keep_dims=True)
+    return maximum, tl.sum(sums * tl.exp(maxima - shift_of(maximum)), 1, keep_dims=True)
+
+
+# The state is the maximum, and sum_exp, which is the sum of e^(term - maximum).
+ONLINE_SOFTMAX = Combiner(
+    combine_softmax,
+    (None, None),
+    identity=_no_softmax,
+    update=_softmax_term,
+    reduce_tile=softmax_tile,
+    combine_columns=_softmax_columns,
+)
+
+
+@triton.jit
+def _count_tile(term: Tile, mask: Mask, count: Scalar) -> Tuple:
+    return (count,)
+
+
+# For a row op that needs no statistics. It ignores the terms, so the compiler drops the first of a row's two readings.
+NO_STATISTICS = Combiner(_add, reduce_tile=_count_tile)

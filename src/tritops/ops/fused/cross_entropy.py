@@ -1,13 +1,13 @@
 """Cross-entropy straight from logits, which may arrive one slice of the classes at a time.
 
-A row's summary is its peak, its mass (the sum of e^(z - peak)) and its score (the sum of q z, where q is the smoothed
-target). Its loss is peak - score + log(mass), and its gradient e^(z - peak) / mass - q.
+A row's summary is the maximum of its logits z, sum_exp (the sum of e^(z - maximum)) and its score (the sum of q z,
+where q is the smoothed target). Its loss is maximum - score + log(sum_exp), and its gradient is softmax(z) - q.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,61 +16,93 @@ import triton.language as tl
 from tritops.engines.indexing.gather import checked
 from tritops.engines.language import Mask, Scalar, Tile, Tuple, constant
 from tritops.engines.reduction import combiners, reduce, rows
+from tritops.engines.reduction.combiners import Combiner, combine_softmax, softmax_tile
+from tritops.engines.reduction.nll import MEAN, NONE
 from tritops.engines.reduction.reduce import Reduction
 from tritops.engines.reduction.rows import RowOp
-from tritops.ops.nn.losses import MEAN, NONE
-from tritops.ops.reduction.softmax import merge_masses, peak_and_mass
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder, integer, number
 from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import layer_op
 
-NOTHING_YET = (-math.inf, 0.0, 0.0)  # The summary of no classes.
+EMPTY_SUMMARY = (-math.inf, 0.0, 0.0)  # The summary of no classes.
 RULES = "int ignore_index, float smoothing, int reduction"
 RESULTS = "(Tensor loss, Tensor summary, Tensor? count)"
 
 
+class Inputs(NamedTuple):
+    """The inputs with which both the forward and the backward begin."""
+
+    logits: Tile
+    column: Tile
+    target: Tile
+    first: Scalar  # The class of the first column.
+    classes: Scalar
+    ignore_index: Scalar
+    smoothing: Scalar
+
+
+SHARED = tl.constexpr(len(Inputs._fields))
+
+
+class Options(NamedTuple):
+    SMOOTHS: tl.constexpr
+
+
 @triton.jit
-def _weighted(x: Tile, values: Tuple, options: Tuple) -> Tile:
-    """q x. The values begin as `_operands` lists them. Only if the option is off, for no smoothing, may x be -inf."""
-    column, target, first, classes, smoothing = values[1], values[2], values[3], values[4], values[6]
-    weighted = tl.where(column == (target - first).to(column.dtype), x, 0)
-    if options[0]:
-        weighted = weighted * (1 - smoothing) + x * (smoothing / classes)
+def _times_target(x: Tile, inputs: Inputs, options: Options) -> Tile:
+    """q x. Only without smoothing may x be -inf."""
+    weighted = tl.where(inputs.column == (inputs.target - inputs.first).to(inputs.column.dtype), x, 0)
+    if options.SMOOTHS:
+        weighted = weighted * (1 - inputs.smoothing) + x * (inputs.smoothing / inputs.classes)
     return weighted
 
 
 @triton.jit
-def _summarise(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
-    score = tl.sum(_weighted(values[0], values, options), 1, keep_dims=True)
-    return peak_and_mass(values, mask, count, ()) + (score,)
+def _term(values: Tuple, extras: Tuple, options: Options) -> Tuple:
+    inputs = Inputs(*values[:SHARED])
+    return inputs.logits, _times_target(inputs.logits, inputs, options)
 
 
 @triton.jit
-def _merge(a: Tuple, b: Tuple) -> Tuple:
-    return merge_masses(a, b) + (a[2] + b[2],)
+def _summarise_tile(term: Tuple, mask: Mask, count: Scalar) -> Tuple:
+    logits, weighted = term
+    score = tl.sum(weighted, 1, keep_dims=True)
+    return softmax_tile(logits, mask, count) + (score,)
 
 
 @triton.jit
-def cross_entropy(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
-    """The last three values are the summary of the earlier classes."""
-    peak, mass, score = _merge(statistics, (values[7], values[8], values[9]))
-    counts = checked(values[2], values[4], values[2] != values[5])
-    return peak, mass, score, tl.where(counts, peak - score + tl.log(mass), 0), counts
+def _combine(maximum_a: Tile, sum_a: Tile, score_a: Tile, maximum_b: Tile, sum_b: Tile, score_b: Tile) -> Tuple:
+    return combine_softmax(maximum_a, sum_a, maximum_b, sum_b) + (score_a + score_b,)
+
+
+SUMMARY = Combiner(_combine, (None, None, None), reduce_tile=_summarise_tile)
 
 
 @triton.jit
-def cross_entropy_backward(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+def cross_entropy(values: Tuple, statistics: Tuple, width: Scalar, options: Options) -> Tuple:
+    """The further inputs are the summary of the earlier classes. The last result is whether the row counts."""
+    inputs, earlier = Inputs(*values[:SHARED]), values[SHARED:]
+    maximum, sum_exp, score = _combine(*statistics, *earlier)
+    valid = checked(inputs.target, inputs.classes, inputs.target != inputs.ignore_index)
+    return maximum, sum_exp, score, tl.where(valid, maximum - score + tl.log(sum_exp), 0), valid
+
+
+@triton.jit
+def cross_entropy_backward(values: Tuple, statistics: Tuple, width: Scalar, options: Options) -> Tuple:
     """The loss scale arrives in `grad`, and is applied before anything is rounded to half precision."""
-    peak, mass, grad, count = values[7], values[8], values[9], values[10]
-    slope = tl.exp(values[0] - peak) * (1 / mass) - _weighted(constant(1, peak), values, options)
-    return (tl.where(values[2] != values[5], slope * (grad / count), 0),)
+    inputs = Inputs(*values[:SHARED])
+    maximum, sum_exp, grad, count = values[SHARED:]
+    probability = tl.exp(inputs.logits - maximum) * (1 / sum_exp)
+    grad_z = probability - _times_target(constant(1, maximum), inputs, options)
+    return (tl.where(inputs.target != inputs.ignore_index, grad_z * (grad / count), 0),)
 
 
 @triton.jit
 def _mean(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
-    return state[0] / state[1], state[1]
+    total, count = state
+    return total / count, count
 
 
 def check(logits: torch.Tensor, target: torch.Tensor, smoothing: float) -> None:
@@ -87,7 +119,9 @@ def check(logits: torch.Tensor, target: torch.Tensor, smoothing: float) -> None:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {smoothing}")
 
 
-def _shares_in_torch(z: torch.Tensor, target: torch.Tensor, first: int, classes: int, smoothing: float) -> torch.Tensor:
+def _smoothed_target_in_torch(
+    z: torch.Tensor, target: torch.Tensor, first: int, classes: int, smoothing: float
+) -> torch.Tensor:
     hits = torch.arange(z.shape[-1], device=z.device) + first == target.unsqueeze(-1)
     return hits.to(z.dtype) * (1 - smoothing) + smoothing / classes
 
@@ -98,28 +132,33 @@ def _slice_in_torch(
     earlier: torch.Tensor | None,
     first: int,
     classes: int,
-    ignored: int,
+    ignore_index: int,
     smoothing: float,
     reduction: int,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     check(logits, target, smoothing)
     if not classes:
         raise ValueError("cross-entropy needs at least one class")
-    z, counts = logits.to(opmath(logits.dtype)), target != ignored
-    z.new_zeros(()).expand(classes).gather(0, (target * counts).flatten())  # It raises for a target out of range.
-    peak, mass, score = [z.new_full(target.shape, x) for x in NOTHING_YET] if earlier is None else earlier
-    before, peak = peak, torch.maximum(peak, z.amax(-1))
-    shift, shares = peak.masked_fill(peak == -math.inf, 0), _shares_in_torch(z, target, first, classes, smoothing)
-    mass = mass * (before - shift).exp() + (z - shift.unsqueeze(-1)).exp().sum(-1)
-    score = score + torch.where(shares != 0, shares * z, 0).sum(-1)
-    losses, summary = torch.where(counts, peak - score + mass.log(), 0), torch.stack((peak, mass, score)).contiguous()
+    z, valid = logits.to(opmath(logits.dtype)), target != ignore_index
+    z.new_zeros(()).expand(classes).gather(0, (target * valid).flatten())  # It raises for a target out of range.
+    maximum, sum_exp, score = [z.new_full(target.shape, x) for x in EMPTY_SUMMARY] if earlier is None else earlier
+    before, maximum = maximum, torch.maximum(maximum, z.amax(-1))
+    shift = maximum.masked_fill(maximum == -math.inf, 0)
+    q = _smoothed_target_in_torch(z, target, first, classes, smoothing)
+    sum_exp = sum_exp * (before - shift).exp() + (z - shift.unsqueeze(-1)).exp().sum(-1)
+    score = score + torch.where(q != 0, q * z, 0).sum(-1)
+    losses = torch.where(valid, maximum - score + sum_exp.log(), 0)
+    summary = torch.stack((maximum, sum_exp, score)).contiguous()
     if reduction == MEAN.value:
-        return losses.sum() / (count := counts.sum().to(z.dtype)), summary, count
+        return losses.sum() / (count := valid.sum().to(z.dtype)), summary, count
     return losses.contiguous() if reduction == NONE.value else losses.sum(), summary, None
 
 
-def _whole_in_torch(logits: torch.Tensor, target: torch.Tensor, *rules: Any) -> tuple[torch.Tensor | None, ...]:
-    return _slice_in_torch(logits, target, None, 0, logits.shape[-1] if logits.ndim else 0, *rules)
+def _whole_in_torch(
+    logits: torch.Tensor, target: torch.Tensor, ignore_index: int, smoothing: float, reduction: int
+) -> tuple[torch.Tensor | None, ...]:
+    classes = logits.shape[-1] if logits.ndim else 0
+    return _slice_in_torch(logits, target, None, 0, classes, ignore_index, smoothing, reduction)
 
 
 def _backward_in_torch(
@@ -130,28 +169,42 @@ def _backward_in_torch(
     count: torch.Tensor | None,
     first: int,
     classes: int,
-    ignored: int,
+    ignore_index: int,
     smoothing: float,
 ) -> torch.Tensor:
-    z, (peak, mass, _) = logits.to(summary.dtype), summary.unsqueeze(-1)
-    slope = (z - peak).exp() / mass - _shares_in_torch(z, target, first, classes, smoothing)
-    slope = slope * (grad if count is None else grad / count).unsqueeze(-1)
-    return torch.where((target != ignored).unsqueeze(-1), slope, 0).to(logits.dtype).contiguous()
+    z, (maximum, sum_exp, _) = logits.to(summary.dtype), summary.unsqueeze(-1)
+    grad_z = (z - maximum).exp() / sum_exp - _smoothed_target_in_torch(z, target, first, classes, smoothing)
+    grad_z = grad_z * (grad if count is None else grad / count).unsqueeze(-1)
+    return torch.where((target != ignore_index).unsqueeze(-1), grad_z, 0).to(logits.dtype).contiguous()
 
 
-def _by_row(*tensors: Tensor) -> list[Tensor]:
+def _per_row(*tensors: Tensor) -> list[Tensor]:
     return [x.unsqueeze(x.ndim) for x in tensors]
 
 
 def _operands(
-    logits: Tensor, target: Tensor, summary: Tensor | None, first: int, classes: int, ignored: int, smoothing: Number
+    logits: Tensor,
+    target: Tensor,
+    summary: Tensor | None,
+    first: int,
+    classes: int,
+    ignore_index: int,
+    smoothing: Number,
 ) -> list[rows.Input]:
     require(logits.dtype in FLOATS and target.dtype is torch.int64, "unsupported dtype")
     require(logits.ndim and logits.shape[:-1] == target.shape and smoothing.within(0, 1))
     require(summary is None or (summary.shape, summary.dtype) == ((3, *target.shape), opmath(logits.dtype)))
     require(logits.numel, "empty")
-    numbers = integer(first), integer(classes), integer(ignored, wide=True), number(smoothing, opmath(logits.dtype))
-    return [logits, rows.COLUMN, *_by_row(target), *numbers]
+    inputs = Inputs(
+        logits,
+        rows.COLUMN,
+        target.unsqueeze(target.ndim),
+        first=integer(first),
+        classes=integer(classes),
+        ignore_index=integer(ignore_index, wide=True),
+        smoothing=number(smoothing, opmath(logits.dtype)),
+    )
+    return list(inputs)
 
 
 @layer_op(
@@ -165,17 +218,18 @@ def forward(
     earlier: Tensor | None,
     first: int,
     classes: int,
-    ignored: int,
+    ignore_index: int,
     smoothing: Number,
     reduction: int,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """`logits` are of the classes from `first` on, and `earlier` summarises those before. Only a mean has a count."""
-    inputs, compute = _operands(logits, target, earlier, first, classes, ignored, smoothing), opmath(logits.dtype)
-    inputs += _by_row(*earlier.unbind()) if earlier else [number(x, compute) for x in NOTHING_YET]
+    inputs, compute = _operands(logits, target, earlier, first, classes, ignore_index, smoothing), opmath(logits.dtype)
+    inputs += _per_row(*earlier.unbind()) if earlier else [number(x, compute) for x in EMPTY_SUMMARY]
     summary = plan.output((3, *target.shape), compute)
+    # Each row's loss and, if they are to be reduced, whether it counts.
     terms = [plan.empty(target.shape, compute) for _ in range(1 if reduction == NONE.value else 2)]
-    row_op = RowOp(_summarise, _merge, cross_entropy, (not smoothing.equals(0),), tiles=0)
-    rows.apply(plan, row_op, _by_row(*summary.unbind(), *terms), inputs, target.ndim)
+    row_op = RowOp(cross_entropy, SUMMARY, _term, Options(SMOOTHS=not smoothing.equals(0)), tile_outputs=0)
+    rows.apply(plan, row_op, _per_row(*summary.unbind(), *terms), inputs, target.ndim)
     if reduction == NONE.value:
         return terms[0], summary, None
     loss, count = plan.output((), compute), plan.output((), compute) if reduction == MEAN.value else None
@@ -185,9 +239,11 @@ def forward(
 
 
 @layer_op(f"cross_entropy(Tensor logits, Tensor target, {RULES}) -> {RESULTS}", _whole_in_torch, differentiable=True)
-def whole(plan: Builder, logits: Tensor, target: Tensor, *rules: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+def whole(
+    plan: Builder, logits: Tensor, target: Tensor, ignore_index: int, smoothing: Number, reduction: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
     require(logits.ndim)
-    return forward(plan, logits, target, None, 0, logits.shape[-1], *rules)
+    return forward(plan, logits, target, None, 0, logits.shape[-1], ignore_index, smoothing, reduction)
 
 
 @layer_op(
@@ -204,13 +260,14 @@ def backward(
     count: Tensor | None,
     first: int,
     classes: int,
-    ignored: int,
+    ignore_index: int,
     smoothing: Number,
 ) -> Tensor:
-    inputs = _operands(logits, target, summary, first, classes, ignored, smoothing)
+    inputs = _operands(logits, target, summary, first, classes, ignore_index, smoothing)
     require(grad.shape in ((), target.shape) and (count is None or not count.shape))
-    inputs += [*_by_row(*summary.unbind()[:2], grad), count or number(1.0, summary.dtype)]
+    maximum, sum_exp, _ = summary.unbind()
+    inputs += [*_per_row(maximum, sum_exp, grad), count or number(1.0, summary.dtype)]
     result = plan.output(logits.shape, logits.dtype)
-    row_op = RowOp(rows.no_summary, rows.add, cross_entropy_backward, (not smoothing.equals(0),))
+    row_op = RowOp(cross_entropy_backward, options=Options(SMOOTHS=not smoothing.equals(0)))
     rows.apply(plan, row_op, [result], inputs, target.ndim)
     return result

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 
-from tritops.engines.language import TYPES, Mask, Scalar, Tile, Tuple, convert, widen
-from tritops.engines.reduction import rows
+from tritops.engines.language import TYPES, Scalar, Tile, Tuple, convert, widen
+from tritops.engines.reduction import combiners, rows
 from tritops.engines.reduction.rows import RowOp
-from tritops.ops.norms.layer_norm import Normalised, layer_norm, merge_moments, moments, rms_norm
+from tritops.ops.norms.layer_norm import Normalised, layer_norm, rms_norm
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder, number
@@ -20,33 +22,37 @@ from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import layer_op
 
 
+class Options(NamedTuple):
+    CENTRED: tl.constexpr  # Layer norm, and not RMS norm.
+    TOTAL_DTYPE: tl.constexpr  # Of x plus the residual, or None if there is no residual.
+
+
 @triton.jit
-def _total(values: Tuple, options: Tuple) -> Tile:
+def _total(values: Tuple, options: Options) -> Tile:
     """The sum is normalised as it is stored, rounded, because that is what the backward pass reads."""
-    total = values[0]
-    if len(values) > 4:
-        total = widen(convert(total + values[4], options[1]))
+    if options.TOTAL_DTYPE is None:
+        total, _, _, _ = values
+    else:
+        x, _, _, _, residual = values
+        total = widen(convert(x + residual, options.TOTAL_DTYPE))
     return total
 
 
 @triton.jit
-def _summary(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
-    if options[0]:
-        summary = moments((_total(values, options),), mask, count, ())
-    else:
-        summary = rows.energy((_total(values, options),), mask, count, ())
-    return summary
+def _term(values: Tuple, extras: Tuple, options: Options) -> Tile:
+    total = _total(values, options)
+    return total if options.CENTRED else total * total
 
 
 @triton.jit
-def mixed_norm(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
-    """The values are x, weight, bias, eps and maybe a residual. The options are the centring and the sum's dtype."""
+def mixed_norm(values: Tuple, statistics: Tuple, width: Scalar, options: Options) -> Tuple:
+    _, weight, bias, eps = values[:4]  # A residual may follow.
     total = _total(values, options)
-    if options[0]:
-        result, mean, rstd = layer_norm((total, values[1], values[2], values[3]), statistics, width, ())
+    if options.CENTRED:
+        result, mean, rstd = layer_norm((total, weight, bias, eps), statistics, width, ())
         results: Tuple = (result, total, rstd, mean)
     else:
-        result, rstd = rms_norm((total, values[1], values[3]), statistics, width, ())
+        result, rstd = rms_norm((total, weight, eps), statistics, width, ())
         results = (result, total, rstd)
     return results
 
@@ -95,7 +101,8 @@ def _norm_in_torch(
     return _shaped(result, x.shape, dtype), None if residual is None else total, torch.stack([rstd, *means])
 
 
-def _precision(*operands: Tensor | torch.dtype | None) -> torch.dtype:
+def _compute_dtype(*operands: Tensor | torch.dtype | None) -> torch.dtype:
+    """The dtype to compute in. The call is handed back unless that is the same for all the operands."""
     dtypes = [x.dtype if isinstance(x, Tensor) else x for x in operands if x]
     require(FLOATS.issuperset(dtypes), "unsupported dtype")
     require(len(set(map(opmath, dtypes))) == 1, "dtypes differ")
@@ -104,20 +111,22 @@ def _precision(*operands: Tensor | torch.dtype | None) -> torch.dtype:
 
 def _normalise(
     call: Normalised,
-    outputs: rows.Outputs,
+    result: Tensor,
+    total: Tensor | None,
+    statistics: Sequence[Tensor],
     residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: Number,
     centred: bool,
 ) -> None:
-    """The outputs are the result and the sum, then the statistics as columns."""
+    """Write the result, the `total` of the input and the residual, and the statistics, which are columns."""
     require(residual is None or residual.shape == call.x.shape)
     inputs = [call.matrix(call.x), call.per_column(weight), call.per_column(bias, -0.0), number(eps, call.compute)]
     inputs += [call.matrix(residual)] if residual else []
-    options = centred, outputs[1] and TYPES[outputs[1].dtype]
-    row_op = RowOp(_summary, merge_moments if centred else rows.add, mixed_norm, options, tiles=2)
-    rows.apply(call.plan, row_op, [*(x and call.matrix(x) for x in outputs[:2]), *outputs[2:]], inputs, 1)
+    combiner = combiners.MOMENTS if centred else combiners.SUM
+    row_op = RowOp(mixed_norm, combiner, _term, Options(centred, total and TYPES[total.dtype]), tile_outputs=2)
+    rows.apply(call.plan, row_op, [call.matrix(result), total and call.matrix(total), *statistics], inputs, 1)
 
 
 @layer_op(
@@ -137,11 +146,11 @@ def norm(
     centred: bool,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The statistics are each slice's inverse deviation and, if `centred`, its mean. Only then is a bias added."""
+    """The statistics are each slice's rstd and, if `centred`, its mean. Only then is a bias added."""
     call, result = Normalised(plan, x, shape, weight, bias, mixed=True), plan.output(x.shape, dtype)
     total = residual and plan.output(x.shape, torch.promote_types(x.dtype, residual.dtype))
-    statistics = plan.output((1 + centred, call.height, 1), _precision(x, residual, weight, bias, dtype))
-    _normalise(call, [result, total, *statistics.unbind()], residual, weight, bias, eps, centred)
+    statistics = plan.output((1 + centred, call.height, 1), _compute_dtype(x, residual, weight, bias, dtype))
+    _normalise(call, result, total, statistics.unbind(), residual, weight, bias, eps, centred)
     return result, total, statistics
 
 
@@ -162,8 +171,8 @@ def add_rms_norm_(
     plan: Builder, x: Tensor, residual: Tensor, shape: list[int], weight: Tensor | None, eps: Number
 ) -> None:
     require(x.is_contiguous() and residual.is_contiguous(), "not contiguous")
-    _precision(x, residual, weight)
-    _normalise(Normalised(plan, x, shape, weight, mixed=True), [x, residual], residual, weight, None, eps, False)
+    _compute_dtype(x, residual, weight)
+    _normalise(Normalised(plan, x, shape, weight, mixed=True), x, residual, [], residual, weight, None, eps, False)
     plan.bump([x, residual])
 
 
@@ -176,13 +185,14 @@ def _norm_backward_in_torch(
     weight: torch.Tensor | None,
     *dtypes: torch.dtype | None,
 ) -> tuple[torch.Tensor | None, ...]:
-    matrix, centred = functools.partial(_as_matrix, shape=shape, dtype=statistics.dtype), statistics.shape[0] == 2
-    grad, normalised = matrix(grad), (matrix(total) - statistics[1] if centred else matrix(total)) * statistics[0]
+    matrix = functools.partial(_as_matrix, shape=shape, dtype=statistics.dtype)
+    rstd, mean, centred = statistics[0], statistics[-1], statistics.shape[0] == 2
+    grad, normalised = matrix(grad), (matrix(total) - mean if centred else matrix(total)) * rstd
     weighted = grad if weight is None else grad * weight.flatten()
-    slope = weighted - normalised * (weighted * normalised).mean(1, keepdim=True)
-    slope = (slope - weighted.mean(1, keepdim=True) if centred else slope) * statistics[0]
-    slope = slope if carried is None else slope + matrix(carried)
-    results = (slope, total.shape), (slope, total.shape), ((grad * normalised).sum(0), shape), (grad.sum(0), shape)
+    grad_x = weighted - normalised * (weighted * normalised).mean(1, keepdim=True)
+    grad_x = (grad_x - weighted.mean(1, keepdim=True) if centred else grad_x) * rstd
+    grad_x = grad_x if carried is None else grad_x + matrix(carried)
+    results = (grad_x, total.shape), (grad_x, total.shape), ((grad * normalised).sum(0), shape), (grad.sum(0), shape)
     return tuple(_shaped(*result, dtype) if dtype else None for result, dtype in zip(results, dtypes))
 
 
@@ -204,9 +214,10 @@ def norm_backward(
 ) -> list[Tensor | None]:
     """`carried` is the gradient of the sum. A gradient is made only if it has a dtype."""
     call = Normalised(plan, total, shape, weight, mixed=True)
-    _precision(grad, carried, total, statistics, weight, *dtypes)
+    _compute_dtype(grad, carried, total, statistics, weight, *dtypes)
     require(grad.shape == (carried or grad).shape == total.shape and statistics.shape[:1] in ((1,), (2,)))
-    results = [plan.output(shape if k > 1 else total.shape, dtype) if dtype else None for k, dtype in enumerate(dtypes)]
+    shapes = total.shape, total.shape, shape, shape  # Of x, the residual, the weight and the bias.
+    results = [plan.output(sizes, dtype) if dtype else None for sizes, dtype in zip(shapes, dtypes)]
     rstd, *mean = statistics.unbind()
     call.write_gradients(results[:2], results[2:], grad, mean[0] if mean else None, rstd, weight, carried)
     return results

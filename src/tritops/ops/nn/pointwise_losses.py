@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -14,11 +13,11 @@ from triton.language.extra import libdevice
 from tritops.engines.elementwise import pointwise
 from tritops.engines.elementwise.formulas import result_type
 from tritops.engines.elementwise.pointwise import typed
-from tritops.engines.language import Scalar, Tile, Tuple, constant, larger
+from tritops.engines.language import Function, Scalar, Tile, Tuple, constant, larger
 from tritops.engines.layout import broadcast, result_strides, strides_like
 from tritops.engines.reduction import combiners, reduce
+from tritops.engines.reduction.nll import MEAN, NONE
 from tritops.engines.reduction.reduce import Reduction
-from tritops.ops.nn.losses import MEAN, NONE
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder, number, ratio
@@ -32,8 +31,8 @@ def mse_loss(x: Tile, target: Tile) -> Tile:
 
 
 @triton.jit
-def mse_loss_backward(share: Scalar, grad: Tile, x: Tile, target: Tile) -> Tile:
-    return 2 * share * (x - target) * grad
+def mse_loss_backward(scale: Scalar, grad: Tile, x: Tile, target: Tile) -> Tile:
+    return 2 * scale * (x - target) * grad
 
 
 @triton.jit
@@ -43,8 +42,8 @@ def binary_cross_entropy(x: Tile, target: Tile, weight: Tile = 1) -> Tile:
 
 
 @triton.jit
-def binary_cross_entropy_backward(share: Scalar, grad: Tile, x: Tile, target: Tile, weight: Tile = 1) -> Tile:
-    return grad * (x - target) / larger((1 - x) * x, constant(1e-12, x)) * weight * share
+def binary_cross_entropy_backward(scale: Scalar, grad: Tile, x: Tile, target: Tile, weight: Tile = 1) -> Tile:
+    return grad * (x - target) / larger((1 - x) * x, constant(1e-12, x)) * weight * scale
 
 
 @triton.jit
@@ -64,6 +63,7 @@ def with_logits_rebalanced(x: Tile, target: Tile, positive_weight: Tile, weight:
 
 @triton.jit
 def _term(values: Tuple, extras: Tuple, options: Tuple) -> Tile:
+    """The only option is the loss's formula."""
     return options[0](*values)
 
 
@@ -83,7 +83,7 @@ def _operands(shape: Shape, reduction: int, *tensors: Tensor | None) -> list[Ten
     return given
 
 
-def _loss(plan: Builder, formula: Any, inputs: Sequence[Tensor], reduction: int, like: Tensor) -> Tensor:
+def _loss(plan: Builder, formula: Function, inputs: Sequence[Tensor], reduction: int, like: Tensor) -> Tensor:
     """`like` has the dtype of the result, and the shape and strides that it has if it is not reduced."""
     compute = opmath(functools.reduce(torch.promote_types, [x.dtype for x in inputs]))
     reduced = reduction != NONE.value
@@ -94,6 +94,7 @@ def _loss(plan: Builder, formula: Any, inputs: Sequence[Tensor], reduction: int,
         return result
     if formula is not mse_loss:  # With more logarithms in flight, their registers would cost occupancy.
         plan.prefer(reduce.REDUCE, loads=2)
+    # A loss that is not reduced is summed over a new dimension of size one.
     lead = inputs[0].view(like.shape, inputs[0].broadcast_strides(like.shape)).unsqueeze(0)
     count = number(like.numel if reduction == MEAN.value else 1, compute)
     total = Reduction(combiners.SUM, compute, _divided, _term, (formula,))
@@ -102,12 +103,16 @@ def _loss(plan: Builder, formula: Any, inputs: Sequence[Tensor], reduction: int,
     return result
 
 
-def _gradient(plan: Builder, formula: Any, inputs: Sequence[Tensor], reduction: int, strides: Shape | None) -> Tensor:
-    """The inputs begin with the loss's gradient and the prediction."""
-    x, compute = inputs[1], opmath(inputs[1].dtype)
+def _gradient(
+    plan: Builder, formula: Function, inputs: Sequence[Tensor], reduction: int, strides: Shape | None
+) -> Tensor:
+    """The formula takes the weight that a mean gives each element, and then the inputs."""
+    _grad, x, *_ = inputs
+    compute = opmath(x.dtype)
     require(all(other.dtype is x.dtype for other in inputs), "dtypes differ")
-    result, share = plan.output(x.shape, x.dtype, strides), ratio(1, x.numel if reduction == MEAN.value else 1, compute)
-    pointwise.apply(plan, typed(formula, len(inputs) + 1, compute), [result], [share, *inputs])
+    result = plan.output(x.shape, x.dtype, strides)
+    scale = ratio(1, x.numel if reduction == MEAN.value else 1, compute)
+    pointwise.apply(plan, typed(formula, len(inputs) + 1, compute), [result], [scale, *inputs])
     return result
 
 
@@ -125,7 +130,9 @@ def plan_mse_backward(plan: Builder, grad: Tensor, x: Tensor, target: Tensor, re
 
 
 @op("binary_cross_entropy")
-def plan_entropy(plan: Builder, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
+def plan_binary_cross_entropy(
+    plan: Builder, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+) -> Tensor:
     inputs = _operands(x.shape, reduction, x, target, weight)
     require(target.shape == x.shape and target.dtype is x.dtype)
     plan.slower_if(reduction == NONE.value and x.numel > LAUNCH_BOUND, "many elements")
@@ -133,7 +140,7 @@ def plan_entropy(plan: Builder, x: Tensor, target: Tensor, weight: Tensor | None
 
 
 @op("binary_cross_entropy_backward")
-def plan_entropy_backward(
+def plan_binary_cross_entropy_backward(
     plan: Builder, grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
 ) -> Tensor:
     inputs = _operands(x.shape, reduction, grad, x, target, weight)
@@ -145,7 +152,7 @@ def plan_entropy_backward(
 def plan_with_logits(
     plan: Builder, x: Tensor, target: Tensor, weight: Tensor | None, positive_weight: Tensor | None, reduction: int
 ) -> Tensor:
-    """ATen works in place on `1 - target`, which so gives the dtype and strides. Autograd has no backward op for it."""
+    """ATen works in place on `1 - target`, which gives the result its dtype and strides. It has no backward op."""
     inputs = _operands(x.shape, reduction, x, target, positive_weight, weight)
     require(target.shape == x.shape)
     like = target.view(x.shape, result_strides(x.shape, [target]))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -21,17 +20,18 @@ from tritops.runtime.planning.builder import Argument, Builder, number
 from tritops.runtime.planning.specs import Number, Shape, Tensor, dense_strides
 from tritops.runtime.registry import op
 
-HOST_BOUND_BYTES = 8 << 20
+HOST_BOUND_BYTES = 8 << 20  # See `Channels.leave_resident_to_cudnn`.
 RUNNING = ("running_mean", "running_var")
 
 
 @triton.jit
 def _statistics(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
-    _, mean, spread = state
+    """The two saved statistics, the scale that `batch_norm` takes, and the new running statistics."""
+    _, mean, m2 = state
     count, eps, momentum, weight, running_mean, running_variance = extras
-    rstd = libdevice.rsqrt(spread / count + eps)
+    rstd = libdevice.rsqrt(m2 / count + eps)
     running_mean = (1 - momentum) * running_mean + momentum * mean
-    running_variance = (1 - momentum) * running_variance + momentum * (spread / (count - 1))
+    running_variance = (1 - momentum) * running_variance + momentum * (m2 / (count - 1))
     return mean, rstd, rstd * weight, running_mean, running_variance
 
 
@@ -42,6 +42,7 @@ def batch_norm(x: Tile, mean: Tile, scale: Tile, bias: Tile) -> Tile:
 
 @triton.jit
 def batch_norm_frozen(x: Tile, mean: Tile, variance: Tile, weight: Tile, bias: Tile, eps: Scalar) -> Tile:
+    """In evaluation mode, with the running statistics."""
     return batch_norm(x, mean, libdevice.rsqrt(variance + eps) * weight, bias)
 
 
@@ -53,15 +54,17 @@ def batch_norm_saved(mean: Tile, variance: Tile, eps: Scalar) -> Tuple:
 @triton.jit
 def _gradient_terms(values: Tuple, extras: Tuple, options: Tuple) -> Tuple:
     grad, x = values
-    return grad, grad * (x - extras[0])
+    mean, _, _, _ = extras
+    return grad, grad * (x - mean)
 
 
 @triton.jit
 def _gradient_factors(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
     """The parameters' gradients, then the three factors of `batch_norm_backward`."""
-    total, moment = state
+    grad_bias, sum_of_products = state
     _, rstd, weight, count = extras
-    return moment * rstd, total, total / count, moment * rstd * rstd / count, rstd * weight
+    grad_weight, offset = sum_of_products * rstd, grad_bias / count
+    return grad_weight, grad_bias, offset, grad_weight * rstd / count, rstd * weight
 
 
 @triton.jit
@@ -97,16 +100,17 @@ class Channels:
         fits = HOST_BOUND_BYTES < nbytes <= 2 * device.cores * device.shared_bytes // tensors
         self.plan.slower_if(self.cudnn and fits and not self.x.is_contiguous(), "cuDNN keeps it on the chip")
 
-    def spread(self, vector: Tensor) -> Tensor:
+    def broadcast(self, vector: Tensor) -> Tensor:
         return vector.view((1, *vector.shape, *[1] * (self.x.ndim - 2)), (0, *vector.strides, *[0] * (self.x.ndim - 2)))
 
     def operand(self, vector: Tensor | None, default: float) -> Tensor | Argument:
-        return self.spread(vector) if vector else number(default, self.compute)
+        return self.broadcast(vector) if vector else number(default, self.compute)
 
     def scratch(self) -> Tensor:
-        return self.spread(self.plan.empty(self.x.shape[1:2], self.compute))
+        return self.broadcast(self.plan.empty(self.x.shape[1:2], self.compute))
 
     def strides(self, like: Tensor) -> Shape:
+        """The result's strides, as the kernel that is replaced would choose them."""
         if self.cudnn or self.plan.device.is_cpu:
             return dense_strides(like.shape, suggested_order(like))
         return strides_like(like)
@@ -131,7 +135,7 @@ def _forward(
     result = plan.output(x.shape, x.dtype, call.strides(x))
     length = x.shape[1] if training or not (cudnn or is_cpu) else 0
     saved = [plan.output((length,), call.dtype if is_cpu else compute) for _ in range(2)]
-    mean, rstd = map(call.spread, saved)
+    mean, rstd = map(call.broadcast, saved)
     running = [call.operand(running_mean, 0.0), call.operand(running_variance, 0.0)]
     scale, shift, epsilon = call.operand(weight, 1.0), call.operand(bias, -0.0), number(eps, compute)
     if not training:
@@ -152,14 +156,27 @@ op("native_batch_norm", "_native_batch_norm_legit", writes=RUNNING)(_forward)
 
 
 @op("_native_batch_norm_legit.no_stats")
-def without_running(plan: Builder, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> list[Tensor]:
-    return _forward(plan, x, weight, bias, None, None, *rest)
+def without_running(
+    plan: Builder, x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: Number, eps: Number
+) -> list[Tensor]:
+    return _forward(plan, x, weight, bias, None, None, training, momentum, eps)
 
 
 @op("cudnn_batch_norm", writes=RUNNING)
-def cudnn_batch_norm(plan: Builder, *arguments: Any) -> list[Tensor]:
-    """cuDNN's reserve space holds nothing for a plain batch norm, so its own backward can follow this forward."""
-    return [*_forward(plan, *arguments, cudnn=True), plan.output((0,), torch.uint8)]  # type: ignore[misc]
+def cudnn_batch_norm(
+    plan: Builder,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    training: bool,
+    momentum: Number,
+    eps: Number,
+) -> list[Tensor]:
+    """cuDNN's reserve space holds nothing for a plain batch norm, so cuDNN's backward can follow this forward."""
+    results = _forward(plan, x, weight, bias, running_mean, running_variance, training, momentum, eps, cudnn=True)
+    return [*results, plan.output((0,), torch.uint8)]
 
 
 @op("native_batch_norm_backward")
@@ -182,28 +199,39 @@ def backward(
     require(len(statistics) == 2 and all(v.shape == x.shape[1:2] and v.dtype in FLOATS for v in statistics))
     require(grad.shape == x.shape and grad.dtype is x.dtype and (weight or not any(wanted[1:])))
     call.leave_resident_to_cudnn(2)
-    compute, (mean, rstd) = call.compute, map(call.spread, statistics)
+    compute, (mean, rstd) = call.compute, map(call.broadcast, statistics)
     require(not training or mean.dtype is rstd.dtype is compute, "statistics in half precision")
     if not training:
         saved = [call.scratch(), call.scratch()]
         pointwise.apply(plan, typed(batch_norm_saved, 3, compute), saved, [mean, rstd, number(eps, compute)])
         mean, rstd = saved
     result = plan.output(x.shape, x.dtype, call.strides(x)) if wanted[0] else None
-    sums = [plan.output(x.shape[1:2], call.dtype) if needed else None for needed in wanted[1:]]
-    factors = [call.scratch() for _ in range(3)]
+    grad_parameters = [plan.output(x.shape[1:2], call.dtype) if needed else None for needed in wanted[1:]]
+    offset, slope, scale = call.scratch(), call.scratch(), call.scratch()
     reduction = Reduction(combiners.TWO_SUMS, compute, _gradient_factors, _gradient_terms)
     extras = [mean, rstd, call.operand(weight, 1.0), number(call.count, compute)]
-    reduce.apply(plan, reduction, [*[s and call.spread(s) for s in sums], *factors], [grad, x], call.dims, extras)
+    outputs = [*[vector and call.broadcast(vector) for vector in grad_parameters], offset, slope, scale]
+    reduce.apply(plan, reduction, outputs, [grad, x], call.dims, extras)
     if result and training:
-        pointwise.apply(plan, typed(batch_norm_backward, 6, compute), [result], [grad, x, mean, *factors])
+        pointwise.apply(plan, typed(batch_norm_backward, 6, compute), [result], [grad, x, mean, offset, slope, scale])
     elif result:
-        pointwise.apply(plan, typed(batch_norm_frozen_backward, 2, compute), [result], [grad, factors[2]])
-    return [result, *sums]
+        pointwise.apply(plan, typed(batch_norm_frozen_backward, 2, compute), [result], [grad, scale])
+    return [result, *grad_parameters]
 
 
 @op("cudnn_batch_norm_backward")
-def cudnn_backward(plan: Builder, x: Tensor, grad: Tensor, *arguments: Any) -> list[Tensor | None]:
-    weight, running_mean, running_variance, mean, rstd, eps, _ = arguments
+def cudnn_backward(
+    plan: Builder,
+    x: Tensor,
+    grad: Tensor,
+    weight: Tensor,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    mean: Tensor | None,
+    rstd: Tensor | None,
+    eps: Number,
+    reserve: Tensor,
+) -> list[Tensor | None]:
     return backward(
         plan, grad, x, weight, running_mean, running_variance, mean, rstd, True, eps, [True] * 3, cudnn=True
     )

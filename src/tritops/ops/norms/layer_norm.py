@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -11,7 +12,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from tritops.engines.elementwise import pointwise
-from tritops.engines.language import Mask, Scalar, Tuple
+from tritops.engines.language import Scalar, Tuple
 from tritops.engines.reduction import combiners, reduce, rows
 from tritops.engines.reduction.reduce import Reduction
 from tritops.engines.reduction.rows import RowOp
@@ -23,66 +24,69 @@ from tritops.runtime.registry import op
 
 
 @triton.jit
-def moments(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
-    mean = tl.sum(values[0], 1, keep_dims=True) / tl.maximum(count, 1)
-    deviation = tl.where(mask, values[0] - mean, 0)
-    return count, mean, tl.sum(deviation * deviation, 1, keep_dims=True)
-
-
-@triton.jit
-def merge_moments(a: Tuple, b: Tuple) -> Tuple:
-    return combiners.merge_moments(*a, *b)
-
-
-@triton.jit
 def layer_norm(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
     x, weight, bias, eps = values
-    rstd = libdevice.rsqrt(statistics[2] / width + eps)
-    return (x - statistics[1]) * rstd * weight + bias, statistics[1], rstd
+    _, mean, m2 = statistics
+    rstd = libdevice.rsqrt(m2 / width + eps)
+    return (x - mean) * rstd * weight + bias, mean, rstd
 
 
 @triton.jit
 def rms_norm(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
     x, weight, eps = values
-    rstd = libdevice.rsqrt(statistics[0] / width + eps)
+    (sum_of_squares,) = statistics
+    rstd = libdevice.rsqrt(sum_of_squares / width + eps)
     return x * rstd * weight, rstd
 
 
+LAYER_NORM = RowOp(layer_norm, combiners.MOMENTS, may_split=True)
+RMS_NORM = RowOp(rms_norm, combiners.SUM, reduce.square, may_split=True)
+
+
+class BackwardOptions(NamedTuple):
+    CENTRED: tl.constexpr
+
+
 @triton.jit
-def _projections(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
+def _backward_terms(values: Tuple, extras: Tuple, options: BackwardOptions) -> Tuple:
+    """g h and g, as `norm_backward` defines them."""
     grad, x, mean, rstd, weight, _ = values
-    return tl.sum(grad * weight * ((x - mean) * rstd), 1, keep_dims=True), tl.sum(grad * weight, 1, keep_dims=True)
+    return grad * weight * ((x - mean) * rstd), grad * weight
 
 
 @triton.jit
-def norm_backward(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+def norm_backward(values: Tuple, statistics: Tuple, width: Scalar, options: BackwardOptions) -> Tuple:
     """With h the normalised input and g = grad * weight, dx = rstd * (g - h * mean(g h) - mean(g)).
 
-    Without centring there is no last term. `carried` is the gradient that reached x by another way. The results are dx
-    twice, for two dtypes, and the terms of the weight's and bias's gradients.
+    Without centring there is no last term. `carried` is the gradient that reached x by the residual connection. The
+    results are dx twice, for two dtypes, and the terms of the weight's and bias's gradients.
     """
     grad, x, mean, rstd, weight, carried = values
+    sum_of_gh, sum_of_g = statistics
     normalised = (x - mean) * rstd
-    projected = grad * weight - normalised * (statistics[0] / width)
-    if options[0]:
-        projected -= statistics[1] / width
-    slope = projected * rstd + carried
-    return slope, slope, grad * normalised, grad
+    projected = grad * weight - normalised * (sum_of_gh / width)
+    if options.CENTRED:
+        projected -= sum_of_g / width
+    grad_x = projected * rstd + carried
+    return grad_x, grad_x, grad * normalised, grad
 
 
 @triton.jit
-def _parameter_terms(values: Tuple, extras: Tuple, options: Tuple) -> Tuple:
-    normalised = values[1]
-    if len(values) == 4:
-        normalised = normalised - values[3]
-    return values[0] * normalised * values[2], values[0]
-
-
-LAYER_NORM = RowOp(moments, merge_moments, layer_norm, fold=combiners.MOMENTS)
+def _parameter_terms(values: Tuple, extras: Tuple, options: BackwardOptions) -> Tuple:
+    """The terms of the weight's and bias's gradients, where a separate launch sums them."""
+    if options.CENTRED:
+        grad, x, rstd, mean = values
+        x = x - mean
+    else:
+        grad, x, rstd = values
+    return grad * x * rstd, grad
 
 
 class Normalised:
-    """A call's tensors as matrices, with one row for each slice that is normalised."""
+    """A call's tensors as matrices, with one row for each slice that is normalised.
+
+    With `mixed`, the parameters may have other dtypes than the input.
+    """
 
     def __init__(
         self, plan: Builder, x: Tensor, shape: Sequence[int], *parameters: Tensor | None, mixed: bool = False
@@ -110,11 +114,12 @@ class Normalised:
         return pointwise.contiguous(self.plan, tensor).view((self.width,))
 
     def forward(self, row_op: RowOp, statistics: Sequence[torch.dtype], *parameters: Tensor | Argument) -> list[Tensor]:
+        """The result, and then a saved statistic in each of the given dtypes."""
         result = self.plan.output(self.x.shape, self.x.dtype)
-        kept = [self.plan.output(self.statistics_shape, dtype) for dtype in statistics]
-        outputs = [self.matrix(result), *map(self.per_row, kept)]
+        saved = [self.plan.output(self.statistics_shape, dtype) for dtype in statistics]
+        outputs = [self.matrix(result), *map(self.per_row, saved)]
         rows.apply(self.plan, row_op, outputs, [self.matrix(self.x), *parameters], 1)
-        return [result, *kept]
+        return [result, *saved]
 
     def backward(
         self,
@@ -124,6 +129,7 @@ class Normalised:
         parameters: Sequence[Tensor | None],
         wanted: Sequence[bool],
     ) -> list[Tensor | None]:
+        """The gradients of the input and of each parameter, where they are `wanted`. RMS norm has no `mean`."""
         require(grad.shape == self.x.shape and grad.dtype is self.x.dtype)
         require(all(p or not needed for p, needed in zip(parameters, wanted[1:])))
         results = [
@@ -144,23 +150,26 @@ class Normalised:
         carried: Tensor | None = None,
     ) -> None:
         """The input's gradient goes to either or both of two tensors. See `norm_backward` for `carried`."""
-        plan, slopes = self.plan, [result and self.matrix(result) for result in of_input]
-        sums = [result and result.view((1, self.width)) for result in of_parameters]
+        plan, grad_inputs = self.plan, [result and self.matrix(result) for result in of_input]
+        grad_parameters = [result and result.view((1, self.width)) for result in of_parameters]
         grad, x, rstd, mean = self.matrix(grad), self.matrix(self.x), self.per_row(rstd), mean and self.per_row(mean)
-        row_op = RowOp(_projections, rows.add, norm_backward, (mean is not None,), tiles=2)
+        options = BackwardOptions(CENTRED=mean is not None)
+        row_op = RowOp(norm_backward, combiners.TWO_SUMS, _backward_terms, options, tile_outputs=2)
         inputs = [grad, x, mean or number(0.0, self.compute), rstd, self.per_column(weight)]
         inputs.append(self.matrix(carried) if carried else number(-0.0, self.compute))
-        if any(slopes) and any(sums) and rows.can_sum(plan, x):
-            partials = rows.apply_with_sums(plan, row_op, slopes, inputs)
+        if any(grad_inputs) and any(grad_parameters) and rows.can_sum(plan, x):
+            partials = rows.apply_with_sums(plan, row_op, grad_inputs, inputs)
             terms = [
                 partials.view((partials.shape[0], self.width), (2 * self.width, 1), k * self.width) for k in (0, 1)
             ]
-            return reduce.apply(plan, Reduction(combiners.TWO_SUMS, self.compute, term=reduce.as_is), sums, terms, [0])
-        if any(slopes):
-            rows.apply(plan, row_op, slopes, inputs, 1)
-        if any(sums):
+            add_up = Reduction(combiners.TWO_SUMS, self.compute, term=reduce.as_is)
+            return reduce.apply(plan, add_up, grad_parameters, terms, [0])
+        if any(grad_inputs):
+            rows.apply(plan, row_op, grad_inputs, inputs, 1)
+        if any(grad_parameters):
             terms = [grad, x, rstd, *filter(None, [mean])]
-            reduce.apply(plan, Reduction(combiners.TWO_SUMS, self.compute, term=_parameter_terms), sums, terms, [0])
+            reduction = Reduction(combiners.TWO_SUMS, self.compute, term=_parameter_terms, options=options)
+            reduce.apply(plan, reduction, grad_parameters, terms, [0])
 
 
 @op("native_layer_norm")
@@ -194,9 +203,7 @@ def fused_rms_norm(
 ) -> list[Tensor]:
     call = Normalised(plan, x, shape, weight)
     parameters = call.per_column(weight), number(eps or torch.finfo(call.compute).eps, call.compute)
-    return call.forward(
-        RowOp(rows.energy, rows.add, rms_norm, fold=combiners.SUM, term=rows.square), [call.compute], *parameters
-    )
+    return call.forward(RMS_NORM, [call.compute], *parameters)
 
 
 @op("_fused_rms_norm_backward")

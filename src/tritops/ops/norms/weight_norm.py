@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import triton
-import triton.language as tl
 
-from tritops.engines.language import Mask, Scalar, Tuple, square_root
-from tritops.engines.reduction import rows
+from tritops.engines.language import Scalar, Tuple, square_root
+from tritops.engines.reduction import combiners, reduce, rows
 from tritops.engines.reduction.rows import RowOp
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
@@ -18,12 +17,8 @@ CACHED_BYTES = 1 << 25  # Up to here PyTorch's second reading is free, and our l
 
 
 @triton.jit
-def _projection(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
-    return (tl.sum(values[0] * values[1], 1, keep_dims=True),)
-
-
-@triton.jit
 def weight_norm(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+    """The statistic is the sum of squares of v."""
     v, g = values
     norm = square_root(statistics[0])
     return v * (g / norm), norm
@@ -31,7 +26,10 @@ def weight_norm(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple)
 
 @triton.jit
 def weight_norm_backward(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
-    """The part of the gradient along the direction goes to the length, and the rest to the direction."""
+    """The part of the gradient along the direction goes to the length, and the rest to the direction.
+
+    The statistic is the sum of grad * v.
+    """
     grad, v, g, norm = values
     along = statistics[0] / norm
     return (grad - v * (along / norm)) * (g / norm), along
@@ -59,9 +57,9 @@ def _check(v: Tensor, g: Tensor, dim: int) -> None:
 def forward(plan: Builder, v: Tensor, g: Tensor, dim: int) -> list[Tensor]:
     _check(v, g, dim)
     cached = v.dtype.itemsize > 2 and v.numel * v.dtype.itemsize <= CACHED_BYTES
-    plan.slower_if(cached and v.numel // v.shape[dim] > rows.RAGGED_RESIDENT, "long slices in the cache")
+    plan.slower_if(cached and v.numel // v.shape[dim] > rows.UNALIGNED_RESIDENT, "long slices in the cache")
     outputs = [plan.output(v.shape, v.dtype), plan.output(g.shape, opmath(g.dtype))]
-    return _apply(plan, RowOp(rows.energy, rows.add, weight_norm), outputs, [v, g], dim)
+    return _apply(plan, RowOp(weight_norm, combiners.SUM, reduce.square), outputs, [v, g], dim)
 
 
 @op("_weight_norm_interface_backward")
@@ -69,4 +67,4 @@ def backward(plan: Builder, grad: Tensor, v: Tensor, g: Tensor, norm: Tensor, di
     _check(v, g, dim)
     require((grad.shape, grad.dtype, norm.shape, norm.dtype) == (v.shape, v.dtype, g.shape, opmath(g.dtype)))
     outputs = [plan.output(v.shape, v.dtype), plan.output(g.shape, g.dtype)]
-    return _apply(plan, RowOp(_projection, rows.add, weight_norm_backward), outputs, [grad, v, g, norm], dim)
+    return _apply(plan, RowOp(weight_norm_backward, combiners.SUM, reduce.product), outputs, [grad, v, g, norm], dim)

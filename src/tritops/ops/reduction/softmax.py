@@ -8,10 +8,10 @@ import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.language import INFINITY, Mask, Scalar, Tile, Tuple
+from tritops.engines.language import Scalar, Tuple
 from tritops.engines.layout import at_least_1d, wrap_dim
-from tritops.engines.reduction import combiners, rows
-from tritops.engines.reduction.combiners import shift_of
+from tritops.engines.reduction import reduce, rows
+from tritops.engines.reduction.combiners import ONLINE_SOFTMAX, SUM, shift_of
 from tritops.engines.reduction.rows import RowOp
 from tritops.runtime.dtypes import FLOATS
 from tritops.runtime.errors import require
@@ -21,50 +21,27 @@ from tritops.runtime.registry import op
 
 
 @triton.jit
-def peak_and_mass(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
-    x = tl.where(mask, values[0], -INFINITY)
-    peak = tl.max(x, 1, keep_dims=True)
-    return peak, tl.sum(tl.where(mask, tl.exp(values[0] - shift_of(peak)), 0), 1, keep_dims=True)
-
-
-@triton.jit
-def merge_masses(a: Tuple, b: Tuple) -> Tuple:
-    return combiners.merge_masses(a[0], a[1], b[0], b[1])
-
-
-@triton.jit
 def softmax(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
-    return (tl.exp(values[0] - shift_of(statistics[0])) * (1 / statistics[1]),)
+    maximum, sum_exp = statistics
+    return (tl.exp(values[0] - shift_of(maximum)) * (1 / sum_exp),)
 
 
 @triton.jit
 def log_softmax(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
-    return (values[0] - statistics[0] - tl.log(statistics[1]),)
-
-
-@triton.jit
-def _weighted_total(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
-    return (tl.sum(values[0] * values[1], 1, keep_dims=True),)
-
-
-@triton.jit
-def _product(values: Tuple, extras: Tuple, options: Tuple) -> Tile:
-    return values[0] * values[1]
-
-
-@triton.jit
-def _total(values: Tuple, mask: Mask, count: Scalar, options: Tuple) -> Tuple:
-    return (tl.sum(values[0], 1, keep_dims=True),)
+    maximum, sum_exp = statistics
+    return (values[0] - maximum - tl.log(sum_exp),)
 
 
 @triton.jit
 def softmax_backward(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+    """The statistic is the sum of grad * output."""
     grad, output = values
     return (output * (grad - statistics[0]),)
 
 
 @triton.jit
 def log_softmax_backward(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+    """The statistic is the sum of grad."""
     grad, output = values
     return (grad - tl.exp(output) * statistics[0],)
 
@@ -88,9 +65,7 @@ def _backward(row_op: RowOp, plan: Builder, grad: Tensor, output: Tensor, dim: i
     return _along(plan, row_op, [grad, output], dim, dtype)
 
 
-op("_softmax")(functools.partial(_forward, RowOp(peak_and_mass, merge_masses, softmax, fold=combiners.MASS)))
-op("_log_softmax")(functools.partial(_forward, RowOp(peak_and_mass, merge_masses, log_softmax, fold=combiners.MASS)))
-op("_softmax_backward_data")(
-    functools.partial(_backward, RowOp(_weighted_total, rows.add, softmax_backward, fold=combiners.SUM, term=_product))
-)
-op("_log_softmax_backward_data")(functools.partial(_backward, RowOp(_total, rows.add, log_softmax_backward)))
+op("_softmax")(functools.partial(_forward, RowOp(softmax, ONLINE_SOFTMAX, may_split=True)))
+op("_log_softmax")(functools.partial(_forward, RowOp(log_softmax, ONLINE_SOFTMAX, may_split=True)))
+op("_softmax_backward_data")(functools.partial(_backward, RowOp(softmax_backward, SUM, reduce.product, may_split=True)))
+op("_log_softmax_backward_data")(functools.partial(_backward, RowOp(log_softmax_backward, SUM)))
