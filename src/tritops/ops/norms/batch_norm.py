@@ -63,8 +63,9 @@ def _gradient_factors(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
     """The parameters' gradients, then the three factors of `batch_norm_backward`."""
     grad_bias, sum_of_products = state
     _, rstd, weight, count = extras
-    grad_weight, offset = sum_of_products * rstd, grad_bias / count
-    return grad_weight, grad_bias, offset, grad_weight * rstd / count, rstd * weight
+    grad_weight = sum_of_products * rstd
+    offset, slope = grad_bias / count, sum_of_products * rstd * rstd / count
+    return grad_weight, grad_bias, offset, slope, rstd * weight
 
 
 @triton.jit

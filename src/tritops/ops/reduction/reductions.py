@@ -77,8 +77,8 @@ op("prod.dim_int")(functools.partial(_total, combiners.PRODUCT))
 
 @triton.jit
 def _average(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
-    (total,), (count,) = state, extras
-    return (divide(total, count),)
+    """The extra is the number of terms."""
+    return (divide(state[0], extras[0]),)
 
 
 @op("mean")
