@@ -111,7 +111,14 @@ PLANTED = [
     ("max_pool", "max_pool2d_with_indices_backward", COMPUTES),
 ]
 # In bf16 the CPU's own accumulator is no wider, or a tree of positive terms loses less than the result's last place.
-ONLY_IN_FP32 = "index_add", "index_put", "embedding_dense_backward", "max_pool2d_with_indices_backward", "_foreach_norm"
+ONLY_IN_FP32 = (
+    "index_add",
+    "index_put",
+    "embedding_dense_backward",
+    "max_pool2d_with_indices_backward",
+    "_foreach_norm",
+    "nll_loss_forward",
+)
 # The places of two operands of the same shape.
 SWAPPED = [
     ("flash", "scaled_dot_product_attention", 0, 1),
