@@ -41,6 +41,10 @@ def wrong_scale(patches):
     return writing(lambda x: changed(x, lambda values: values * 1.0001) if x.dtype.scalar.is_floating() else x)
 
 
+def ones(_):
+    return writing(lambda x: changed(x, np.ones_like))
+
+
 def dropped_tail(patches):
     """Where a tile of numbers reaches past the end, its last element is not read."""
 
@@ -94,17 +98,18 @@ PLANTED = [
     ("membership", "isin", (zeros, dropped_tail)),
     ("multi_tensor", "_foreach_mul", MOVES),
     ("multi_tensor", "_foreach_norm", COMPUTES),
+    ("nll", "nll_loss_forward", COMPUTES),
     ("distribution", "native_dropout", MOVES),
     ("deterministic_scatter", "index_put", COMPUTES),
     ("pointwise", "exp", MOVES),
     ("rearrange", "flip", MOVES),
     ("reduce", "sum", COMPUTES),
     ("resample", "avg_pool2d", COMPUTES),
-    ("rows", "_softmax", MOVES),
-    ("rows", "_softmax_backward_data", (half_accumulator,)),
-    ("rows", "native_layer_norm", COMPUTES),
+    ("row_kernels", "_softmax", MOVES),
+    ("row_kernels", "_softmax_backward_data", (half_accumulator,)),
+    ("row_kernels", "native_layer_norm", COMPUTES),
     ("permutation", "randperm", (zeros,)),
-    ("sampling", "multinomial", (lambda _: writing(lambda x: changed(x, np.ones_like)),)),  # Zeros would assert.
+    ("sampling", "multinomial", (ones,)),  # Zeros would trip the kernel's own assertion.
     ("scan", "cumsum", COMPUTES),
     ("scatter", "index_add", COMPUTES),
     ("segmented_sum", "embedding_dense_backward", COMPUTES),
@@ -115,7 +120,14 @@ PLANTED = [
     ("arange", "arange", (zeros, wrong_scale)),
 ]
 # In bf16 the CPU's own accumulator is no wider, or a tree of positive terms loses less than the result's last place.
-ONLY_IN_FP32 = "index_add", "index_put", "embedding_dense_backward", "max_pool2d_with_indices_backward", "_foreach_norm"
+ONLY_IN_FP32 = (
+    "index_add",
+    "index_put",
+    "embedding_dense_backward",
+    "max_pool2d_with_indices_backward",
+    "_foreach_norm",
+    "nll_loss_forward",
+)
 # The places of two operands of the same shape.
 SWAPPED = [
     ("flash_forward", "scaled_dot_product_attention", 0, 1),
@@ -124,7 +136,7 @@ SWAPPED = [
     ("multi_tensor", "_foreach_sub", 0, 1),
     ("pointwise", "atan2", 0, 1),
     ("reduce", "binary_cross_entropy", 0, 1),
-    ("rows", "_softmax_backward_data", 0, 1),
+    ("row_kernels", "_softmax_backward_data", 0, 1),
     ("scatter", "scatter_add", 0, 3),
 ]
 
