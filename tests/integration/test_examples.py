@@ -101,7 +101,8 @@ def test_the_files_and_sections_that_the_docs_name_exist(page):
     for name in re.findall(r"`([\w/]+/\w+\.(?:py|cpp|h|csv))`", text):
         assert any(file.endswith(f"/{name}") for file in files), name
     for file, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        assert (target := page.parent / (file or page.name)).exists(), file
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
         headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if section else [""]
         assert section in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], section
 

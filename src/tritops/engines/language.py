@@ -107,7 +107,7 @@ def _nearest_tf32(x: Tile) -> Tile:
 
 
 @triton.jit
-def multiply(a: Tile, b: Tile, total: Tile, TF32: tl.constexpr) -> Tile:
+def dot(a: Tile, b: Tile, total: Tile, TF32: tl.constexpr) -> Tile:
     """`total + a @ b`, for a total in fp32 or fp64. With TF32 a target uses that format if it has it."""
     if TF32:
         result = tl.dot(_nearest_tf32(a), _nearest_tf32(b), total)
@@ -157,11 +157,22 @@ def unravel(index: Tile, sizes: Tuple) -> Tuple:
 
 
 @triton.jit
-def in_bands(index: Scalar, height: Scalar, width: Scalar, band: Scalar) -> Tuple:
-    """Row and column on a walk down the columns of `band` rows at a time, whose data so stays in the L2 cache."""
-    within, number = unravel(index, (band * width,))
-    down, across = unravel(within, (tl.minimum(height - number * band, band),))
-    return number * band + down, across
+def unravel_unsigned(index: Tile, sizes: Tuple) -> Tuple:
+    """`unravel` for an index that is not negative, in half the instructions."""
+    UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
+    coordinates: Tuple = ()
+    for dim in tl.static_range(len(sizes)):
+        coordinates = coordinates + ((index.to(UNSIGNED) % sizes[dim].to(UNSIGNED)).to(index.dtype),)
+        index = (index.to(UNSIGNED) // sizes[dim].to(UNSIGNED)).to(index.dtype)
+    return coordinates + (index,)
+
+
+@triton.jit
+def grouped_order(index: Scalar, height: Scalar, width: Scalar, group_size: Scalar) -> Tuple:
+    """A tile's row and column. Programs go down the columns of a group of rows, whose data so stays in the L2 cache."""
+    within, group = unravel(index, (group_size * width,))
+    down, across = unravel(within, (tl.minimum(height - group * group_size, group_size),))
+    return group * group_size + down, across
 
 
 @triton.jit

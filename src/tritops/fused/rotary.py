@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tritops.fused.rules import differentiable
-from tritops.ops.fused.rotary import quarter_turn
+from tritops.ops.fused.rotary import rotate_half
 from tritops.runtime.dtypes import opmath
 
 
@@ -24,7 +24,7 @@ def _backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
         pairs = [(grad.to(opmath(x.dtype)), x) for grad, x in zip(grads, heads)]
         pairs = [(x, grad) if ctx.transposed else (grad, x) for grad, x in pairs]
         of_cos = sum((a * b).sum_to_size(cos.shape) for a, b in pairs)
-        of_sin = sum((a * quarter_turn(b)).sum_to_size(sin.shape) for a, b in pairs)
+        of_sin = sum((a * rotate_half(b)).sum_to_size(sin.shape) for a, b in pairs)
     return *torch.ops.tritops.rotary.default(*grads, cos, sin, not ctx.transposed), of_cos, of_sin, None
 
 

@@ -12,7 +12,7 @@ from tritops.engines.attention.flash_forward import attend
 from tritops.engines.attention.operands import Extent, Operand, Strided
 from tritops.engines.attention.schedule import Grid, TileSizes
 from tritops.engines.attention.scores import Dropout, Options
-from tritops.engines.gemm.matmul import LEAST_SIDE
+from tritops.engines.gemm.tiling import MIN_DOT_SIDE
 from tritops.engines.layout import SMALL, ceil_div, needs_wide, power_of_two, stride_arguments
 from tritops.engines.random import philox
 from tritops.runtime.compilation.tuning import Tunable
@@ -95,10 +95,10 @@ class Attention(NamedTuple):
         *_, length, width = x.shape
         if self.is_small:
             return Operand(*self._strided(x), Extent(length, width))
-        fills_tile = width >= LEAST_SIDE and width == power_of_two(width)
+        fills_tile = width >= MIN_DOT_SIDE and width == power_of_two(width)
         return Operand(
             *self._strided(x),
-            Extent(integer(length, 1 if self.for_cudnn else LEAST_SIDE), None if fills_tile else integer(width, 8)),
+            Extent(integer(length, 1 if self.for_cudnn else MIN_DOT_SIDE), None if fills_tile else integer(width, 8)),
         )
 
     def _dropout(self, plan: Builder, is_forward: bool) -> Dropout:
@@ -107,13 +107,13 @@ class Attention(NamedTuple):
 
     def _preferred_tiling(self, plan: Builder, tunable: Tunable, held_length: int, widths: Sequence[int]) -> Tiling:
         if self.is_small:
-            return Tiling(warps=4, stages=1, held=LEAST_SIDE, streamed=LEAST_SIDE)
+            return Tiling(warps=4, stages=1, held=MIN_DOT_SIDE, streamed=MIN_DOT_SIDE)
         traits = self.q.dtype, f"width {max(widths)}", self.q.shape[2], self.k.shape[2]
         if max(widths) > 64:  # Wide tiles leave room for one program a core, which must hide latency by itself.
             plan.prefer(tunable, warps=8, held=128)
         tiling = Tiling(*plan.choose(tunable, *traits))
         if not self.for_cudnn or held_length == 1:  # A short sequence needs no longer a tile than covers it.
-            return tiling._replace(held=min(tiling.held, max(power_of_two(held_length), LEAST_SIDE)))
+            return tiling._replace(held=min(tiling.held, max(power_of_two(held_length), MIN_DOT_SIDE)))
         return tiling
 
     def _tiling(self, plan: Builder, tunable: Tunable, held_length: int, widths: Sequence[int]) -> Tiling:
@@ -134,7 +134,7 @@ class Attention(NamedTuple):
             if stages > 1 and shared_bytes() > device.shared_bytes:
                 stages -= 1
             else:
-                require(max(held, streamed) > LEAST_SIDE, "the heads are too wide")
+                require(max(held, streamed) > MIN_DOT_SIDE, "the heads are too wide")
                 held, streamed = (held, streamed // 2) if streamed >= held else (held // 2, streamed)
         return Tiling(warps if held > 64 else 4, stages, held, streamed)
 
@@ -144,7 +144,7 @@ class Attention(NamedTuple):
         """One program for each tile of `held`. The three kernels differ only in their `operands` and `statistics`."""
         q, k, v, mask = self.q, self.k, self.v, self.mask
         batches, heads, length, _ = held.shape
-        widths = [max(power_of_two(x.shape[-1]), LEAST_SIDE) for x in (k, v)]
+        widths = [max(power_of_two(x.shape[-1]), MIN_DOT_SIDE) for x in (k, v)]
         tiling = self._tiling(plan, tunable, length, widths)
         group_size, blocks = q.shape[1] // k.shape[1], ceil_div(length, tiling.held)
         dropout = self._dropout(plan, is_forward=tunable is ATTEND) if self.has_dropout else ()

@@ -25,7 +25,7 @@ from tritops.engines.attention.scores import (
     to_base_2,
 )
 from tritops.engines.attention.statistics import QueryIndex, Statistics, load_plane, load_statistics, plane_addresses
-from tritops.engines.language import Scalar, Tile, Tuple, flushing, kernel, multiply, program_id
+from tritops.engines.language import Scalar, Tile, Tuple, dot, flushing, kernel, program_id
 
 DELTA_PLANE = tl.constexpr(0)  # `deltas` is laid out as the statistics are, with this one plane.
 
@@ -86,11 +86,11 @@ def query_gradient(
             at = ScoreIndex(batch, head, query[:, None], key[None, :])
             scores = masked_scores(queries, keys, at, lengths, mask, scale, options, BOUNDARY)
             values = load_tile(v, batch, head // grid.group_size, key, tile.VALUE_WIDTH)
-            grad_weights = multiply(grads, tl.trans(values), tl.zeros_like(scores), options.TF32)
+            grad_weights = dot(grads, tl.trans(values), tl.zeros_like(scores), options.TF32)
             _, grad_scores = _softmax_backward(
                 scores, grad_weights, delta[:, None], statistics, at.key, dropout, options
             )
-            grad_queries = multiply(grad_scores.to(keys.dtype), keys, grad_queries, options.TF32)
+            grad_queries = dot(grad_scores.to(keys.dtype), keys, grad_queries, options.TF32)
     store_tile(grad_q, batch, head, query, grad_queries * scale)
 
 
@@ -155,12 +155,12 @@ def key_gradients(
             at = ScoreIndex(batch, head, query[None, :], key[:, None])
             scores = masked_scores(keys, queries, at, lengths, mask, scale, options, BOUNDARY)
             grads = load_tile(grad_result, batch, head, query, tile.VALUE_WIDTH)
-            grad_weights = multiply(values, tl.trans(grads), tl.zeros_like(scores), options.TF32)
+            grad_weights = dot(values, tl.trans(grads), tl.zeros_like(scores), options.TF32)
             query_index = QueryIndex(batch, head, query, lengths.queries)
             delta = load_plane(deltas, DELTA_PLANE, query_index, KEY_AXIS=0)
             statistics = load_statistics(saved, query_index, dropout, options, KEY_AXIS=0)
             weights, grad_scores = _softmax_backward(scores, grad_weights, delta, statistics, at.key, dropout, options)
-            grad_values = multiply(weights.to(grads.dtype), grads, grad_values, options.TF32)
-            grad_keys = multiply(grad_scores.to(queries.dtype), queries, grad_keys, options.TF32)
+            grad_values = dot(weights.to(grads.dtype), grads, grad_values, options.TF32)
+            grad_keys = dot(grad_scores.to(queries.dtype), queries, grad_keys, options.TF32)
     store_tile(grad_k, batch, kv_head, key, grad_keys * scale)
     store_tile(grad_v, batch, kv_head, key, grad_values)

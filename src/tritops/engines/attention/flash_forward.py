@@ -16,7 +16,7 @@ from tritops.engines.attention.scores import (
     to_base_2,
 )
 from tritops.engines.attention.statistics import QueryIndex, store_statistics
-from tritops.engines.language import INFINITY, Scalar, flushing, kernel, multiply, program_id
+from tritops.engines.language import INFINITY, Scalar, dot, flushing, kernel, program_id
 from tritops.engines.random.philox import random_bits
 
 
@@ -63,7 +63,7 @@ def attend(
             if len(dropout) > 0:
                 weights = tl.where(dropout_mask(dropout_seed[:, None], at.key, dropout.keep_probability), weights, 0)
             values = load_tile(v, batch, head // grid.group_size, key, tile.VALUE_WIDTH)
-            accumulator = multiply(weights.to(values.dtype), values, accumulator * rescale[:, None], options.TF32)
+            accumulator = dot(weights.to(values.dtype), values, accumulator * rescale[:, None], options.TF32)
     # A query that sees no key gives zeros, as in PyTorch.
     maximum, total = tl.where(total == 0, 0, maximum), tl.where(total == 0, 1, total)
     store_statistics(saved, QueryIndex(batch, head, query, lengths.queries), maximum, total, dropout_seed, options)

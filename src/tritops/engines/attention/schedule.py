@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tritops.engines.attention.scores import Lengths, Options
-from tritops.engines.language import Scalar, Tuple, in_bands, unravel
+from tritops.engines.language import Scalar, Tuple, grouped_order, unravel
 
 
 class Grid(NamedTuple):
@@ -30,7 +30,7 @@ class TileSizes(NamedTuple):
 @triton.jit
 def locate_block(program: Scalar, grid: Grid, blocks: Scalar) -> Tuple:
     """A program's batch and head, and its block among the `blocks` of that head."""
-    flat_head, block = in_bands(program, grid.total_heads, blocks, grid.concurrent_heads)
+    flat_head, block = grouped_order(program, grid.total_heads, blocks, grid.concurrent_heads)
     head, batch = unravel(flat_head, (grid.heads,))
     return batch, head, block
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tritops.engines.attention.operands import Strided
-from tritops.engines.language import INFINITY, Mask, Scalar, Tile, Tuple, multiply, offset_of
+from tritops.engines.language import INFINITY, Mask, Scalar, Tile, Tuple, dot, offset_of
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -60,7 +60,7 @@ def masked_scores(
     The scores are multiplied by log2(e), ready for `exp2`, unless a mask is added. Such masks often hold the lowest
     float, which would overflow, so there `to_base_2` multiplies after the maximum has been subtracted.
     """
-    scores = multiply(rows, tl.trans(columns), tl.zeros((rows.shape[0], columns.shape[0]), tl.float32), options.TF32)
+    scores = dot(rows, tl.trans(columns), tl.zeros((rows.shape[0], columns.shape[0]), tl.float32), options.TF32)
     scores *= scale if options.ADDITIVE_MASK else scale * LOG2_E
     if len(mask) > 0:
         addresses = mask.data + offset_of(at, mask.strides)

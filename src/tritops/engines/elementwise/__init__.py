@@ -1,1 +1,1 @@
-"""Kernels in which each result depends on one element of each input, of single tensors or of lists."""
+"""Kernels in which each result depends on at most one element of each input: formulas, lists, joins and ranges."""

@@ -11,8 +11,8 @@ import triton.language as tl
 
 from tritops.engines.gemm.implicit_matrix import ImplicitMatrices, ImplicitOperand, Span, load, locate
 from tritops.engines.gemm.split_k import splits_by_waves, start_of_step, steps_of_split, sum_along_k
-from tritops.engines.gemm.tiling import BATCH, COLUMNS, LEAST_SIDE, ROWS, Config, GemmShape, stages_that_fit
-from tritops.engines.language import Scalar, Tile, Tuple, kernel, multiply, program_id, store, unravel, widen
+from tritops.engines.gemm.tiling import BATCH, COLUMNS, MIN_DOT_SIDE, ROWS, Config, GemmShape, stages_that_fit
+from tritops.engines.language import Scalar, Tile, Tuple, dot, kernel, program_id, store, unravel, widen
 from tritops.engines.layout import ceil_div, power_of_two
 from tritops.runtime.compilation.tuning import Tunable
 from tritops.runtime.dtypes import HALVES, opmath
@@ -77,7 +77,7 @@ def implicit_gemm(
         k_start = start_of_step(step, split, splits, block.k)
         a_tile = load(a, (batch, rows, Span(k_start, k_offsets[None, :])))
         b_tile = load(b_transposed, (batch, columns, Span(k_start, k_offsets[:, None])))
-        accumulator = multiply(a_tile, b_tile, accumulator, TF32)
+        accumulator = dot(a_tile, b_tile, accumulator, TF32)
     _add_bias_and_store(accumulator, result, bias, (batch, rows, columns), split, batch_size)
 
 
@@ -126,9 +126,9 @@ def _dot_config(plan: Builder, problem: GemmShape, dtype: torch.dtype, small: bo
         warps, block_m, block_n = plan.choose(IMPLICIT_GEMM, dtype, *problem)
         sides = [block_m, block_n, LINE // itemsize]
     else:  # Without matrix units the product is unrolled, and a larger one takes long to compile.
-        warps, sides = WARPS, [64, 64, LEAST_SIDE]
+        warps, sides = WARPS, [64, 64, MIN_DOT_SIDE]
     if not small:
-        sides = [min(side, max(power_of_two(size), LEAST_SIDE)) for side, size in zip(sides, problem.sides)]
+        sides = [min(side, max(power_of_two(size), MIN_DOT_SIDE)) for side, size in zip(sides, problem.sides)]
     block = GemmShape(1, *sides)
 
     def fits(block: GemmShape) -> bool:

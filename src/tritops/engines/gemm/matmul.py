@@ -13,7 +13,7 @@ from tritops.engines.gemm.split_k import splits_to_fill, start_of_step, steps_of
 from tritops.engines.gemm.tiling import (
     BATCH,
     COLUMNS,
-    LEAST_SIDE,
+    MIN_DOT_SIDE,
     ROWS,
     Config,
     GemmShape,
@@ -26,9 +26,9 @@ from tritops.engines.language import (
     Scalar,
     Tile,
     Tuple,
-    in_bands,
+    dot,
+    grouped_order,
     kernel,
-    multiply,
     offset_of,
     program_id,
     store,
@@ -101,13 +101,13 @@ def matmul(
     """
     tiles_m, tiles_n = tl.cdiv(result.shape.rows, block.m), tl.cdiv(result.shape.columns, block.n)
     tile, result_batch = unravel(program_id(pid, WIDE), (tiles_m * tiles_n,))
-    tile_m, tile_n = in_bands(tile, tiles_m, tiles_n, GROUP_M)
+    tile_m, tile_n = grouped_order(tile, tiles_m, tiles_n, GROUP_M)
     split, batch = unravel(result_batch, (splits,))
     rows, columns = tile_m * block.m + tl.arange(0, block.m), tile_n * block.n + tl.arange(0, block.n)
     accumulator = tl.zeros((block.m, block.n), COMPUTE)
     for step in range(steps_of_split(tl.cdiv(k, block.k), split, splits, USES_DOT=True)):
         inner = start_of_step(step, split, splits, block.k) + tl.arange(0, block.k)
-        accumulator = multiply(_load(a, batch, rows, inner), _load(b, batch, inner, columns), accumulator, TF32)
+        accumulator = dot(_load(a, batch, rows, inner), _load(b, batch, inner, columns), accumulator, TF32)
     if len(addend) > 0:
         operands = scalars + (widen(_load(addend, batch, tl.arange(0, 1) if BIAS else rows, columns)),)
     else:
@@ -137,10 +137,10 @@ def _config(plan: Builder, problem: GemmShape, dtype: torch.dtype, tf32: bool) -
     """Start from the tuned block, and shrink it to fit the registers, to fill the chip and to fit shared memory."""
     device, itemsize, (batch, m, n, k) = plan.device, dtype.itemsize, problem
     if max(batch * m * n, batch * k * max(m, n)) <= SMALL:
-        return Config(GemmShape(1, 32, 32, LEAST_SIDE), warps=4, stages=1, splits=1)
+        return Config(GemmShape(1, 32, 32, MIN_DOT_SIDE), warps=4, stages=1, splits=1)
     warps, stages, block_m, block_n, block_k = plan.choose(MATMUL, dtype, *problem)
     sides = min(block_m, power_of_two(m)), min(block_n, power_of_two(n)), block_k * 2 // itemsize
-    block = GemmShape(1, *(max(side, LEAST_SIDE) for side in sides))
+    block = GemmShape(1, *(max(side, MIN_DOT_SIDE) for side in sides))
     # A thread has registers for 128 sums if matrix units feed them straight from shared memory, and else for 32.
     per_thread = 128 if itemsize == 2 else 64 if tf32 else 32
 

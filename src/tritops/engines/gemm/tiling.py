@@ -8,7 +8,7 @@ from tritops.engines.layout import ceil_div
 from tritops.runtime.device import Device
 from tritops.runtime.planning.specs import Shape
 
-LEAST_SIDE = 16  # `tl.dot` takes no tile with a shorter side.
+MIN_DOT_SIDE = 16  # `tl.dot` takes no tile with a shorter side.
 
 BATCH, ROWS, COLUMNS = range(3)  # The dimensions of an operand, which is always a batch of matrices.
 

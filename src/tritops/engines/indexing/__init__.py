@@ -1,1 +1,1 @@
-"""Kernels that compute where to read or write: gathers, scatters, compaction, flips and triangles."""
+"""Kernels that compute where to read or write: gathers, scatters, compaction, padding, flips and triangles."""

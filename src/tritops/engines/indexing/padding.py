@@ -10,9 +10,19 @@ import triton
 import triton.language as tl
 
 from tritops.engines.elementwise.pointwise import SMALL_RANK
-from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, convert, kernel, offset_of, program_id
+from tritops.engines.language import (
+    Mask,
+    Pointer,
+    Scalar,
+    Tile,
+    Tuple,
+    convert,
+    kernel,
+    offset_of,
+    program_id,
+    unravel_unsigned,
+)
 from tritops.engines.layout import SMALL, ceil_div, needs_wide, stride_arguments
-from tritops.engines.pooling.resample import unravel_unsigned
 from tritops.runtime.dtypes import opmath
 from tritops.runtime.planning.builder import Builder, integer, number, pointer
 from tritops.runtime.planning.sizes import gcd

@@ -16,7 +16,18 @@ import triton
 import triton.language as tl
 
 from tritops.engines.elementwise import pointwise
-from tritops.engines.language import Mask, Pointer, Scalar, Tile, Tuple, kernel, program_id, store, unravel
+from tritops.engines.language import (
+    Mask,
+    Pointer,
+    Scalar,
+    Tile,
+    Tuple,
+    kernel,
+    program_id,
+    store,
+    unravel,
+    unravel_unsigned,
+)
 from tritops.engines.layout import SMALL, ceil_div, channels_last, needs_wide, power_of_two
 from tritops.engines.pooling.interpolation import InterpolationWindow
 from tritops.runtime.compilation.variants import Const, const, word
@@ -65,17 +76,6 @@ class Tiling(NamedTuple):
     PLANES: tl.constexpr
     POSITIONS: tl.constexpr
     LANES: tl.constexpr  # Those of the innermost axis. The other axes have one.
-
-
-@triton.jit
-def unravel_unsigned(index: Tile, sizes: Tuple) -> Tuple:
-    """`unravel` for an index that is not negative, in half the instructions."""
-    UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
-    coordinates: Tuple = ()
-    for dim in tl.static_range(len(sizes)):
-        coordinates = coordinates + ((index.to(UNSIGNED) % sizes[dim].to(UNSIGNED)).to(index.dtype),)
-        index = (index.to(UNSIGNED) // sizes[dim].to(UNSIGNED)).to(index.dtype)
-    return coordinates + (index,)
 
 
 @triton.jit

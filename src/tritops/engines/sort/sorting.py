@@ -5,7 +5,7 @@ pairs, with one launch and one pass over memory for each doubling. Where k is sm
 groups of columns that hold the first k, and only those are sorted.
 
 The kernels sort the items of bitonic.py, always upwards. Their `complement` is XORed with every key, and is -1 for a
-descending sort and otherwise 0. The `source` and the `extents` come from `Matrix`.
+descending sort and otherwise 0.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import triton.language as tl
 
 from tritops.engines.language import TYPES, Mask, Pointer, Scalar, Tile, Tuple, kernel, program_id, unravel
 from tritops.engines.layout import SMALL, ceil_div, power_of_two
-from tritops.engines.reduction.matrix import Matrix, locate
+from tritops.engines.reduction.matrix import Extents, Matrix, MatrixView, locate
 from tritops.engines.sort import bitonic
 from tritops.runtime.compilation.variants import const
 from tritops.runtime.errors import require
@@ -44,13 +44,12 @@ class Results(NamedTuple):
 
 @triton.jit
 def _store_results(
-    items: Tuple, results: Results, source: Tuple, rows: Tuple, column: Tile, mask: Mask, complement: Scalar
+    items: Tuple, results: Results, source: MatrixView, rows: Tuple, column: Tile, mask: Mask, complement: Scalar
 ) -> None:
     """Values come from their keys. Only zeros and NaNs are read again, for their signs and payloads."""
     key, position = bitonic.unpack(items)
     if len(results.elements) > 0:
-        data, _row_strides, _column_strides = source
-        value, ambiguous = bitonic.value_of(key ^ complement, data.dtype.element_ty)
+        value, ambiguous = bitonic.value_of(key ^ complement, source.data.dtype.element_ty)
         if value.dtype.is_floating():
             original = tl.load(locate(source, rows, position.to(rows[0].dtype), ()), mask & ambiguous)
             value = tl.where(ambiguous, original, value)
@@ -71,9 +70,9 @@ def sort_tiles(
     pid: Scalar,
     results: Results,
     runs: Tuple,
-    source: Tuple,
+    source: MatrixView,
     groups: Pointer,
-    extents: Tuple,
+    extents: Extents,
     k: Scalar,
     complement: Scalar,
     levels: Scalar,
@@ -88,17 +87,16 @@ def sort_tiles(
     It writes the items to `runs`, which has a buffer for each of their words, or else writes the results. Unless
     `groups` is None, a row consists of only the k groups of columns that are listed there.
     """
-    height, row_sizes, width, _column_sizes, _padded_run = extents
     tile, lane = program_id(pid, WIDE), tl.arange(0, 1 << BITS)
     # Within one row any element may enter on any wire, and the order of the lanes reads memory best.
     wire = tl.where(levels == BITS, lane, bitonic.wires(BITS, THREAD_BITS))
     row, column = _row_and_column(tile, wire, levels, tiles_per_row, BITS)
-    mask = row < height
+    mask = row < extents.height
     if groups is not None:
         mask &= column < k * GROUP
         column = tl.load(groups + (row * k + column // GROUP), mask, other=0) * GROUP + column % GROUP
-    mask &= column < width
-    x = tl.load(locate(source, unravel(row, row_sizes), column.to(row.dtype), ()), mask)
+    mask &= column < extents.width
+    x = tl.load(locate(source, unravel(row, extents.row_sizes), column.to(row.dtype), ()), mask)
     items = bitonic.pack(bitonic.key_of(x) ^ complement, column, mask, word_types)
     items = bitonic.sort(items, levels, BITS, THREAD_BITS)
     if len(runs) > 0:
@@ -106,8 +104,8 @@ def sort_tiles(
             tl.store(runs[word] + (tile * (1 << BITS) + lane), items[word])
     else:
         row, column = _row_and_column(tile, lane, levels, tiles_per_row, BITS)
-        rows = unravel(row, row_sizes)
-        _store_results(items, results, source, rows, column, (row < height) & (column < k), complement)
+        rows = unravel(row, extents.row_sizes)
+        _store_results(items, results, source, rows, column, (row < extents.height) & (column < k), complement)
 
 
 @triton.jit
@@ -139,9 +137,9 @@ def merge_runs(
     pid: Scalar,
     results: Results,
     merged_runs: Tuple,
-    source: Tuple,
+    source: MatrixView,
     runs: Tuple,
-    extents: Tuple,
+    extents: Extents,
     k: Scalar,
     complement: Scalar,
     run_length: Scalar,
@@ -157,7 +155,6 @@ def merge_runs(
     is one warp, so its network needs no shared memory.
     """
     STEP: tl.constexpr = 1 << BITS
-    _height, row_sizes, _width, _column_sizes, _padded_run = extents
     part, row = unravel(program_id(pid, WIDE), (programs_per_row,))
     first, lane = part.to(tl.int32) * per_program, tl.arange(0, STEP)
     pair_start = first - first % (2 * run_length)
@@ -176,26 +173,26 @@ def merge_runs(
             for word in tl.static_range(len(merged_runs)):
                 tl.store(merged_runs[word] + row * row_length + column, items[word])
         else:
-            _store_results(items, results, source, unravel(row, row_sizes), column, column < k, complement)
+            _store_results(items, results, source, unravel(row, extents.row_sizes), column, column < k, complement)
 
 
 @kernel
 def group_minima(
     pid: Scalar,
     minima: Pointer,
-    source: Tuple,
-    extents: Tuple,
+    source: MatrixView,
+    extents: Extents,
     complement: Scalar,
     groups_per_row: Scalar,
     WIDE: tl.constexpr,
 ) -> None:
     """A program reads a few groups of neighbouring columns in one row once, and writes the least key of each."""
-    _height, row_sizes, width, _column_sizes, _padded_run = extents
     tile, row = unravel(program_id(pid, WIDE), (tl.cdiv(groups_per_row, GROUPS_PER_PROGRAM),))
     group = tile * GROUPS_PER_PROGRAM + tl.arange(0, GROUPS_PER_PROGRAM)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    key = bitonic.key_of(tl.load(locate(source, unravel(row, row_sizes), column, ()), column < width)) ^ complement
-    least = tl.min(tl.where(column < width, key, bitonic.int_max(key)), 1)
+    x = tl.load(locate(source, unravel(row, extents.row_sizes), column, ()), column < extents.width)
+    key = bitonic.key_of(x) ^ complement
+    least = tl.min(tl.where(column < extents.width, key, bitonic.int_max(key)), 1)
     tl.store(minima + row * groups_per_row + group, least, group < groups_per_row)
 
 

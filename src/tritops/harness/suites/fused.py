@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from tritops import fused
 from tritops.harness.benchmarks.timing import Bench, Work, accelerator
-from tritops.ops.fused.rotary import quarter_turn
+from tritops.ops.fused.rotary import rotate_half
 from tritops.reports.results import Row
 from tritops.runtime.torch_private import pytree
 
@@ -56,7 +56,7 @@ def _pointwise(bench: Bench) -> Iterator[Row]:
     heads = [_learnt(4, TOKENS // 4, count, 128).transpose(1, 2) for count in (64, 8)]
     cos, sin = _learnt(2, 1, TOKENS // 4, 128).detach()
     sides = (
-        lambda *heads: [x * cos + quarter_turn(x) * sin for x in heads],
+        lambda *heads: [x * cos + rotate_half(x) * sin for x in heads],
         lambda q, k: fused.rotary_embedding(q, k, cos, sin),
     )
     yield _row(bench, "rotary_embedding", *sides, heads, 4 * sum(x.nbytes for x in heads))

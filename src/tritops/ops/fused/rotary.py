@@ -26,7 +26,7 @@ def rotary(x: Tile, y: Tile, cos_x: Tile, cos_y: Tile, sin_x: Tile, sin_y: Tile,
     return rotated
 
 
-def quarter_turn(x: torch.Tensor) -> torch.Tensor:
+def rotate_half(x: torch.Tensor) -> torch.Tensor:
     """Each pair of features (x, y) as (-y, x). The transformers library calls this `rotate_half`."""
     half = x.shape[-1] // 2
     return torch.cat((-x[..., half:], x[..., :half]), -1)
@@ -39,7 +39,7 @@ def _rotate_in_torch(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, tran
         shapes = ", ".join(str(list(tensor.shape)) for tensor in (x, cos, sin))
         raise ValueError(f"cos and sin must have one shape, which ends in the heads' even width; found {shapes}")
     wide, cos, sin = x.to(opmath(x.dtype)), cos.expand_as(x), sin.expand_as(x)
-    rotated = wide * cos + (-quarter_turn(wide * sin) if transposed else quarter_turn(wide) * sin)
+    rotated = wide * cos + (-rotate_half(wide * sin) if transposed else rotate_half(wide) * sin)
     return torch.empty_like(x).copy_(rotated)
 
 
