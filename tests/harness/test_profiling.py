@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import run_python, setting
 from tritops.harness.profiling import attribution
-from tritops.harness.profiling.profiler_private import Call, Launch, Trace, has_own_kernel
+from tritops.harness.profiling.profiler_private import Call, Launch, Trace, has_device_kernel
 from tritops.reports.calls import DeviceTimes, Unserved
 
 SECOND = 10**9
@@ -14,7 +14,7 @@ SECOND = 10**9
 
 def test_device_work_goes_to_the_op_that_asked_for_it(monkeypatch):
     setting()  # This registers the ops.
-    monkeypatch.setattr(attribution, "has_own_kernel", lambda name, key: has_own_kernel(name, "CPU"))
+    monkeypatch.setattr(attribution, "has_device_kernel", lambda name, key: has_device_kernel(name, "CPU"))
     calls = [
         Call(1, 0, 50, "aten::conv2d", 1),
         Call(1, 1, 49, "aten::convolution", 2),

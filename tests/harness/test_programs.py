@@ -1,4 +1,4 @@
-"""The whole programs of `tritops bench`, and its sweep of drawn shapes."""
+"""The whole programs of `tritops bench`, and its sweep of random shapes."""
 
 import collections
 import json
@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from tests.support import BACKEND, DEVICE, finish, setting, start
-from tritops.harness.benchmarks import catalog, peers, timing
+from tritops.harness.benchmarks import benchmark, catalog, peers, timing
 from tritops.harness.programs import suite, worker
 from tritops.harness.programs.catalog import PROGRAMS, WARM_UP
 from tritops.harness.programs.program import Trial
-from tritops.harness.suites import drawn_shapes
+from tritops.harness.suites import random_shapes
 from tritops.reports import results
 from tritops.reports.comparison import Comparison
 from tritops.reports.document import as_text
@@ -50,7 +50,7 @@ def test_a_program_meets_new_shapes_at_every_step_and_a_seed_repeats_it(name):
 
 
 def test_sizes_repeat_only_when_all_are_used():
-    sizes = Trial("cpu", 6, 0).draw(10, 20, each=2)
+    sizes = Trial("cpu", 6, 0).random_sizes(10, 20, each=2)
     assert len(sizes) == 12 and sorted(sizes[:10]) == list(range(10, 20))
 
 
@@ -125,7 +125,7 @@ def test_liger_patches_only_the_families_that_it_knows(monkeypatch):
 
 
 def described(seed, **options):
-    return [(call.name, call.dtype, call.label) for call in drawn_shapes.calls(seed, **options)]
+    return [(call.name, call.dtype, call.label) for call in random_shapes.calls(seed, **options)]
 
 
 def test_a_seed_decides_the_calls():
@@ -134,28 +134,30 @@ def test_a_seed_decides_the_calls():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_drawn_calls_are_large_and_awkward_on_every_axis(seed):
-    calls = list(drawn_shapes.calls(seed))
+def test_random_calls_are_large_and_awkward_on_every_axis(seed):
+    calls = list(random_shapes.calls(seed))
     assert len(calls) == 168 and all(4e6 <= math.prod(call.shape) <= 9e7 for call in calls)
-    assert {(len(call.shape), call.dtype) for call in calls} == {(r, d) for r in (2, 3, 4) for d in drawn_shapes.DTYPES}
+    assert {(len(call.shape), call.dtype) for call in calls} == {
+        (r, d) for r in (2, 3, 4) for d in random_shapes.DTYPES
+    }
     for axis in 0, 1, -2, -1:
         extents = {call.shape[axis] for call in calls}
-        assert set(drawn_shapes.TINY) <= extents and max(extents) > 100_000 and any(n % 2 and n > 100 for n in extents)
+        assert set(random_shapes.TINY) <= extents and max(extents) > 100_000 and any(n % 2 and n > 100 for n in extents)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_every_drawn_call_is_valid_and_does_work(seed):
-    for case in drawn_shapes.calls(seed, drawn_shapes.INTERPRETED):
-        call = case.call()
+def test_every_random_call_is_valid_and_does_work(seed):
+    for case in random_shapes.calls(seed, random_shapes.INTERPRETED):
+        call = case.make()
         result, first = (pytree.tree_leaves(tensors)[0] for tensors in (call(), call.args))
         assert result.device.type == DEVICE and result.numel() and result.data_ptr() != first.data_ptr(), case.label
 
 
 @pytest.mark.parametrize("slow_call", [math.inf, 0])
 def test_the_sweep_has_floors_and_peers_and_outlives_a_failure(monkeypatch, slow_call):
-    broken = drawn_shapes.Kind(lambda *_: drawn_shapes.Form("wrong", lambda x: x.view(0)))
-    monkeypatch.setattr(drawn_shapes, "KINDS", {"broken": broken, "sum": drawn_shapes.KINDS["sum"]})
-    monkeypatch.setattr(drawn_shapes, "EACH", 3), monkeypatch.setattr(catalog, "SLOW_CALL", slow_call)
+    broken = random_shapes.Kind(lambda *_: random_shapes.Form("wrong", lambda x: x.view(0)))
+    monkeypatch.setattr(random_shapes, "KINDS", {"broken": broken, "sum": random_shapes.KINDS["sum"]})
+    monkeypatch.setattr(random_shapes, "EACH", 3), monkeypatch.setattr(benchmark, "SLOW_CALL", slow_call)
     monkeypatch.setitem(peers.PEERS, "same", peers.PEERS["compile"]._replace(call=timing.Side))
     failed, row = catalog.run(timing.Bench(setting(), quick=True, seed=5, peers=["same"]), "sweep")
     assert "invalid" in failed.error and (row.suite, row.op, row.dtype) == ("sweep, seed 5", "sum", "bfloat16")

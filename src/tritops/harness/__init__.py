@@ -1,1 +1,1 @@
-"""Judges ops: conformance, benchmarks, tuning and reports. The tests and the `tritops` command share it."""
+"""Checks, times, profiles and tunes ops. The tests and the `tritops` command share it."""

@@ -1,4 +1,4 @@
-"""What a run happens on, and what is wrong with that."""
+"""Describes the machine and the setting of a run, and diagnoses what keeps tritops from working there."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def versions() -> dict[str, str]:
 
 def resolve(backend: str | None, rehearse: bool = False, everything: bool = False) -> switch.Setting:
     """A setting for every op. Unlike `enable`, this refuses to go on without a device."""
-    include = "*" if everything else None  # Naming the ops also asks for those that draw other numbers than PyTorch's.
+    include = "*" if everything else None  # Naming the ops also asks for random ones whose numbers are not PyTorch's.
     setting = switch.resolve(include, None, backend, everything, rehearse) if backends.choose(backend) else None
     if setting is None:
         raise RuntimeError(NO_ACCELERATOR)
@@ -44,8 +44,10 @@ def resolve(backend: str | None, rehearse: bool = False, everything: bool = Fals
 
 
 def current_device(setting: switch.Setting) -> Device:
-    place = setting.target.platform
-    return place.describe(0 if place.device_type == "cpu" else torch.accelerator.current_device_index())
+    target_platform = setting.target.platform
+    return target_platform.describe(
+        0 if target_platform.device_type == "cpu" else torch.accelerator.current_device_index()
+    )
 
 
 def describe(setting: switch.Setting) -> dict[str, str]:

@@ -25,7 +25,12 @@ MIN_GAIN = 1.02  # Less than this does not repeat from one run to the next.
 SCREENING_ROUNDS = 3
 FINALISTS = 3
 
-Choice = tuple[Tunable, str]  # What a planner asks for, with the call's size class.
+
+class Choice(NamedTuple):
+    """A planner's request for a kernel's settings."""
+
+    tunable: Tunable
+    size_class: str
 
 
 class _Trial(tuning.Tuning):
@@ -37,7 +42,7 @@ class _Trial(tuning.Tuning):
         self.met: dict[Choice, None] = {}
 
     def find(self, device: Device, tunable: Tunable, traits: Sequence[object]) -> Config | None:
-        choice = tunable, tuning.size_class(*traits)
+        choice = Choice(tunable, tuning.size_class(*traits))
         self.met[choice] = None
         return self._config if choice == self._choice else None
 
@@ -69,7 +74,7 @@ class Tuner:
             yield finding
 
     def _search(self, case: Case, arguments: Arguments, choice: Choice) -> Finding:
-        """Screen all candidates, then race the fastest that are right against the rules, so that luck wins nothing."""
+        """Screen all candidates, then time the fastest correct ones again beside the rules, so that luck cannot win."""
         (tunable, size_class), work = choice, case.call(replicate(arguments))
         rejected: list[tuple[Config, str]] = []
 
@@ -103,7 +108,7 @@ class Tuner:
 
 
 def _fault(setting: switch.Setting, case: Case, arguments: Arguments) -> str | None:
-    """A call that this device's PyTorch lacks is held to the CPU's."""
+    """A call that this device's PyTorch lacks is checked against the CPU's kernel."""
     try:
         outcome = oracle.check(setting, case.overload, arguments)
         if outcome == oracle.NO_REFERENCE:

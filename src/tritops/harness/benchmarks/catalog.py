@@ -17,52 +17,35 @@ from torch import Tensor
 from tritops.dispatch import selection
 from tritops.harness import environment
 from tritops.harness.benchmarks import timing
-from tritops.harness.benchmarks.benchmark import add_peers, one_line, time_case
+from tritops.harness.benchmarks.benchmark import Method, one_line, time_call, time_case, time_or_report
 from tritops.harness.benchmarks.timing import Bench
 from tritops.harness.cases import shapes
+from tritops.harness.cases.timed_call import TimedCall
 from tritops.harness.programs import suite as programs
-from tritops.harness.suites import arithmetic, calls, drawn_shapes, fused
+from tritops.harness.suites import arithmetic, calls, fused, random_shapes
 from tritops.reports.results import Row
-from tritops.runtime.dtypes import dtype_name
 
 OPERATORS = """*group_norm* _weight_norm* *avg_pool* adaptive_max_pool2d* upsample_* constant_pad_nd mse_loss*
     binary_cross* sort topk _unique2 isin nonzero masked_select cum[mp]* scatter* index index_put index_add tri[lu] flip
     uniform_ normal_ bernoulli_ exponential_ multinomial randperm"""
-SLOW_CALL = 50_000  # µs. PyTorch's scan along a long outer axis is serial, and its rounds would take minutes.
+SMALL = Method(rounds=15, host_bound=True)
+LARGE = Method(may_be_slow=True)
+SWEEP = Method(rounds=3, may_be_slow=True)
 
 
-def _call(bench: Bench, name: str, call: calls.Call, rounds: int) -> Row:
-    moved = calls.bytes_moved(call)
-    if (once := timing.wall(call, 1)) < SLOW_CALL:
-        row = bench.compare(name, call, moved=moved, rounds=rounds)
-    else:
-        row = bench.row(name, [timing.Side(lambda: None), timing.Side(call, bench.enabled)], moved, rounds=rounds)
-        row.stock, row.note = once, "PyTorch was timed once. "
-    return add_peers(bench, row, lambda peer: peer.call(call))
+def _rows(bench: Bench, timed_calls: Iterable[TimedCall], method: Method) -> Iterator[Row]:
+    return (time_call(bench, timed, method) for timed in timed_calls)
 
 
-def _calls(bench: Bench, cases: calls.Cases, rounds: int = timing.ROUNDS) -> Iterator[Row]:
-    return (_call(bench, name, call, rounds) for name, call in cases)
-
-
-def _drawn(bench: Bench, seed: int) -> Iterator[Row]:
-    elements = drawn_shapes.INTERPRETED if bench.device == "cpu" else drawn_shapes.LARGE
-    for case in drawn_shapes.calls(seed, elements, drawn_shapes.EACH // (3 if bench.quick else 1)):
-        try:
-            row = _call(bench, case.name, case.call(), rounds=3)
-        except Exception as error:
-            row = Row(case.name, error=one_line(error))
-        yield dataclasses.replace(row, suite=f"sweep, seed {seed}", dtype=dtype_name(case.dtype), shape=case.label)
+def _seeded_sweep(bench: Bench, seed: int) -> Iterator[Row]:
+    elements = random_shapes.INTERPRETED if bench.device == "cpu" else random_shapes.LARGE
+    for timed in random_shapes.calls(seed, elements, random_shapes.EACH // (3 if bench.quick else 1)):
+        yield dataclasses.replace(time_or_report(bench, timed, SWEEP), suite=f"sweep, seed {seed}")
 
 
 def _sweep(bench: Bench) -> Iterator[Row]:
     """Without a seed the calls are fixed, so that every release's results can be compared."""
-    return _calls(bench, calls.sweep(), rounds=3) if bench.seed is None else _drawn(bench, bench.seed)
-
-
-def _small(bench: Bench) -> Iterator[Row]:
-    for name, call in calls.small():
-        yield bench.compare(name, call, rounds=15)
+    return _rows(bench, calls.sweep(), SWEEP) if bench.seed is None else _seeded_sweep(bench, bench.seed)
 
 
 def _host_time(call: Callable[[Tensor], object], views: Sequence[Tensor]) -> float:
@@ -74,8 +57,10 @@ def _host_time(call: Callable[[Tensor], object], views: Sequence[Tensor]) -> flo
 
 
 def _new_shapes(bench: Bench) -> Iterator[Row]:
-    """Each call meets a size for the first time, in a size class that has been compiled. The note has the same sizes
-    once they are among the exact plans."""
+    """Host time of calls that each meet a size for the first time, in a size class that has been compiled.
+
+    The note gives the time of the same sizes once they have exact plans.
+    """
     x, rounds = calls.randn(1 << 24), bench.rounds()
     for name, call in {"add": lambda x: x + x, "softmax": lambda x: x.softmax(1), "sum": lambda x: x.sum(1)}.items():
         views = (x[: rows * 128].view(rows, 128) for rows in itertools.count(300))
@@ -91,7 +76,7 @@ def _new_shapes(bench: Bench) -> Iterator[Row]:
 
 
 def _operators(bench: Bench) -> Iterator[Row]:
-    """The memory-bound ops that the other suites leave out, each on its usual dtypes and shapes."""
+    """The memory-bound ops that the other suites leave out, each on its default dtypes and shapes."""
     names = selection.names(OPERATORS.split())
     for name in [name for name in names if not (name.endswith("_") and name[:-1] in names)]:
         alone = Bench(bench.setting.only(name), quick=True, peers=bench.peers)
@@ -108,9 +93,9 @@ def _module(name: str) -> ModuleType:
 SUITES: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "first-steps": lambda bench: _module("models").first_steps(bench),  # Before any kernel is loaded.
     "programs": programs.rows,  # Before this process holds much of the device's memory.
-    "small": _small,
+    "small": lambda bench: _rows(bench, calls.small(), SMALL),
     "new-shapes": _new_shapes,
-    "large": lambda bench: _calls(bench, calls.large()),
+    "large": lambda bench: _rows(bench, calls.large(), LARGE),
     "sweep": _sweep,
     "operators": _operators,
     "products": arithmetic.products,

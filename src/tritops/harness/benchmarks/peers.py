@@ -1,4 +1,4 @@
-"""Other ways to run an op, a suite's call or a whole model, timed as further columns."""
+"""Peers: other libraries that run the same call or model, and are timed as further columns."""
 
 from __future__ import annotations
 
@@ -7,17 +7,15 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
-from tritops.harness.benchmarks.timing import Side
-from tritops.harness.cases.from_schema import Case
-from tritops.harness.conformance.agreement import Arguments
-from tritops.harness.suites.calls import Call
+from tritops.harness.benchmarks.timing import Context, Side
+from tritops.harness.cases.timed_call import Call
 
-Context = contextlib.AbstractContextManager[Any]
+aten = torch.ops.aten
 
 
 def _compiled_call(call: Call) -> Side:
@@ -25,10 +23,6 @@ def _compiled_call(call: Call) -> Side:
     eager = call.func
     function = torch.compile(lambda *args, **kwargs: eager(*args, **kwargs), dynamic=False, fullgraph=True)
     return Side(functools.partial(function, *call.args, **call.keywords))
-
-
-def _compiled(case: Case, arguments: Arguments) -> Side:
-    return _compiled_call(functools.partial(case.overload, *arguments[0], **arguments[1]))
 
 
 def _compiled_model(model: torch.nn.Module) -> Context:
@@ -41,28 +35,20 @@ def _use_gems() -> Context:
     return importlib.import_module("flag_gems").use_gems()
 
 
-def _flag_gems(case: Case, arguments: Arguments) -> Side:
-    return Side(case.call(arguments), _use_gems)
-
-
-def _liger(case: Case, arguments: Arguments) -> Side | None:
-    liger, args = importlib.import_module("liger_kernel.transformers.functional"), arguments[0]
-    calls = {
-        "native_layer_norm": lambda: liger.liger_layer_norm(args[0], *args[2:]),
-        "_fused_rms_norm": lambda: liger.liger_rms_norm(args[0], *args[2:]),
-        "_softmax": lambda: liger.liger_softmax(args[0]),
-    }
-    return Side(calls[case.name]) if case.name in calls else None
-
-
 def _liger_call(call: Call) -> Side | None:
-    liger, (x, *rest) = importlib.import_module("liger_kernel.transformers.functional"), call.args
-    if call.func in (torch.layer_norm, functional.layer_norm) and len(rest) == 3:
-        return Side(functools.partial(liger.liger_layer_norm, x, *rest[1:], 1e-5))
-    if call.func is torch.rms_norm:
-        return Side(functools.partial(liger.liger_rms_norm, x, rest[1], 1e-6))
-    if call.func is torch.softmax and rest[0] == x.dim() - 1:
-        return Side(functools.partial(liger.liger_softmax, x))
+    """Liger's norms take no `normalized_shape`, and need the `eps` that a suite's call leaves to PyTorch."""
+    liger, function = importlib.import_module("liger_kernel.transformers.functional"), call.func
+    match call.args:
+        case x, _, weight, bias, eps if function is aten.native_layer_norm.default:
+            return Side(Call(liger.liger_layer_norm, x, weight, bias, eps))
+        case x, _, weight, bias if function in (torch.layer_norm, functional.layer_norm):
+            return Side(Call(liger.liger_layer_norm, x, weight, bias, 1e-5))
+        case x, _, weight, eps if function is aten._fused_rms_norm.default:
+            return Side(Call(liger.liger_rms_norm, x, weight, eps))
+        case x, _, weight if function is torch.rms_norm:
+            return Side(Call(liger.liger_rms_norm, x, weight, 1e-6))
+        case x, dim, *_ if function in (aten._softmax.default, torch.softmax) and dim in (-1, x.dim() - 1):
+            return Side(Call(liger.liger_softmax, x))
     return None
 
 
@@ -80,15 +66,14 @@ class Peer(NamedTuple):
     """Each function gives None for what the peer lacks."""
 
     package: str
-    side: Callable[[Case, Arguments], Side | None]
     call: Callable[[Call], Side | None]
     model: Callable[[torch.nn.Module], Context | None]  # It may change the model, and the process, for good.
 
 
 PEERS = {
-    "compile": Peer("torch", _compiled, _compiled_call, _compiled_model),
-    "flaggems": Peer("flag_gems", _flag_gems, lambda call: Side(call, _use_gems), lambda _: _use_gems()),
-    "liger": Peer("liger_kernel", _liger, _liger_call, _liger_model),
+    "compile": Peer("torch", _compiled_call, _compiled_model),
+    "flaggems": Peer("flag_gems", lambda call: Side(call, _use_gems), lambda _: _use_gems()),
+    "liger": Peer("liger_kernel", _liger_call, _liger_model),
 }
 
 

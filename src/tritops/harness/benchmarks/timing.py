@@ -8,7 +8,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -16,8 +16,9 @@ import tritops
 from tritops.dispatch import switch
 from tritops.reports.results import Row
 
-Work = Callable[[], Any]
-Clock = Callable[[Work, int], float]
+Work = Callable[[], object]
+Clock = Callable[[Work, int], float]  # From work and a number of calls to the microseconds for each.
+Context = contextlib.AbstractContextManager[object]
 
 ROUNDS = 7
 QUICK_ROUNDS = 3
@@ -74,19 +75,21 @@ def bandwidth(device: str) -> float:
 
 
 class Side(NamedTuple):
+    """One competitor: work, and the context in which it is timed."""
+
     work: Work
-    setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    setting: Callable[[], Context] = contextlib.nullcontext
 
 
 class Timing(NamedTuple):
-    median: float
-    noise: float
-    served: int
+    median: float  # Microseconds for one run of the work.
+    noise: float  # The rounds' interquartile range, as a share of the median.
+    served: int  # Calls in one run of the work.
     handed_back: int
 
 
 def race(sides: Sequence[Side], rounds: int, clock: Clock = wall) -> list[Timing]:
-    """The sides take turns, so that a drift in clock speed or load falls on all alike."""
+    """Time each side. They alternate from round to round, so that a drift in clock speed or load affects all alike."""
     calls, counts = [], []
     for work, setting in sides:
         with setting():
@@ -98,16 +101,16 @@ def race(sides: Sequence[Side], rounds: int, clock: Clock = wall) -> list[Timing
         counts.append((sum(record.served for record in records), sum(record.handed_back for record in records)))
     times: list[list[float]] = [[] for _ in sides]
     for _ in range(rounds):
-        for (work, setting), count, kept in zip(sides, calls, times):
+        for (work, setting), count, samples in zip(sides, calls, times):
             with setting():
                 work()
-                kept.append(clock(work, count))
-    quartiles = [statistics.quantiles(kept, method="inclusive") if rounds > 1 else kept * 3 for kept in times]
+                samples.append(clock(work, count))
+    quartiles = [statistics.quantiles(samples, method="inclusive") if rounds > 1 else samples * 3 for samples in times]
     return [Timing(mid, (high - low) / (mid or 1), *count) for (low, mid, high), count in zip(quartiles, counts)]
 
 
 class Bench:
-    """`switch_options` give another process the same setting."""
+    """The options of one `tritops bench` run. `switch_options` are the flags that give a subprocess its setting."""
 
     def __init__(
         self,
@@ -135,17 +138,17 @@ class Bench:
     ) -> Row:
         """The median round of `stock` as it is, and of `ours` or else `stock` with the library on.
 
-        Work of our own has no ATen op replaced: the setting only chooses its backend.
+        A separate `ours` calls custom ops, so no ATen op is replaced for it: the setting only chooses its backend.
         """
-        own_only = functools.partial(switch.applied, self.setting.only())
-        sides = Side(stock), Side(ours, own_only) if ours else Side(stock, self.enabled)
+        custom_ops_only = functools.partial(switch.applied, self.setting.only())
+        sides = Side(stock), Side(ours, custom_ops_only) if ours else Side(stock, self.enabled)
         return self.row(name, sides, moved, clock, rounds)
 
     def row(
         self, name: str, sides: Sequence[Side], moved: int | None = None, clock: Clock = wall, rounds: int = ROUNDS
     ) -> Row:
-        theirs, mine = race(sides, self.rounds(rounds), clock)
-        row = Row(name, theirs.median, mine.median, noise=mine.noise, served=mine.served, handed_back=mine.handed_back)
+        stock, ours = race(sides, self.rounds(rounds), clock)
+        row = Row(name, stock.median, ours.median, noise=ours.noise, served=ours.served, handed_back=ours.handed_back)
         if moved:
             row.moved, row.floor = moved, moved / bandwidth(self.device)
         return row

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tritops.dispatch.selection import aten_ops
 from tritops.harness.cases.recipe import Inputs, is_pointwise, recipe_for
-from tritops.harness.conformance.agreement import Arguments, tensors_in
+from tritops.harness.cases.timed_call import Call, TimedCall, shape_label
+from tritops.harness.conformance.agreement import Arguments, Overload, bind, tensors_in
 from tritops.runtime.planning.specs import Shape
 from tritops.runtime.registry import Op
 
@@ -31,31 +30,35 @@ class Case:
 
     @property
     def label(self) -> str:
-        return "x".join(map(str, self.shape)) + " transposed" * self.transposed
+        return shape_label(self.shape) + self._detail
+
+    @property
+    def _detail(self) -> str:
+        return " transposed" * self.transposed
 
     @functools.cached_property
     def op(self) -> Op:
-        forms = [op for op in aten_ops() if op.name == self.name and op.inputs == len(op.types)]
+        overloads = [op for op in aten_ops() if op.name == self.name and op.inputs == len(op.types)]
         if (named := recipe_for(self.name).overload) is not None:
-            return next(op for op in forms if op.schema.overload_name == named)
+            return next(op for op in overloads if op.schema.overload_name == named)
 
         def rank(op: Op) -> tuple[int, ...]:
             takes_dim = any(argument.name == "dim" for argument in op.schema.arguments)
             return takes_dim, op.types.count("List[Tensor]"), op.types.count("Tensor")
 
-        return max(forms, key=rank)
+        return max(overloads, key=rank)
 
     @property
-    def overload(self) -> Any:
+    def overload(self) -> Overload:
         return getattr(getattr(torch.ops.aten, self.name), self.op.schema.overload_name or "default")
 
     def arguments(self, device: str) -> Arguments:
-        """The shapes that are checked get varied values, and those that are timed get plain ones."""
+        """Shapes for conformance get values of many magnitudes, and shapes for timing get values in a narrow range."""
         varied = self.shape in recipe_for(self.name).shapes.checked
         make = Inputs(self.name, self.dtype, self.shape, device, varied, is_pointwise(self.op))
         given, args, kwargs = recipe_for(self.name).fit(make), [], {}
         for argument, kind in zip(self.op.schema.arguments, self.op.types):
-            value = given[argument.name] if argument.name in given else _ordinary(make, argument, kind)
+            value = given[argument.name] if argument.name in given else _default_argument(make, argument, kind)
             if argument.kwarg_only:
                 kwargs[argument.name] = value
             else:
@@ -64,12 +67,19 @@ class Case:
             args[0] = args[0].mT.contiguous().mT
         return tuple(args), kwargs
 
-    def call(self, arguments: Arguments) -> Callable[[], Any]:
-        return functools.partial(self.overload, *arguments[0], **arguments[1])
+    def call(self, arguments: Arguments) -> Call:
+        return bind(self.overload, arguments)
 
-    def bytes_moved(self, arguments: Arguments, result: Any) -> int:
-        """Each argument that matters read once, and each result written once."""
-        values = dict(zip([argument.name for argument in self.op.schema.arguments], arguments[0])) | arguments[1]
+    def timed(self, device: str) -> TimedCall:
+        def make() -> Call:
+            return self.call(self.arguments(device))
+
+        return TimedCall(self.name, make, self.dtype, self.shape, self._detail, self._bytes_moved)
+
+    def _bytes_moved(self, call: Call) -> int:
+        """Each argument whose values matter read once, and each result written once."""
+        result = call()
+        values = dict(zip([argument.name for argument in self.op.schema.arguments], call.args)) | call.keywords
         recipe = recipe_for(self.name)
         writable = [argument.name for argument in self.op.schema.arguments if argument.is_write]
         written = [values[name] for name in writable if name not in recipe.unwritten]
@@ -77,7 +87,8 @@ class Case:
         return sum(x.nbytes for x in tensors_in((read, written or result)))
 
 
-def _ordinary(make: Inputs, argument: Any, kind: str) -> Any:
+def _default_argument(make: Inputs, argument: torch.Argument, kind: str) -> object:
+    """A value for an argument that the recipe does not give. `kind` is its type in the schema."""
     name = argument.name
     if kind == "List[Tensor]":
         return [member.clone() for member in make.values(*make.shape)]
@@ -92,6 +103,7 @@ def _ordinary(make: Inputs, argument: Any, kind: str) -> Any:
     if argument.has_default_value() or "Tensor" in kind:
         return argument.default_value
     if "bool" in kind:
-        return [True] * argument.N if argument.N else name in ("train", "training")
+        length = argument.N  # type: ignore[attr-defined]  # Of a list such as `bool[3]`.
+        return [True] * length if length else name in ("train", "training")
     number = 0.5 if make.dtype.is_floating_point else 2
     return [number] * make.shape[0] if "List" in kind else number

@@ -26,13 +26,13 @@ class Shapes(NamedTuple):
 
 
 ROWS = Shapes(((3, 5), (72, 512), (5, 9001)), ((32, 128), (4096, 1024), (16384, 4096), (1024, 50257)))
-# The powers of two that scale a tensor's slices in turn. The last slice is the largest, so no sum can do without it.
+# The powers of two that scale a tensor's slices, cyclically. The last is the largest, so a sum that drops it fails.
 SLICE_EXPONENTS = (16, 0, -16, 3)
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """One case of an op, and the makers of its tensors."""
+    """One case of an op, with methods that make its tensors."""
 
     name: str
     dtype: torch.dtype
@@ -48,39 +48,40 @@ class Inputs:
         return 1 - 2 * (self.uniform(0, 1, *shape) < 0.5).float()
 
     def positive(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        drawn = self.uniform(-6, 2, *shape).exp2() if self.varied else self.uniform(0.1, 0.9, *shape)
-        return drawn.to(dtype or self.dtype)
+        sample = self.uniform(-6, 2, *shape).exp2() if self.varied else self.uniform(0.1, 0.9, *shape)
+        return sample.to(dtype or self.dtype)
 
     def probabilities(self, *shape: int) -> Tensor:
         return self.uniform(-9, 6, *shape).sigmoid().to(self.dtype) if self.varied else self.positive(*shape)
 
     def terms(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Of both signs, and near enough in size that a sum along any dimension would miss one."""
-        drawn = self.positive(*shape, dtype=dtype)
-        return drawn * self._signs(*shape).to(drawn.dtype) if self.varied else drawn
+        """Of both signs, and near enough in size that a sum along any dimension changes if one is dropped."""
+        sample = self.positive(*shape, dtype=dtype)
+        return sample * self._signs(*shape).to(sample.dtype) if self.varied else sample
 
     def values(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Of both signs and many magnitudes: element by element for a pointwise op, and else slice by slice."""
-        dtype, chance = dtype or self.dtype, self.uniform(0, 1, *shape)
+        dtype, uniform = dtype or self.dtype, self.uniform(0, 1, *shape)
         if dtype is torch.bool:
-            return chance < 0.5
+            return uniform < 0.5
         if not self.varied:
-            return (chance * 0.8 + 0.1 if dtype.is_floating_point else chance * 6 + 1).to(dtype)
+            return (uniform * 0.8 + 0.1 if dtype.is_floating_point else uniform * 6 + 1).to(dtype)
         if not dtype.is_floating_point:
-            sizes = (chance * (torch.iinfo(dtype).bits - 2)).exp2()
+            sizes = (uniform * (torch.iinfo(dtype).bits - 2)).exp2()
             return (sizes * self._signs(*shape) if dtype.is_signed else sizes).to(dtype)
-        reach = 0.125 if dtype is torch.float16 else 1  # Of the exponents below.
+        exponent_scale = 0.125 if dtype is torch.float16 else 1  # fp16 has a narrow range.
         if self.pointwise:  # Halves bring ties, zeros and the ends of domains. Activations bend within 16 of zero.
-            far = (self.uniform(-30, 30, *shape) * reach).exp2() * self._signs(*shape)
+            far = (self.uniform(-30, 30, *shape) * exponent_scale).exp2() * self._signs(*shape)
             near = self.terms(*shape, dtype=torch.float32) * 4
-            return torch.where(chance < 0.4, far, near.where(chance < 0.9, self.uniform(-4, 4, *shape).round() / 2)).to(
-                dtype
-            )
-        drawn = self.terms(*shape, dtype=torch.float32)
+            halves = self.uniform(-4, 4, *shape).round() / 2
+            return torch.where(uniform < 0.4, far, near.where(uniform < 0.9, halves)).to(dtype)
+        sample = self.terms(*shape, dtype=torch.float32)
         if len(shape) > 1:
-            exponents = [SLICE_EXPONENTS[slices % len(SLICE_EXPONENTS)] * reach for slices in reversed(range(shape[0]))]
-            drawn *= drawn.new_tensor(exponents).exp2().view(-1, *[1] * (len(shape) - 1))
-        return drawn.to(dtype)
+            exponents = [
+                SLICE_EXPONENTS[slices % len(SLICE_EXPONENTS)] * exponent_scale for slices in reversed(range(shape[0]))
+            ]
+            sample *= sample.new_tensor(exponents).exp2().view(-1, *[1] * (len(shape) - 1))
+        return sample.to(dtype)
 
     def single(self, value: float, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.full((), value, dtype=dtype, device=self.device)
@@ -94,12 +95,13 @@ def is_pointwise(op: Op) -> bool:
     return op.host_scalars
 
 
-Fit = Callable[[Inputs], dict[str, Any]]
+NamedArguments = dict[str, Any]  # By their names in the schema. Names that an overload lacks are ignored.
+Fit = Callable[[Inputs], NamedArguments]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    fit: Fit = lambda inputs: {}  # By name, the arguments that must fit the others. The schema gives the rest.
+    fit: Fit = lambda inputs: {}  # The arguments that must fit the others. The rest are made from the schema.
     shapes: Shapes = ROWS
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float32)
     transposes: bool = True  # Whether PyTorch's kernel survives a first tensor whose last dimensions are swapped.
@@ -109,14 +111,14 @@ class Recipe:
     unwritten: tuple[str, ...] = ()  # Arguments that the schema lets it write, although this call does not.
     reconcile: Reconcile | None = None  # For an op with many right answers.
     comparable: Callable[[Arguments], bool] = lambda arguments: True
-    # Whether CUDA's own kernel is known to be wrong for this call, so that the CPU's must be the reference.
+    # Whether CUDA's kernel is known to be wrong for this call, so that the CPU's must be the reference.
     wrong_on_cuda: Callable[[Arguments], bool] = lambda arguments: False
     tf32: Callable[[Arguments], bool] = lambda arguments: False  # Whether this call may round its operands to TF32.
     # A further error that a result may have, where terms cancel inside the op whatever its arguments are.
     slack: Callable[[Arguments, Tensor], Tensor | float] | None = None
 
     def misleads(self, arguments: Arguments) -> bool:
-        """Whether PyTorch's kernel on the arguments' own device is no reference."""
+        """Whether PyTorch's kernel on the arguments' device is wrong for this call, and so cannot be the reference."""
         return any(x.is_cuda for x in tensors_in(arguments)) and self.wrong_on_cuda(arguments)
 
 
@@ -138,8 +140,8 @@ def recipe(*patterns: str, **fields: Any) -> Callable[[Fit], Fit]:
 
 @functools.cache
 def recipe_for(name: str) -> Recipe:
-    families = importlib.import_module("tritops.harness.recipes")
-    for family in pkgutil.iter_modules(families.__path__):
-        importlib.import_module(f"{families.__name__}.{family.name}")
+    package = importlib.import_module("tritops.harness.recipes")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
     matches = [pattern for pattern in _RECIPES if fnmatch.fnmatchcase(name, pattern)]
     return _RECIPES[max(matches, key=len)] if matches else Recipe()

@@ -1,4 +1,4 @@
-"""Which cases to time: each op's usual dtypes and shapes, or the user's."""
+"""Which cases to time: each op's default dtypes and shapes, or the user's."""
 
 from __future__ import annotations
 
@@ -53,10 +53,10 @@ def read(path: Path) -> dict[str, list[Shape]]:
 
 
 def choose(
-    name: str, device: Device, dtypes: Sequence[torch.dtype], own: Mapping[str, Sequence[Shape]], quick: bool
+    name: str, device: Device, dtypes: Sequence[torch.dtype], user_shapes: Mapping[str, Sequence[Shape]], quick: bool
 ) -> list[from_schema.Case]:
     """The interpreter takes the shapes that are meant for checking, since the others would take hours."""
-    usual = recipe_for(name).shapes.checked if device.is_cpu else recipe_for(name).shapes.timed
-    shapes = dict.fromkeys(own.get(name) or (usual[:2] if quick else usual))
+    defaults = recipe_for(name).shapes.checked if device.is_cpu else recipe_for(name).shapes.timed
+    shapes = dict.fromkeys(user_shapes.get(name) or (defaults[:2] if quick else defaults))
     dtypes = dtypes or [dtype for dtype in recipe_for(name).dtypes if dtype in device.dtypes][: 1 if quick else None]
     return [from_schema.Case(name, dtype, shape) for dtype in dict.fromkeys(dtypes) for shape in shapes]

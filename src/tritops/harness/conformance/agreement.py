@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +16,18 @@ from tritops.runtime.torch_private import pytree
 
 MAX_SIGMAS = 6  # A fair random sample strays further from its expectation once in 500 million calls.
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # A call's (args, kwargs).
+Tree = TypeVar("Tree")  # A pytree: tensors and other values, nested in tuples, lists and dicts.
+
+
+class Overload(Protocol):
+    """What the harness uses of an operator's overload, such as `torch.ops.aten.add.Tensor`."""
+
+    tags: list[torch.Tag]
+
+    def name(self) -> str: ...
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class Run(NamedTuple):
@@ -30,20 +41,25 @@ class Run(NamedTuple):
 Reconcile = Callable[[Run, Run], Run]
 
 
+def bind(function: Callable[..., object], arguments: Arguments) -> functools.partial:
+    args, kwargs = arguments
+    return functools.partial(function, *args, **kwargs)
+
+
 def expect(condition: object, message: str) -> None:
     if not condition:
         raise AssertionError(message)
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: object) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def replicate(tree: Any, device: str | None = None) -> Any:
+def replicate(tree: Tree, device: str | None = None) -> Tree:
     """Copies that keep strides, offsets, aliasing and lazy bits, and the whole storage behind each."""
     storages: dict[int, torch.UntypedStorage] = {}
 
-    def copy(x: Any) -> Any:
+    def copy(x: object) -> object:
         if isinstance(x, torch.device) and device:
             return torch.device(device)
         if not isinstance(x, Tensor):
@@ -53,14 +69,14 @@ def replicate(tree: Any, device: str | None = None) -> Any:
         if (key := torch_private.storage_key(x)) not in storages:
             whole = torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
             storages[key] = whole.to(device or x.device, copy=True).untyped_storage()
-        twin = torch.empty(0, dtype=x.dtype, device=device or x.device)
-        return torch_private.with_lazy_bits_of(x, twin.set_(storages[key], x.storage_offset(), x.shape, x.stride()))
+        view = torch.empty(0, dtype=x.dtype, device=device or x.device)
+        return torch_private.with_lazy_bits_of(x, view.set_(storages[key], x.storage_offset(), x.shape, x.stride()))
 
     return pytree.tree_map(copy, tree)
 
 
-def in_fp64(tree: Any, device: str | None = None) -> Any:
-    def widen(x: Any) -> Any:
+def in_fp64(tree: Tree, device: str | None = None) -> Tree:
+    def widen(x: object) -> object:
         if isinstance(x, Tensor) and x.is_floating_point():
             return x.to(torch.float64, copy=True)
         return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
@@ -68,12 +84,12 @@ def in_fp64(tree: Any, device: str | None = None) -> Any:
     return pytree.tree_map(widen, replicate(tree, device))
 
 
-def describe(tree: Any) -> str:
+def describe(arguments: Arguments) -> str:
     def show(x: Tensor) -> str:
         values = f" = {x.flatten().tolist()}" if x.numel() < 5 else ""
         return f"{dtype_name(x.dtype)}{list(x.shape)} strides {list(x.stride())}{values}"
 
-    args, kwargs = pytree.tree_map_only(Tensor, show, tree)
+    args, kwargs = pytree.tree_map_only(Tensor, show, arguments)
     return ", ".join([*map(str, args), *(f"{name}={value}" for name, value in kwargs.items())])
 
 
@@ -82,7 +98,7 @@ def assert_as_accurate(ours: Tensor, stock: Tensor, exact: Callable[[], Tensor |
     _assert_values({0: (ours, stock)}, lambda _: exact(), Rounding())
 
 
-def _layout(x: Tensor) -> tuple[Any, ...]:
+def _layout(x: Tensor) -> tuple[object, ...]:
     """Strides say nothing along dimensions of size one."""
     return x.shape, x.dtype, x.device, [stride for size, stride in zip(x.shape, x.stride()) if size > 1 and x.numel()]
 
@@ -123,7 +139,7 @@ def assert_agree(
         exact, rounding = None, Rounding(slack=rounding.slack)
 
     @functools.cache
-    def in_full() -> list[Tensor]:
+    def fp64_results() -> list[Tensor]:
         try:
             return tensors_in(exact()) if exact else []
         except RuntimeError:  # Some ops take certain arguments in fp32 alone.
@@ -136,4 +152,4 @@ def assert_agree(
             kept[index] = a, b
         elif not (index and a.numel() and not b.numel()):  # The CPU saves no statistics in evaluation.
             kept[index] = a.to(b.device), b.to(a.dtype)
-    _assert_values(kept, lambda index: in_full()[index].detach() if in_full() else None, rounding)
+    _assert_values(kept, lambda index: fp64_results()[index].detach() if fp64_results() else None, rounding)

@@ -1,4 +1,4 @@
-"""Whether one op gives PyTorch's answers: on OpInfo's samples and error inputs, and on larger calls of our own."""
+"""Whether one op gives PyTorch's answers: on OpInfo's samples and error inputs, and on larger calls from its schema."""
 
 from __future__ import annotations
 
@@ -18,12 +18,13 @@ from tritops.runtime.errors import TritopsWarning
 
 
 def check_cases(name: str, device: str, judge: oracle.Oracle, full: bool = True) -> None:
-    """Unless `full`, the dtypes of the pointwise ops, which all share their kernels, take turns at the large shapes."""
+    """Pointwise ops all share their kernels, so unless `full`, each of their large shapes gets only one dtype."""
     shapes, dtypes = recipe_for(name).shapes.checked, recipe_for(name).dtypes
     layouts = [*itertools.product(shapes, [False]), *[(shapes[-1], True)] * recipe_for(name).transposes]
-    for (turn, dtype), (number, (shape, transposed)) in itertools.product(enumerate(dtypes), enumerate(layouts)):
+    combinations = itertools.product(enumerate(dtypes), enumerate(layouts))
+    for (dtype_index, dtype), (layout_index, (shape, transposed)) in combinations:
         case = from_schema.Case(name, dtype, shape, transposed)
-        if full or not number or not is_pointwise(case.op) or number % len(dtypes) == turn:
+        if full or not layout_index or not is_pointwise(case.op) or layout_index % len(dtypes) == dtype_index:
             judge.judge(oracle.WithGradients(name) if case.op.composite else case.overload, case.arguments(device))
 
 

@@ -1,11 +1,11 @@
-"""Finds an op in PyTorch's own tables of samples, and calls its forms: forward, backward, in place and out=."""
+"""Finds an op in OpInfo, PyTorch's test samples, and calls its forms: forward, backward, in place and out=."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,55 +16,57 @@ from tritops.runtime import torch_private
 from tritops.runtime.registry import OPS
 from tritops.runtime.torch_private import pytree
 
+if TYPE_CHECKING:
+    from torch.testing._internal.opinfo.core import OpInfo, SampleInput
+
 QUICK_DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 QUICK_SAMPLES = 12
 
 
 @functools.cache
-def _entries() -> list[tuple[str, Any]]:
+def _entries() -> list[tuple[str, OpInfo]]:
     return [(entry.name, entry) for entry in torch_private.opinfo_entries()]
 
 
-def entries_for(name: str) -> list[Any]:
+def entries_for(name: str) -> list[OpInfo]:
     forward = re.sub("_backward(_data)?$", "", name)
     stems = {*recipe_for(name).entries, forward, forward.rstrip("_"), forward.strip("_")}
     stems |= {f"nn.functional.{stem}" for stem in stems}
     return [entry for stem, entry in _entries() if stem in stems]
 
 
-def _is_foreach(entry: Any) -> bool:
+def _is_foreach(entry: OpInfo) -> bool:
     return entry.name.startswith("_foreach")
 
 
-def samples_of(entry: Any, device: str, dtype: torch.dtype, full: bool) -> list[Any]:
-    """From the entry's own functions, since its methods inspect the whole stack on every call."""
+def samples_of(entry: OpInfo, device: str, dtype: torch.dtype, full: bool) -> list[SampleInput]:
+    """This calls the entry's `*_func` attributes, since its methods inspect the whole stack on every call."""
     if dtype not in entry.supported_dtypes(device):
         return []
-    draw = functools.partial(entry.sample_inputs_func, entry, device, dtype)
+    generate = functools.partial(entry.sample_inputs_func, entry, device, dtype)
     if _is_foreach(entry):
-        samples = [x for gaps in (False, True) for x in draw(False, num_input_tensors=[3], noncontiguous=gaps)]
+        samples = [x for gaps in (False, True) for x in generate(False, num_input_tensors=[3], noncontiguous=gaps)]
     else:
-        samples = list(draw(dtype.is_floating_point and entry.supports_autograd))
-        samples += (
-            entry.reference_inputs_func(entry, device, dtype, False) if full and entry.reference_inputs_func else ()
-        )
+        samples = list(generate(dtype.is_floating_point and entry.supports_autograd))
+        if full and entry.reference_inputs_func is not None:
+            samples += entry.reference_inputs_func(entry, device, dtype, False)
     return samples if full else samples[:: -(-len(samples) // QUICK_SAMPLES) or 1]
 
 
-def errors_of(entry: Any, device: str) -> list[Arguments]:
+def errors_of(entry: OpInfo, device: str) -> list[Arguments]:
     """The arguments with which PyTorch's own tests expect an error."""
-    samples = (
-        [error.sample_input for error in entry.error_inputs_func(entry, device)] if entry.error_inputs_func else []
-    )
+    if entry.error_inputs_func is None:
+        return []
+    samples = [error.sample_input for error in entry.error_inputs_func(entry, device)]
     return [((sample.input, *sample.args), sample.kwargs) for sample in samples]
 
 
-def exercise(entry: Any, sample: Any) -> None:
-    """Errors are PyTorch's own, and an oracle that is watching has compared ours with them."""
+def exercise(entry: OpInfo, sample: SampleInput) -> None:
+    """Call every form of the op. Errors are dropped: an oracle that is watching has compared ours with them."""
     arguments = sample.input, *sample.args
     kwargs = {key: value for key, value in sample.kwargs.items() if key not in ("disable_fastpath", "zero_size")}
     with torch.no_grad(), contextlib.suppress(*ERRORS):
-        if entry.inplace_variant:
+        if entry.inplace_variant is not None:
             entry.inplace_variant(*replicate(arguments), **kwargs)
         elif entry.name.startswith("nn.") and hasattr(torch.ops.aten, in_place := entry.name.split(".")[-1] + "_"):
             getattr(torch.ops.aten, in_place)(*replicate(arguments), **kwargs)
@@ -78,7 +80,7 @@ def exercise(entry: Any, sample: Any) -> None:
                 entry.op(*arguments, **kwargs, out=pytree.tree_map_only(torch.Tensor, torch.empty_like, result))
 
 
-def examine(oracle: Oracle, entry: Any, sample: Any) -> None:
+def examine(oracle: Oracle, entry: OpInfo, sample: SampleInput) -> None:
     """PyTorch takes a composite op apart before an oracle could see it, so the oracle is given the call."""
     name = entry.name.rpartition(".")[2]
     if name in oracle.names and any(op.composite for op in OPS.values() if op.name == name):

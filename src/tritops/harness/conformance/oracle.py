@@ -13,22 +13,33 @@ from torch import Tensor
 import tritops
 from tritops.dispatch import switch
 from tritops.harness.cases.recipe import recipe_for
-from tritops.harness.conformance.agreement import Arguments, Run, assert_agree, describe, expect, replicate, tensors_in
+from tritops.harness.conformance.agreement import (
+    Arguments,
+    Overload,
+    Run,
+    assert_agree,
+    describe,
+    expect,
+    replicate,
+    tensors_in,
+)
 from tritops.harness.conformance.reference import ERRORS, Reference
 from tritops.runtime import torch_private
 from tritops.runtime.dtypes import ALL
 from tritops.runtime.registry import OPS
 
 SERVED, RAISED, NO_REFERENCE = "served", "raised", "no reference"
-BAD_DATA = "index out of bounds", "invalid probabilities"  # Only a kernel can find these, in its own words.
+BAD_DATA = "index out of bounds", "invalid probabilities"  # Only a kernel finds these, so the messages differ.
 FORGETS_VERSION = ("_foreach_zero_", "_foreach_lerp_")  # On CUDA, PyTorch writes without advancing the counter.
 
 
-def attempt(function: Callable[..., Any], arguments: Arguments) -> tuple[Any, Exception | None]:
+def attempt(function: Callable[..., object], arguments: Arguments) -> tuple[object, Exception | None]:
+    """The result or the error."""
+    args, kwargs = arguments
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", category=UserWarning, module=__name__)
-            return function(*arguments[0], **arguments[1]), None
+            return function(*args, **kwargs), None
     except ERRORS as error:
         return None, error
 
@@ -41,7 +52,7 @@ class WithGradients:
 
     def __init__(self, name: str) -> None:
         self._overload = getattr(torch.ops.aten, name).default
-        self.name = self._overload.name
+        self.name, self.tags = self._overload.name, self._overload.tags
 
     def __repr__(self) -> str:
         return f"{self._overload} with its gradients"
@@ -65,14 +76,14 @@ def assert_same_error(ours: Exception | None, stock: Exception | None) -> None:
 
 
 def _surroundings(x: Tensor) -> Tensor:
-    """The bytes of a tensor's storage that are not its own."""
+    """The bytes of a tensor's storage that lie outside the tensor."""
     copy = replicate(x)
     copy.as_strided([size if stride else min(size, 1) for size, stride in zip(x.shape, x.stride())], x.stride()).zero_()
     return torch.empty(0, dtype=torch.uint8, device=x.device).set_(copy.untyped_storage())
 
 
-def _assert_same_side_effects(name: str, mine: Arguments, theirs: Arguments) -> None:
-    for a, b in zip(tensors_in(mine), tensors_in(theirs)):
+def _assert_same_side_effects(name: str, our_arguments: Arguments, stock_arguments: Arguments) -> None:
+    for a, b in zip(tensors_in(our_arguments), tensors_in(stock_arguments)):
         ours, stock = torch_private.version(a), torch_private.version(b)
         expect(ours == stock or (name in FORGETS_VERSION and ours == 2 == stock + 1), "version counters differ")
         if a.nbytes < a.untyped_storage().nbytes() and a.numel():
@@ -86,22 +97,22 @@ def _lacks_kernel(name: str, tensors: list[Tensor], served: bool) -> bool:
     return ("cudnn_" in name or name == "_fused_rms_norm_backward") and not tensors[0].is_cuda
 
 
-def check(setting: switch.Setting, overload: Any, arguments: Arguments, on_cpu: bool = False) -> str:
+def check(setting: switch.Setting, overload: Overload, arguments: Arguments, on_cpu: bool = False) -> str:
     """Run one overload both ways and compare everything. Returns SERVED, or why there was nothing to compare.
 
     With `on_cpu` the reference runs there, for a device whose own kernels are missing or not to be trusted.
     """
     name = OPS[overload.name()].name
     on_cpu = on_cpu or recipe_for(name).misleads(arguments)
-    home = "cpu" if on_cpu else None
-    mine, theirs = replicate(arguments), replicate(arguments, home)
+    reference_device = "cpu" if on_cpu else None
+    our_arguments, stock_arguments = replicate(arguments), replicate(arguments, reference_device)
     tritops.reset_stats()
     with switch.applied(setting.only(name)):
-        ours, our_error = attempt(overload, mine)
+        ours, our_error = attempt(overload, our_arguments)
     record = tritops.stats().get(name)
     served = bool(record and record.served)
     expect(not (record and "planning failed" in record.reasons), "planning failed")
-    stock, stock_error = attempt(overload, theirs)
+    stock, stock_error = attempt(overload, stock_arguments)
     if stock_error and (
         (on_cpu and not our_error) or _lacks_kernel(name, tensors_in(arguments), served and not our_error)
     ):
@@ -116,26 +127,26 @@ def check(setting: switch.Setting, overload: Any, arguments: Arguments, on_cpu: 
     if not recipe_for(name).comparable(arguments):
         return NO_REFERENCE
     op, has_fp64 = OPS[overload.name()], torch.float64 in setting.target.platform.host.typical.dtypes
-    reference = Reference(overload, arguments, op, home, None if has_fp64 else "cpu")
+    reference = Reference(overload, arguments, op, reference_device, None if has_fp64 else "cpu")
     is_random = not op.composite and torch.Tag.nondeterministic_seeded in overload.tags
-    runs = Run(ours, mine), Run(stock, theirs), None if is_random else reference.exact
+    runs = Run(ours, our_arguments), Run(stock, stock_arguments), None if is_random else reference.exact
     assert_agree(*runs, recipe_for(name).reconcile, not on_cpu, reference.rounding())
     if op.schema.is_mutable:
-        _assert_same_side_effects(name, mine, theirs)
+        _assert_same_side_effects(name, our_arguments, stock_arguments)
     return SERVED
 
 
 class Oracle(torch_private.TorchDispatchMode):
     """While active, calls of the named ops go through `check`. The program itself goes on with PyTorch's results."""
 
-    def __init__(self, names: Iterable[str], check: Callable[[Any, Arguments], str]) -> None:
+    def __init__(self, names: Iterable[str], check: Callable[[Overload, Arguments], str]) -> None:
         super().__init__()
         self.names, self._check = set(names), check
         self.outcomes: collections.Counter[str] = collections.Counter()
         self.by_op: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         self.failures: list[str] = []
 
-    def judge(self, overload: Any, arguments: Arguments) -> None:
+    def judge(self, overload: Overload, arguments: Arguments) -> None:
         try:
             outcome = self._check(overload, arguments)
         except AssertionError as error:
@@ -147,7 +158,9 @@ class Oracle(torch_private.TorchDispatchMode):
             self.outcomes[outcome] += 1
             self.by_op[OPS[overload.name()].name][outcome] += 1
 
-    def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, overload: Overload, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         if overload.name() in OPS and OPS[overload.name()].name in self.names:
             with torch_private.counting_versions():
                 self.judge(overload, (args, kwargs or {}))

@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tritops.harness.cases.recipe import is_pointwise, recipe_for
 from tritops.harness.conformance.accuracy import Neighbour, Rounding, epsilon
-from tritops.harness.conformance.agreement import Arguments, Run, in_fp64, replicate, tensors_in
+from tritops.harness.conformance.agreement import Arguments, Run, Tree, in_fp64, replicate, tensors_in
 from tritops.runtime.dtypes import opmath
 from tritops.runtime.registry import Op
 from tritops.runtime.torch_private import pytree
@@ -29,14 +28,14 @@ def _step(dtype: torch.dtype) -> float:
     return max(1024 * epsilon(dtype), 4 * torch.finfo(dtype).eps)
 
 
-def _shrunk(tree: Any, step: float, generator: torch.Generator) -> Any:
+def _shrunk(tree: Tree, step: float, generator: torch.Generator) -> Tree:
     """Towards zero, so that a probability stays one."""
 
     def shrink(x: Tensor) -> Tensor:
         if not (x.is_floating_point() and x.layout is torch.strided and x.numel()):
             return x
-        drawn = torch.rand(min(x.numel(), FACTORS), generator=generator, dtype=opmath(x.dtype), device="cpu")
-        factors = (1 - step * drawn).to(x.device).repeat(-(-x.numel() // FACTORS))[: x.numel()]
+        uniform = torch.rand(min(x.numel(), FACTORS), generator=generator, dtype=opmath(x.dtype), device="cpu")
+        factors = (1 - step * uniform).to(x.device).repeat(-(-x.numel() // FACTORS))[: x.numel()]
         return torch.empty_like(x).copy_(x * factors.view(x.shape))
 
     return pytree.tree_map_only(Tensor, shrink, tree)
@@ -46,21 +45,24 @@ def _shrunk(tree: Any, step: float, generator: torch.Generator) -> Any:
 class Reference:
     """`function` is PyTorch's, and `arguments` are as they were before the call. Without an `op`, any will do."""
 
-    function: Callable[..., Any]
+    function: Callable[..., object]
     arguments: Arguments
     op: Op | None = None
     device: str | None = None  # Where to run it, if not where the arguments are.
     fp64_device: str | None = None
 
-    def _changed(self, arguments: Arguments, change: Callable[[Any], Any], device: str | None) -> Arguments:
+    def _changed(self, arguments: Arguments, change: Callable[[dict], dict], device: str | None) -> Arguments:
+        """Copies of the arguments, with `change` applied to all but those of FP32_ONLY."""
+        args, kwargs = arguments
         names = [argument.name for argument in self.op.schema.arguments] if self.op else []
         kept: Collection[str | int] = {*FP32_ONLY, *(at for at, name in enumerate(names) if name in FP32_ONLY)}
-        values = replicate({**dict(enumerate(arguments[0])), **arguments[1]}, device)
+        values: dict = replicate(dict([*enumerate(args), *kwargs.items()]), device)
         values |= change({key: value for key, value in values.items() if key not in kept})
-        return tuple(values.pop(at) for at in range(len(arguments[0]))), values
+        return tuple(values.pop(at) for at in range(len(args))), values
 
     def _run(self, arguments: Arguments) -> Run:
-        return Run(self.function(*arguments[0], **arguments[1]), arguments)
+        args, kwargs = arguments
+        return Run(self.function(*args, **kwargs), arguments)
 
     def _in_fp64(self, arguments: Arguments) -> Run:
         return self._run(self._changed(arguments, in_fp64, self.fp64_device or self.device))

@@ -15,7 +15,7 @@ import torch
 import tritops
 from tritops.dispatch.python_route import Served
 from tritops.harness.cases.recipe import recipe_for
-from tritops.harness.conformance.agreement import Run, assert_agree, describe, replicate, tensors_in
+from tritops.harness.conformance.agreement import Run, assert_agree, bind, describe, replicate, tensors_in
 from tritops.harness.conformance.reference import ERRORS, Reference
 
 _MACHINERY = (str(Path(torch.__file__).parent), str(Path(tritops.__file__).parent), "<frozen")
@@ -33,13 +33,15 @@ def _source_line() -> str:
     """
     main = sys._current_frames().get(threading.main_thread().ident or 0)
     frames = [*reversed(traceback.extract_stack()), *reversed(traceback.extract_stack(main))]
-    own = (frame for hidden in (_LIBRARIES, _MACHINERY) for frame in frames if not frame.filename.startswith(hidden))
-    frame = next(own, frames[-1])
+    candidates = (
+        frame for hidden in (_LIBRARIES, _MACHINERY) for frame in frames if not frame.filename.startswith(hidden)
+    )
+    frame = next(candidates, frames[-1])
     return f"{frame.filename}:{frame.lineno}: {frame.line}"
 
 
 def _meaningful(name: str, result: Any) -> Any:
-    """Without cuDNN's scratch space, whose size and contents are cuDNN's own."""
+    """Without cuDNN's scratch space, whose size and contents only cuDNN knows."""
     return result[:3] if name == "cudnn_batch_norm" else result
 
 
@@ -59,15 +61,15 @@ class Verifier:
             self.unchecked[name] += 1
             return call.serve()
 
-        def original(*args: Any, **kwargs: Any) -> Any:
+        def original(*args: object, **kwargs: object) -> object:
             return _meaningful(name, call.original(*args, **kwargs))
 
-        before, theirs = replicate(arguments), replicate(arguments)
+        before, stock_arguments = replicate(arguments), replicate(arguments)
         result = call.serve()
-        drawn_on = [x.device.index for x in tensors_in(arguments)[:1] if not x.is_cpu]
+        rng_devices = [x.device.index for x in tensors_in(arguments)[:1] if not x.is_cpu]
         try:
-            with torch.random.fork_rng(drawn_on, call.plan.random, device_type=call.target.platform.device_type):
-                stock = Run(original(*theirs[0], **theirs[1]), theirs)
+            with torch.random.fork_rng(rng_devices, call.plan.random, device_type=call.target.platform.device_type):
+                stock = Run(bind(original, stock_arguments)(), stock_arguments)
         except ERRORS:  # The few calls that we serve although PyTorch cannot.
             self.unchecked[name] += 1
             return result

@@ -10,7 +10,8 @@ import time
 import traceback
 from collections.abc import Generator, Sequence
 from multiprocessing.connection import Connection, wait
-from typing import Any, NamedTuple
+from multiprocessing.context import ForkContext, SpawnContext
+from typing import NamedTuple
 
 import torch
 
@@ -51,7 +52,7 @@ def _serve(pipe: Connection, parents_end: Connection, job: Job, index: int) -> N
             pipe.send(Verdict(name, FAILED, failures=[traceback.format_exception_only(error)[-1].strip()]))
 
 
-def _context() -> Any:
+def _context() -> SpawnContext | ForkContext:
     """A forked worker shares PyTorch's tables, which take seconds to import, but could not use an accelerator."""
     if torch.accelerator.is_available():
         return multiprocessing.get_context("spawn")

@@ -1,4 +1,4 @@
-"""Gives the device's work to the ops that asked for it."""
+"""Attributes device time to the ops that launched the work."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import collections
 import functools
 from collections.abc import Iterator
 
-from tritops.harness.profiling.profiler_private import Call, Launch, Trace, has_own_kernel
+from tritops.harness.profiling.profiler_private import Call, Launch, Trace, has_device_kernel
 from tritops.reports.calls import DeviceTimes, Unserved
 from tritops.runtime import torch_private
 from tritops.runtime.registry import OPS
@@ -32,7 +32,7 @@ def _computes(name: str) -> bool:
     return not any(alias and not alias.is_write for alias in aliases)  # A view's result is such an alias.
 
 
-def _own_times(stacks: dict[int, tuple[Call, ...]]) -> list[Launch]:
+def _self_times(stacks: dict[int, tuple[Call, ...]]) -> list[Launch]:
     """The CPU launches nothing, so there an op's work is its time outside the ops that it calls."""
     times: collections.Counter[int] = collections.Counter()
     for *outer, call in stacks.values():
@@ -44,14 +44,14 @@ def _own_times(stacks: dict[int, tuple[Call, ...]]) -> list[Launch]:
 
 def add(times: DeviceTimes, trace: Trace, dispatch_key: str) -> None:
     """Work goes to the innermost op that has a kernel here, so a hand-back keeps what PyTorch launches for it.
-    Failing that, it goes to the innermost ATen op with a device kernel of its own."""
+    Failing that, it goes to the innermost ATen op that has a kernel for the device."""
     ours = {op.schema.name: op.name for op in OPS.values() if op.counted_as}
     stacks, counted = {stack[-1].id: stack for stack in _nested(trace.calls)}, set()
 
     def is_leaf(call: Call) -> bool:
-        return call.name.startswith("aten::") and has_own_kernel(call.name, dispatch_key)
+        return call.name.startswith("aten::") and has_device_kernel(call.name, dispatch_key)
 
-    for launch in _own_times(stacks) if dispatch_key == "CPU" else trace.launches:
+    for launch in _self_times(stacks) if dispatch_key == "CPU" else trace.launches:
         outwards, seconds = stacks.get(launch.call, ())[::-1], launch.nanoseconds / 1e9
         if name := next((ours[call.name] for call in outwards if call.name in ours), None):
             times.ops[name] = times.ops.get(name, 0) + seconds

@@ -1,4 +1,7 @@
-"""Every use of the private API of PyTorch's profiler. tests/test_private_api.py says which one a release has moved."""
+"""Every use of the private API of PyTorch's profiler.
+
+tests/runtime/test_private_api.py says which one a release has moved.
+"""
 
 from __future__ import annotations
 
@@ -48,9 +51,7 @@ class Trace(NamedTuple):
 
 def start(device_type: str) -> None:
     """Record the ops of this thread and of its backward passes, but no `record_function` block: one may outlast us."""
-    model: Any = torch.autograd.profiler.profile(
-        use_device=None if device_type == "cpu" else device_type, use_kineto=True
-    )
+    model = torch.autograd.profiler.profile(use_device=None if device_type == "cpu" else device_type, use_kineto=True)
     config, activities = model.config(), model.kineto_activities
     _C._autograd._prepare_profiler(config, activities)
     _C._autograd._enable_profiler(config, activities, {_C._profiler.RecordScope.FUNCTION})
@@ -75,7 +76,7 @@ def record_in_this_thread(on: bool) -> None:
 
 @contextlib.contextmanager
 def before_another_profiler(notify: Callable[[], None]) -> Iterator[None]:
-    def notifying(starter: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def notifying(starter: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         notify()
         return starter(*args, **kwargs)
 
@@ -90,7 +91,7 @@ def before_another_profiler(notify: Callable[[], None]) -> Iterator[None]:
 
 
 @functools.cache
-def has_own_kernel(name: str, key: str) -> bool:
+def has_device_kernel(name: str, key: str) -> bool:
     """Whether an ATen op has a kernel for a device's dispatch key, rather than being composed of other ops."""
     keys = [each for each in (key, f"Sparse{key}", f"SparseCsr{key}") if hasattr(_C.DispatchKey, each)]
     overloads = map(torch_private.qualified_name, torch_private.schemas(name))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tritops.harness.programs.program import Program, Trial, learn
+from tritops.harness.programs.program import Program, Trial, train_step
 
 GRAPHS, CLASSES, HEADS, EDGES_A_NODE = 16, 7, 4, 7
 
@@ -95,12 +95,12 @@ def training(trial: Trial) -> Program:
     with torch.device(trial.device):
         model, features = Classifier(width), torch.randn(most, width)
         ends, labels = torch.randint(1 << 30, (2, (EDGES_A_NODE + 1) * most)), torch.randint(CLASSES, (GRAPHS,))
-    optimizer, node_counts = torch.optim.Adam(model.parameters(), 1e-3), trial.draw(most // 2, most)
+    optimizer, node_counts = torch.optim.Adam(model.parameters(), 1e-3), trial.random_sizes(most // 2, most)
 
     def step(index: int) -> Tensor:
         nodes = node_counts[index]
         edges = ends[:, : EDGES_A_NODE * nodes + nodes % 5] % nodes  # No fixed multiple of the nodes.
         graph = torch.arange(nodes, device=trial.device) * GRAPHS // nodes
-        return learn(model, optimizer, functional.cross_entropy(model(features[:nodes], edges, graph), labels))
+        return train_step(model, optimizer, functional.cross_entropy(model(features[:nodes], edges, graph), labels))
 
     return Program(model, step)

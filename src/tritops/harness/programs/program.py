@@ -22,12 +22,12 @@ class Trial:
         """A CPU gets sizes that the interpreter can finish."""
         return tiny if self.device == "cpu" else real
 
-    def draw(self, low: int, high: int, each: int = 1) -> list[int]:
+    def random_sizes(self, low: int, high: int, each: int = 1) -> list[int]:
         """`each` sizes for every step, from `low` up to `high`. None is repeated until all have been used."""
-        choose, count = random.Random(self.seed), self.steps * each
+        rng, count = random.Random(self.seed), self.steps * each
         sizes: list[int] = []
         while len(sizes) < count:
-            sizes += choose.sample(range(low, high), high - low)
+            sizes += rng.sample(range(low, high), high - low)
         return sizes[:count]
 
 
@@ -36,7 +36,7 @@ class Program(NamedTuple):
     step: Callable[[int], torch.Tensor]  # From the step's index to its loss, or to the tokens that it sampled.
 
 
-def learn(
+def train_step(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer, loss: torch.Tensor, clip: float | None = None
 ) -> torch.Tensor:
     optimizer.zero_grad()

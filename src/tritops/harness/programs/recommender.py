@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tritops.harness.programs.program import Program, Trial, learn
+from tritops.harness.programs.program import Program, Trial, train_step
 
 COUNTERS = 13  # The dense features of a sample.
 
@@ -35,13 +35,13 @@ def training(trial: Trial) -> Program:
         model = Predictor(tables, rows, width)
         ids = (torch.rand(tables, most) ** 4 * rows).long()  # A few ids are far more popular than the rest.
         counters, clicks = torch.rand(batch, COUNTERS), (torch.rand(batch) < 0.3).float()
-    optimizer, id_counts = torch.optim.Adagrad(model.parameters(), 0.01), trial.draw(fewest, most, each=tables)
+    optimizer, id_counts = torch.optim.Adagrad(model.parameters(), 0.01), trial.random_sizes(fewest, most, each=tables)
 
     def step(index: int) -> Tensor:
         bags = [
             (ids[table, :count], torch.arange(batch, device=trial.device) * count // batch)
             for table, count in enumerate(id_counts[index * tables : (index + 1) * tables])
         ]
-        return learn(model, optimizer, functional.binary_cross_entropy_with_logits(model(counters, bags), clicks))
+        return train_step(model, optimizer, functional.binary_cross_entropy_with_logits(model(counters, bags), clicks))
 
     return Program(model, step)

@@ -1,4 +1,4 @@
-"""The suite `programs`. Each side has a process of its own, so that none finds a cache that another has filled."""
+"""The suite `programs`. Each side runs in a separate process, so that none finds a cache that another has filled."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from tritops.harness.benchmarks.timing import Bench
 from tritops.harness.programs.catalog import PROGRAMS, WARM_UP
-from tritops.harness.programs.worker import OURS, STOCK
+from tritops.harness.programs.worker import OURS, STOCK, Record
 from tritops.reports.results import MILLISECONDS, Row
 
 TIME_LIMIT = 1800  # Seconds for one side. torch.compile takes minutes over a whole model.
@@ -22,7 +22,7 @@ class SideFailed(Exception):
     pass
 
 
-def _run(name: str, side: str, options: list[str]) -> dict[str, Any]:
+def _run(name: str, side: str, options: list[str]) -> Record:
     """The empty cache is made here, so that it goes even if the worker is killed."""
     with tempfile.TemporaryDirectory(prefix="tritops-kernels-", ignore_cleanup_errors=True) as empty:
         command = [sys.executable, "-m", str(__package__), name, side, f"--kernel-cache={empty}", *options]

@@ -25,6 +25,8 @@ STOCK, OURS = "pytorch", "tritops"
 # Where Triton, torch.compile and CUDA keep what they compile. The native executor's build is elsewhere, and stays.
 CACHES = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor", "CUDA_CACHE_PATH": "cuda"}
 
+Record = dict[str, Any]  # The line of JSON that a worker prints.
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -43,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _measure(name: str, side: str, trial: Trial, setting: switch.Setting | None) -> dict[str, Any]:
+def _measure(name: str, side: str, trial: Trial, setting: switch.Setting | None) -> Record:
     """The device is awaited after each step, as by a program that logs its loss."""
     program, seconds = PROGRAMS[name].build(trial), []
     header = {"program": name, "side": side, "device": trial.device, "seed": trial.seed}

@@ -1,11 +1,9 @@
 """Attention. A shape is the batch, the heads, the length and the width of a head."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from tritops.harness.cases.recipe import Inputs, Shapes, recipe
+from tritops.harness.cases.recipe import Inputs, NamedArguments, Shapes, recipe
 from tritops.harness.conformance.accuracy import epsilon
 from tritops.harness.conformance.agreement import Arguments, Run
 from tritops.harness.recipes.products import allows_tf32
@@ -18,16 +16,17 @@ HALVES = torch.bfloat16, torch.float16
 def _without_dropout(arguments: Arguments) -> bool:
     """Neither side shows its mask."""
     args, kwargs = arguments
-    return not (args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+    named = dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), args)) | kwargs
+    return not named.get("dropout_p")
 
 
 def _rounded_weights(arguments: Arguments, result: Tensor) -> Tensor | float:
     """Our weights are rounded to the operands' dtype, and the gradient of a weight of 1 is a difference of equals."""
-    if not result.numel() or not all(x.numel() for x in arguments[0][:3]):
+    args, _ = arguments
+    if not result.numel() or not all(x.numel() for x in args[:3]):
         return 0
     largest, query, key, value = (
-        x.detach().nan_to_num(0, 0, 0).abs().max().to(result.device, opmath(x.dtype))
-        for x in (result, *arguments[0][:3])
+        x.detach().nan_to_num(0, 0, 0).abs().max().to(result.device, opmath(x.dtype)) for x in (result, *args[:3])
     )
     return torch.finfo(result.dtype).eps * largest + 16 * epsilon(result.dtype) * value * query.maximum(key)
 
@@ -35,7 +34,7 @@ def _rounded_weights(arguments: Arguments, result: Tensor) -> Tensor | float:
 @recipe(
     "scaled_dot_product_attention", shapes=HEADS, comparable=_without_dropout, tf32=allows_tf32, slack=_rounded_weights
 )
-def attention(make: Inputs) -> dict[str, Any]:
+def attention(make: Inputs) -> NamedArguments:
     def operand() -> Tensor:
         return make.terms(*make.shape) if make.varied else make.values(*make.shape) * 4 - 2
 
@@ -48,7 +47,8 @@ def _same_unset_seed(ours: Run, stock: Run) -> Run:
 
 
 def _rounded_weights_backward(arguments: Arguments, result: Tensor) -> Tensor | float:
-    return _rounded_weights((arguments[0][1:], {}), result)
+    (_grad_out, *forward_args), _ = arguments
+    return _rounded_weights((tuple(forward_args), {}), result)
 
 
 # After cuDNN has refused a layout once, PyTorch crashes on it.
@@ -60,12 +60,12 @@ def _rounded_weights_backward(arguments: Arguments, result: Tensor) -> Tensor | 
     reconcile=_same_unset_seed,
     slack=_rounded_weights,
 )
-def cudnn_attention(make: Inputs) -> dict[str, Any]:
+def cudnn_attention(make: Inputs) -> NamedArguments:
     return {**attention(make), "compute_log_sumexp": True}
 
 
 @recipe("_scaled_dot_product_cudnn_*_backward", shapes=HEADS, dtypes=HALVES, slack=_rounded_weights_backward)
-def cudnn_attention_backward(make: Inputs) -> dict[str, Any]:
+def cudnn_attention_backward(make: Inputs) -> NamedArguments:
     given, (*_, length, width) = attention(make), make.shape
     query, key, value = (given[name].float() for name in ("query", "key", "value"))
     unseen = torch.ones(length, length, dtype=torch.bool, device=make.device).triu(1)

@@ -3,13 +3,11 @@
 The layout is 1 for contiguous and 2 for channels last. The padding is half the taps, and there is no bias.
 """
 
-from typing import Any
-
 import torch
 
 from tritops.engines.gemm.implicit_gemm import MIN_TF32_WORK
 from tritops.engines.layout import channels_last
-from tritops.harness.cases.recipe import Inputs, Shapes, recipe
+from tritops.harness.cases.recipe import Inputs, NamedArguments, Shapes, recipe
 from tritops.harness.conformance.agreement import Arguments
 from tritops.runtime import torch_private
 
@@ -38,18 +36,18 @@ ENTRIES = tuple(f"nn.functional.conv{kind}" for kind in ("1d", "2d", "3d", "_tra
 
 def _may_use_tf32(arguments: Arguments) -> bool:
     """Padded channels and taps can make the kernel's work several times that of the sums."""
-    args = arguments[0]
+    args, _ = arguments
     *images, weight = args[:3] if isinstance(args[-1], list | tuple) else args[:2]  # The backward ends with a mask.
     positions = max(image.numel() // max(image.shape[1], 1) for image in images)
     is_large = 16 * positions * weight.numel() >= MIN_TF32_WORK
     stride, output_padding = (args[len(images) + 2 + place] for place in (0, 4))
     spills = any(extra >= step for extra, step in zip(output_padding * weight.ndim, stride * weight.ndim))
-    flag = "conv" if torch_private.cudnn_is_enabled() and not spills else "matmul"  # As ops/convolution.py chooses.
+    flag = "conv" if torch_private.cudnn_is_enabled() and not spills else "matmul"  # As in ops/nn/convolution.py.
     return is_large and weight.dtype is torch.float32 and torch_private.allows_tf32(flag)
 
 
 @recipe("convolution", "convolution_backward", shapes=LAYERS, entries=ENTRIES, tf32=_may_use_tf32)
-def layer(make: Inputs) -> dict[str, Any]:
+def layer(make: Inputs) -> NamedArguments:
     batch, inputs, outputs, groups, taps, stride, layout, *sizes = make.shape
     rank, padding = len(sizes), taps // 2
     order = channels_last(rank + 2) if layout == CHANNELS_LAST else range(rank + 2)

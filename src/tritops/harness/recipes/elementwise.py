@@ -1,12 +1,11 @@
 """Pointwise ops, copies and dropout."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritops.harness.cases.recipe import Inputs, add, recipe
+from tritops.harness.cases.recipe import Inputs, NamedArguments, add, recipe
 from tritops.harness.conformance.accuracy import epsilon
 from tritops.harness.conformance.agreement import MAX_SIGMAS, Arguments, Run, expect, tensors_in
 from tritops.runtime.dtypes import opmath
@@ -20,13 +19,14 @@ add("cat", fit=lambda make: {"tensors": [make.values(*make.shape), make.values(*
 
 def _cancelled_tail(arguments: Arguments, result: Tensor) -> Tensor:
     """PyTorch's gate is `1 + erf` or `1 + tanh`, which in the left tail keeps only the rounding error of the 1."""
-    x, *others = (x.to(result.device, opmath(result.dtype)).abs() for x in tensors_in(arguments[0])[::-1])
+    args, _ = arguments
+    x, *others = (x.to(result.device, opmath(result.dtype)).abs() for x in tensors_in(args)[::-1])
     return 2 * epsilon(result.dtype) * (others[0] * (1 + x.clamp(max=6) ** 3 / 8) if others else x.clamp(max=9))
 
 
 def _cancelled_gate(arguments: Arguments, result: Tensor) -> Tensor | float:
     """The same tail, times the other operands of a gated activation or of its backward."""
-    *grads, gate, value, activation = arguments[0]
+    (*grads, gate, value, activation), _ = arguments
     if activation == "silu":
         return 0
     tail = _cancelled_tail(((gate,), {}), result)
@@ -40,7 +40,7 @@ add("gated", "gated_backward", slack=_cancelled_gate)
 
 
 @recipe("_to_copy", entries=("double",))
-def cast(make: Inputs) -> dict[str, Any]:
+def cast(make: Inputs) -> NamedArguments:
     return {"dtype": torch.float16 if make.dtype is torch.float32 else torch.float32}
 
 
@@ -49,18 +49,19 @@ def _cancelled_start(arguments: Arguments, result: Tensor) -> Tensor:
 
 
 @recipe("arange", slack=_cancelled_start)
-def arange(make: Inputs) -> dict[str, Any]:
+def arange(make: Inputs) -> NamedArguments:
     return {"end": math.prod(make.shape), "dtype": make.dtype, "device": torch.device(make.device)}
 
 
-def _dropped_alike(ours: Run, stock: Run) -> Run:
-    """PyTorch's dropout as it would be with our mask, once that is known to keep its share."""
-    (x, p, *_), (result, kept), mask = stock.arguments[0], stock.result, ours.result[1]
+def _with_our_mask(ours: Run, stock: Run) -> Run:
+    """PyTorch's dropout as it would be with our mask, once that mask is known to keep about 1 - p of the elements."""
+    (x, p, *_), _ = stock.arguments
+    (result, kept), (_, mask) = stock.result, ours.result
     spread = MAX_SIGMAS * (math.sqrt(mask.numel() * p * (1 - p)) + 1)
     expect(abs(mask.sum().item() - (1 - p) * mask.numel()) <= spread, "the mask keeps another share than 1 - p")
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     return stock._replace(result=(result.copy_(wide * kept.copy_(mask) / (1 - p)), kept))
 
 
-add("native_dropout", reconcile=_dropped_alike)
+add("native_dropout", reconcile=_with_our_mask)
 add("native_dropout_backward", entries=("native_dropout_backward",))

@@ -1,12 +1,11 @@
 """Average pools, interpolation, padding, group and weight norm, and the losses that are formulas."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritops.harness.cases.recipe import Inputs, Shapes, recipe
+from tritops.harness.cases.recipe import Inputs, NamedArguments, Shapes, recipe
 from tritops.harness.conformance.accuracy import epsilon
 from tritops.harness.conformance.agreement import Arguments, Run
 from tritops.runtime.dtypes import opmath
@@ -28,7 +27,7 @@ def _image(make: Inputs, *sizes: int) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last) if make.shape in CHANNELS_LAST else x
 
 
-def average_pool(make: Inputs) -> dict[str, Any]:
+def average_pool(make: Inputs) -> NamedArguments:
     """Overlapping windows that halve each side, or adaptive ones that quarter it."""
     rank, adaptive = len(make.shape) - 2, "adaptive" in make.name
     sizes = [math.ceil(size / (4 if adaptive else 2)) for size in make.shape[2:]]
@@ -36,16 +35,17 @@ def average_pool(make: Inputs) -> dict[str, Any]:
     return window | {"self": _image(make), "output_size": sizes, "grad_output": _image(make, *sizes)}
 
 
-def upsample(make: Inputs) -> dict[str, Any]:
+def upsample(make: Inputs) -> NamedArguments:
     """The case's shape is the result's, and each side doubles."""
     sizes = [math.ceil(size / 2) for size in make.shape[2:]]
     tensors = {"self": _image(make, *sizes), "grad_output": _image(make)}
     return tensors | {"output_size": list(make.shape[2:]), "input_size": [*make.shape[:2], *sizes]}
 
 
-def _rounded_places(arguments: Arguments, result: Tensor) -> Tensor:
-    """A weight is the fraction of a place along an axis, whose rounding depends on whether a multiply-add is fused."""
-    source = arguments[0][0].to(result.device, opmath(result.dtype)).nan_to_num(0, 0, 0).abs()
+def _rounded_coordinates(arguments: Arguments, result: Tensor) -> Tensor:
+    """A weight is a source coordinate's fraction, whose rounding depends on whether a multiply-add is fused."""
+    (source, *_), _ = arguments
+    source = source.to(result.device, opmath(result.dtype)).nan_to_num(0, 0, 0).abs()
     largest = source.amax(tuple(range(2, source.ndim)), keepdim=True)
     return 2 * epsilon(result.dtype) * max(source.shape[2:]) * largest
 
@@ -53,7 +53,9 @@ def _rounded_places(arguments: Arguments, result: Tensor) -> Tensor:
 for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     _nearest = f"upsample_nearest{_rank}d*", f"_upsample_nearest_exact{_rank}d*"
     recipe(*_nearest, shapes=BY_RANK[_rank], entries=INTERPOLATE)(upsample)
-    recipe(f"upsample_{_linear}{_rank}d*", shapes=BY_RANK[_rank], entries=INTERPOLATE, slack=_rounded_places)(upsample)
+    recipe(f"upsample_{_linear}{_rank}d*", shapes=BY_RANK[_rank], entries=INTERPOLATE, slack=_rounded_coordinates)(
+        upsample
+    )
 for _rank in (2, 3):
     _pools = f"avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d"
     recipe(*_pools, shapes=BY_RANK[_rank])(average_pool)
@@ -61,7 +63,7 @@ for _rank in (2, 3):
 
 
 def _as_if_contiguous(ours: Run, stock: Run) -> Run:
-    """With channels last, CUDA's gradient forgets the padding. Its stand-in is exact, as no other will be consulted."""
+    """With channels last, CUDA's gradient forgets the padding. It is replaced by the fp64 result."""
     (grad, x, *window), options = stock.arguments
     if x.is_cpu or x.is_contiguous():
         return stock
@@ -72,33 +74,34 @@ def _as_if_contiguous(ours: Run, stock: Run) -> Run:
     return stock._replace()
 
 
-def _rounded_shares(arguments: Arguments, result: Tensor) -> Tensor:
-    """The error of a sum of a few shares, for a call whose stand-in cannot show it."""
-    grad, x, *window = arguments[0]
-    options = {name: value for name, value in arguments[1].items() if name != "grad_input"}
+def _rounded_window_sums(arguments: Arguments, result: Tensor) -> Tensor:
+    """The error of a sum of a few windows' gradients, which the fp64 replacement above cannot show."""
+    (grad, x, *window), options = arguments
+    options = {name: value for name, value in options.items() if name != "grad_input"}
     grad, x = (tensor.to(result.device, opmath(x.dtype)).contiguous() for tensor in (grad, x))
     return 4 * epsilon(result.dtype) * torch.ops.aten.avg_pool2d_backward(grad.abs(), x, *window, **options).abs()
 
 
-recipe("avg_pool2d_backward", shapes=IMAGES, unread=("self",), reconcile=_as_if_contiguous, slack=_rounded_shares)(
+recipe("avg_pool2d_backward", shapes=IMAGES, unread=("self",), reconcile=_as_if_contiguous, slack=_rounded_window_sums)(
     average_pool
 )
 
 
 @recipe("adaptive_max_pool2d", shapes=IMAGES)
 @recipe("adaptive_max_pool2d_backward", shapes=IMAGES, unread=("self",))
-def adaptive_max_pool(make: Inputs) -> dict[str, Any]:
+def adaptive_max_pool(make: Inputs) -> NamedArguments:
     given = average_pool(make)
-    return given | {"indices": torch.ops.aten.adaptive_max_pool2d(given["self"], given["output_size"])[1]}
+    _, indices = torch.ops.aten.adaptive_max_pool2d(given["self"], given["output_size"])
+    return given | {"indices": indices}
 
 
 @recipe("constant_pad_nd", shapes=IMAGES)
-def pad(make: Inputs) -> dict[str, Any]:
+def pad(make: Inputs) -> NamedArguments:
     return {"self": _image(make), "pad": [1, 1, 1, 1]}
 
 
 @recipe("native_group_norm*", shapes=FEATURES, entries=("nn.functional.group_norm",))
-def group_norm(make: Inputs) -> dict[str, Any]:
+def group_norm(make: Inputs) -> NamedArguments:
     batch, channels, *sizes = make.shape
     groups = math.gcd(channels // 2, 32)
     statistics = {"mean": make.values(batch, groups), "rstd": make.positive(batch, groups)}
@@ -108,17 +111,18 @@ def group_norm(make: Inputs) -> dict[str, Any]:
 
 def _takes_an_fp32_root(arguments: Arguments) -> bool:
     """CUDA's forward calls `sqrtf` even in fp64."""
-    return arguments[0][0].dtype is torch.float64
+    (v, *_), _ = arguments
+    return v.dtype is torch.float64
 
 
 @recipe("_weight_norm_interface", shapes=WEIGHTS, wrong_on_cuda=_takes_an_fp32_root)
 @recipe("_weight_norm_interface_backward", shapes=WEIGHTS)
-def weight_norm(make: Inputs) -> dict[str, Any]:
+def weight_norm(make: Inputs) -> NamedArguments:
     slices = make.shape[0], *[1] * (len(make.shape) - 1)
     lengths = {name: make.terms(*slices) for name in ("g", "saved_g")}
     return {**lengths, "saved_norms": make.positive(*slices, dtype=opmath(make.dtype)) + 8, "dim": 0}
 
 
 @recipe("mse_loss*", "binary_cross_entropy*")
-def mean_loss(make: Inputs) -> dict[str, Any]:
+def mean_loss(make: Inputs) -> NamedArguments:
     return {"grad_output": make.single(math.sqrt(math.prod(make.shape)), make.dtype), "reduction": 1}

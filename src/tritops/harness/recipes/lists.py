@@ -1,10 +1,8 @@
 """Tensor lists. A list's shape is the number of its members, then the shape of each."""
 
-from typing import Any
-
 import torch
 
-from tritops.harness.cases.recipe import Inputs, Shapes, add, recipe
+from tritops.harness.cases.recipe import Inputs, NamedArguments, Shapes, add, recipe
 
 LISTS = Shapes(((3, 5), (3, 9001)), ((4, 4096), (448, 65536), (4000, 5001), (48, 1 << 21)))
 
@@ -13,17 +11,17 @@ add("_foreach_copy_", "_foreach_zero_", shapes=LISTS, unread=("self",))
 
 
 @recipe("_fused_adam*", "_fused_sgd_", shapes=LISTS, overload="", unwritten=("grads",))
-def optimizer(make: Inputs) -> dict[str, Any]:
+def optimizer(make: Inputs) -> NamedArguments:
     steps, squares = [make.single(3) for _ in range(make.shape[0])], [x.abs() for x in make.values(*make.shape)]
     return {"exp_avg_sqs": squares, "max_exp_avg_sqs": [], "state_steps": steps}
 
 
 @recipe("_amp_foreach_*", shapes=LISTS, dtypes=(torch.float16, torch.float32))
-def unscale(make: Inputs) -> dict[str, Any]:
+def unscale(make: Inputs) -> NamedArguments:
     return {"found_inf": make.single(0), "inv_scale": make.single(1 - 2**-8)}
 
 
 @recipe("_amp_update_scale_", shapes=Shapes(((1,),), ((1,),)), dtypes=(torch.float32,))
-def update_scale(make: Inputs) -> dict[str, Any]:
+def update_scale(make: Inputs) -> NamedArguments:
     tracker = {"growth_tracker": make.single(0, torch.int32), "growth_interval": 1}
     return {"self": make.single(8), "found_inf": make.single(0), **tracker}

@@ -1,9 +1,8 @@
 """Ops that look values up by index."""
 
 import math
-from typing import Any
 
-from tritops.harness.cases.recipe import Inputs, add, recipe
+from tritops.harness.cases.recipe import Inputs, NamedArguments, add, recipe
 
 MOST_ROWS = 1 << 14
 
@@ -12,6 +11,6 @@ add("index_select", fit=lambda make: {"dim": 0, "index": make.indices(make.shape
 
 
 @recipe("embedding_dense_backward", entries=("nn.functional.embedding",))
-def embedding_backward(make: Inputs) -> dict[str, Any]:
+def embedding_backward(make: Inputs) -> NamedArguments:
     table = min(math.prod(make.shape[:-1]), MOST_ROWS)
     return {"indices": make.indices(table, *make.shape[:-1]), "num_weights": table, "padding_idx": -1}

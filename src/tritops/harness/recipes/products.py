@@ -1,10 +1,8 @@
 """Products. A shape is the batch if there is one, the result's sides, and the length of the sum."""
 
-from typing import Any
-
 import torch
 
-from tritops.harness.cases.recipe import Inputs, Shapes, add, recipe
+from tritops.harness.cases.recipe import Inputs, NamedArguments, Shapes, add, recipe
 from tritops.harness.conformance.agreement import Arguments
 from tritops.runtime import torch_private
 
@@ -14,12 +12,13 @@ VECTORS = Shapes(((5, 3), (72, 1024)), ((32, 128), (5632, 2048), (32000, 4096)))
 
 
 def allows_tf32(arguments: Arguments) -> bool:
-    return arguments[0][0].dtype is torch.float32 and torch_private.allows_tf32("matmul")
+    (first, *_), _ = arguments
+    return first.dtype is torch.float32 and torch_private.allows_tf32("matmul")
 
 
 @recipe("mm", "addmm", "addmm_", shapes=MATRICES, overload="", tf32=allows_tf32)
 @recipe("bmm", "baddbmm", "baddbmm_", shapes=BATCHES, overload="", tf32=allows_tf32)
-def matrices(make: Inputs) -> dict[str, Any]:
+def matrices(make: Inputs) -> NamedArguments:
     *batch, m, n, k = make.shape
     a, b = make.values(*batch, m, k), make.terms(*batch, k, n)
     if "add" not in make.name:
@@ -29,7 +28,7 @@ def matrices(make: Inputs) -> dict[str, Any]:
 
 
 @recipe("mv", "addmv", "addmv_", shapes=VECTORS)
-def matrix_and_vector(make: Inputs) -> dict[str, Any]:
+def matrix_and_vector(make: Inputs) -> NamedArguments:
     matrix, (m, k) = make.values(*make.shape), make.shape
     return {"self": matrix if make.name == "mv" else make.values(m), "mat": matrix, "vec": make.values(k)}
 

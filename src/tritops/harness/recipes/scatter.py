@@ -1,12 +1,11 @@
 """Ops that write by index, subscripts, flips and triangles."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritops.harness.cases.recipe import Inputs, Shapes, add, recipe
+from tritops.harness.cases.recipe import Inputs, NamedArguments, Shapes, add, recipe
 from tritops.harness.conformance.agreement import Run
 
 MATRICES = Shapes(((3, 5), (72, 512), (5, 7001)), ((32, 128), (4096, 1024), (16384, 4096)))
@@ -20,48 +19,48 @@ def _numbered(x: Tensor) -> Tensor:
     return torch.arange(x.numel(), device=x.device).view(x.shape)
 
 
-def _same_winners(ours: Run, stock: Run, places: Tensor, values: Tensor) -> Run:
+def _same_winners(ours: Run, stock: Run, positions: Tensor, values: Tensor) -> Run:
     """Where several values are stored to one element any may win, so PyTorch is given ours if it is one of them."""
-    mine = ours.result.to(places.device).flatten()
-    found, values = mine[places], values.to(places.device).expand(places.shape)
-    won = torch.zeros_like(mine, dtype=torch.bool)
-    won[places[(found == values) | (found.isnan() & values.isnan())]] = True
-    kept = stock.result.data  # It has a version counter of its own.
-    kept.copy_(torch.where(won, mine, kept.flatten()).view(kept.shape))
+    our_values = ours.result.to(positions.device).flatten()
+    found, values = our_values[positions], values.to(positions.device).expand(positions.shape)
+    won = torch.zeros_like(our_values, dtype=torch.bool)
+    won[positions[(found == values) | (found.isnan() & values.isnan())]] = True
+    kept = stock.result.data  # It has a separate version counter.
+    kept.copy_(torch.where(won, our_values, kept.flatten()).view(kept.shape))
     return stock._replace(result=kept)
 
 
-def _scattered_alike(ours: Run, stock: Run) -> Run:
+def _reconcile_scatter(ours: Run, stock: Run) -> Run:
     (x, dim, index, source), options = stock.arguments
     if "reduce" in options or not isinstance(source, Tensor) or torch.are_deterministic_algorithms_enabled():
         return stock
     index, source = torch.atleast_1d(index, source)
-    places = _numbered(torch.atleast_1d(x)).gather(dim, index)
-    return _same_winners(ours, stock, places, source[tuple(map(slice, index.shape))])
+    positions = _numbered(torch.atleast_1d(x)).gather(dim, index)
+    return _same_winners(ours, stock, positions, source[tuple(map(slice, index.shape))])
 
 
-def _put_alike(ours: Run, stock: Run) -> Run:
+def _reconcile_index_put(ours: Run, stock: Run) -> Run:
     (x, indices, values, *flags), options = stock.arguments
     if options.get("accumulate", flags and flags[0]) or torch.are_deterministic_algorithms_enabled():
         return stock
     return _same_winners(ours, stock, torch.ops.aten.index(_numbered(x), indices), values)
 
 
-@recipe("scatter", "scatter_", shapes=MATRICES, overload="src", reconcile=_scattered_alike)
+@recipe("scatter", "scatter_", shapes=MATRICES, overload="src", reconcile=_reconcile_scatter)
 @recipe("scatter_add*", "scatter_reduce*", shapes=MATRICES)
-def scatter(make: Inputs) -> dict[str, Any]:
+def scatter(make: Inputs) -> NamedArguments:
     return {"index": make.indices(make.shape[-1], *make.shape), "reduce": "amax"}
 
 
 @recipe("index_add*", shapes=MATRICES)
 @recipe("index", shapes=MATRICES, entries=("__getitem__",))
-def rows(make: Inputs) -> dict[str, Any]:
+def rows(make: Inputs) -> NamedArguments:
     index = make.indices(make.shape[0], make.shape[0])
     return {"dim": 0, "index": index, "indices": [index]}
 
 
-@recipe("index_put*", "_index_put_impl_", shapes=ASSIGNED, entries=("__getitem__",), reconcile=_put_alike)
-def index_put(make: Inputs) -> dict[str, Any]:
+@recipe("index_put*", "_index_put_impl_", shapes=ASSIGNED, entries=("__getitem__",), reconcile=_reconcile_index_put)
+def index_put(make: Inputs) -> NamedArguments:
     *tokens, width = make.shape
     table = make.values(math.prod(tokens), width)
     return {"self": table, "indices": [make.indices(len(table), *tokens)], "accumulate": len(tokens) > 1}

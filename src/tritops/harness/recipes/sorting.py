@@ -1,4 +1,4 @@
-"""Sorts, selections and running folds."""
+"""Sorts, selections and cumulative ops."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritops.harness.cases.recipe import Inputs, Shapes, add, recipe
+from tritops.harness.cases.recipe import Inputs, NamedArguments, Shapes, add, recipe
 from tritops.harness.conformance.agreement import Arguments, Run, expect, replicate
 
 SORTED = Shapes(((3, 5), (520, 64), (2, 2500)), ((32, 128), (4096, 1024), (64, 50257), (1, 1 << 24)))
 LOGITS = Shapes(((3, 5), (520, 64), (2, 6500)), ((1, 50257), (64, 50257), (4096, 1024), (1024, 50257)))
 MASKS = Shapes(((3, 5), (72, 512), (5, 1801)), ((32, 128), (4096, 1024), (1 << 26,)))
 SETS = Shapes(((3, 5), (5, 901)), ((32, 128), (512, 512), (4096, 1024)))
-RUNNING = Shapes(((3, 5), (72, 512), (1, 33001)), ((32, 128), (4096, 1024), (16384, 4096), (1, 1 << 24)))
+CUMULATIVE = Shapes(((3, 5), (72, 512), (1, 33001)), ((32, 128), (4096, 1024), (16384, 4096), (1, 1 << 24)))
 TOP = 50  # The default of Hugging Face's sampling.
 
 
@@ -24,13 +24,15 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 
 def _with_our_ties(ours: Run, stock: Run, dim: int) -> Run:
-    """The values must be exactly PyTorch's, and the indices must be distinct places that hold them."""
-    x, values, indices = (torch.atleast_1d(tensor).cpu() for tensor in (stock.arguments[0][0], *ours.result))
-    expect(_same(values, torch.atleast_1d(stock.result[0]).cpu()), "the values differ")
+    """The values must be exactly PyTorch's, and the indices must be distinct positions that hold them."""
+    (x, *_), _ = stock.arguments
+    (stock_values, stock_indices), (_, our_indices) = stock.result, ours.result
+    x, values, indices = (torch.atleast_1d(tensor).cpu() for tensor in (x, *ours.result))
+    expect(_same(values, torch.atleast_1d(stock_values).cpu()), "the values differ")
     expect(((indices >= 0) & (indices < x.shape[dim])).all(), "an index is out of range")
     expect(_same(x.gather(dim, indices), values), "an index is not that of its value")
     expect(indices.sort(dim).values.diff(dim=dim).all(), "an index is repeated")
-    stock.result[1].copy_(ours.result[1])
+    stock_indices.copy_(our_indices)
     return stock
 
 
@@ -40,17 +42,20 @@ def _argument(run: Run, position: int, name: str, default: Any) -> Any:
 
 
 def _any_order_of_ties(ours: Run, stock: Run) -> Run:
-    if stock.arguments[1].get("stable") or not ours.result[0].numel():
+    (_, kwargs), (values, _) = stock.arguments, ours.result
+    if kwargs.get("stable") or not values.numel():
         return stock
     return _with_our_ties(ours, replicate(stock), _argument(stock, 1, "dim", -1))
 
 
 def _any_choice_of_ties(ours: Run, stock: Run) -> Run:
-    if not ours.result[0].numel():
+    our_values, _ = ours.result
+    if not our_values.numel():
         return stock
     stock, dim = replicate(stock), _argument(stock, 2, "dim", -1)
     if not _argument(stock, 4, "sorted", True):  # Ours are sorted all the same.
-        stock.result[0].copy_(stock.result[0].sort(dim, _argument(stock, 3, "largest", True)).values)
+        values, _ = stock.result
+        values.copy_(values.sort(dim, _argument(stock, 3, "largest", True)).values)
     return _with_our_ties(ours, stock, dim)
 
 
@@ -65,33 +70,34 @@ def _tokens(make: Inputs, *shape: int) -> Tensor:
 
 @recipe("sort", shapes=SORTED, overload="", reconcile=_any_order_of_ties)
 @recipe("topk", shapes=LOGITS, reconcile=_any_choice_of_ties)
-def ordering(make: Inputs) -> dict[str, Any]:
+def ordering(make: Inputs) -> NamedArguments:
     return {"self": _scores(make), "k": min(TOP, make.shape[-1])}
 
 
 @recipe("_unique", "_unique2", shapes=SETS, dtypes=(torch.int64, torch.float32), entries=("unique",))
-def unique(make: Inputs) -> dict[str, Any]:
+def unique(make: Inputs) -> NamedArguments:
     return {"self": _tokens(make, *make.shape), "return_inverse": True, "return_counts": True}
 
 
 @recipe("isin", shapes=SETS, dtypes=(torch.int64, torch.float32))
-def isin(make: Inputs) -> dict[str, Any]:
+def isin(make: Inputs) -> NamedArguments:
     return {"elements": _tokens(make, *make.shape), "test_elements": _tokens(make, make.shape[-1])}
 
 
 def _transposes_its_out(arguments: Arguments) -> bool:
-    """CUDA resizes a column-major `out=` to its transpose and transposes it back, so a square one ends up turned."""
-    out, rank = arguments[1].get("out"), arguments[0][0].ndim
+    """CUDA resizes a column-major `out=` to its transpose and transposes it back, which goes wrong for a square one."""
+    (x, *_), kwargs = arguments
+    out, rank = kwargs.get("out"), x.ndim
     return out is not None and out.shape == (rank, rank) and not out.is_contiguous()
 
 
 @recipe("nonzero", shapes=MASKS, dtypes=(torch.bool, torch.float32), wrong_on_cuda=_transposes_its_out)
-def nonzero(make: Inputs) -> dict[str, Any]:
+def nonzero(make: Inputs) -> NamedArguments:
     return {"self": make.values(*make.shape, dtype=torch.bool).to(make.dtype)}
 
 
-@recipe("cumprod", "cumprod_", shapes=RUNNING)
-def cumprod(make: Inputs) -> dict[str, Any]:
+@recipe("cumprod", "cumprod_", shapes=CUMULATIVE)
+def cumprod(make: Inputs) -> NamedArguments:
     """Signs, and a few other factors. With more the product would vanish, or fp32 would drift from the CPU's fp64."""
     signs, others = 1 - 2 * make.indices(2, *make.shape), make.uniform(0.6, 1.4, *make.shape)
     return {"self": (signs * torch.where(make.indices(make.shape[-1], *make.shape) < 16, others, 1)).to(make.dtype)}
@@ -99,4 +105,4 @@ def cumprod(make: Inputs) -> dict[str, Any]:
 
 add("prod", fit=lambda make: cumprod(make) if make.varied else {})
 add("masked_select", shapes=MASKS)
-add("cummax", "cummin", shapes=RUNNING)
+add("cummax", "cummin", shapes=CUMULATIVE)

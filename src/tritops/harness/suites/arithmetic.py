@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tritops.harness.benchmarks.timing import Bench
@@ -16,13 +18,24 @@ from tritops.reports.results import Row
 TOKENS = 8192
 # The inputs and outputs of each linear layer of the Llama in models.py.
 LAYERS = {"query": (2048, 2048), "key": (2048, 256), "up": (2048, 5632), "down": (5632, 2048), "head": (2048, 32000)}
-# The batch, the heads of the queries and of the keys, the length, the width, whether it is causal, and the dropout.
-HEADS = {
-    "Llama": (4, 32, 4, 2048, 64, True, 0.0),
-    "GPT-2": (8, 12, 12, 1024, 64, True, 0.1),
-    "wide, causal": (2, 16, 16, 4096, 128, True, 0.0),
-    "wide": (2, 16, 16, 4096, 128, False, 0.0),
-    "narrow": (16, 16, 16, 1024, 64, False, 0.0),
+
+
+class AttentionShape(NamedTuple):
+    batch: int
+    query_heads: int
+    key_heads: int
+    length: int
+    head_dim: int
+    causal: bool
+    dropout: float = 0.0
+
+
+ATTENTION_SHAPES = {
+    "Llama": AttentionShape(4, 32, 4, 2048, 64, causal=True),
+    "GPT-2": AttentionShape(8, 12, 12, 1024, 64, causal=True, dropout=0.1),
+    "wide, causal": AttentionShape(2, 16, 16, 4096, 128, causal=True),
+    "wide": AttentionShape(2, 16, 16, 4096, 128, causal=False),
+    "narrow": AttentionShape(16, 16, 16, 1024, 64, causal=False),
 }
 
 
@@ -46,11 +59,12 @@ def products(bench: Bench) -> Iterator[Row]:
 
 def attention(bench: Bench) -> Iterator[Row]:
     """Beside PyTorch's flash backend."""
-    for name, (batch, heads, shared, length, width, causal, dropout) in HEADS.items():
-        inputs = [randn(batch, length, n, width).transpose(1, 2).requires_grad_() for n in (heads, shared, shared)]
+    for name, (batch, heads, key_heads, length, head_dim, causal, dropout) in ATTENTION_SHAPES.items():
+        head_counts = heads, key_heads, key_heads
+        inputs = [randn(batch, length, count, head_dim).transpose(1, 2).requires_grad_() for count in head_counts]
         q, k, v = inputs
         attend = functools.partial(
-            torch.nn.functional.scaled_dot_product_attention, q, k, v, None, dropout, causal, enable_gqa=shared < heads
+            functional.scaled_dot_product_attention, q, k, v, None, dropout, causal, enable_gqa=key_heads < heads
         )
         operations, grad = 4 * q.numel() * length / (1 + causal), torch.randn_like(q)
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,43 +17,47 @@ from tritops.runtime.torch_private import pytree
 
 TOKENS = 16384
 
+Layer = Callable[..., Tensor | Sequence[Tensor]]
 
-def _learnt(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0) -> Tensor:
+
+def _parameter(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0) -> Tensor:
     return (torch.randn(shape, device=accelerator(), dtype=dtype) * scale).requires_grad_()
 
 
-def _both_passes(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Work:
-    seeds = [torch.randn_like(result) for result in pytree.tree_leaves(function(*inputs))]
-    return lambda: torch.autograd.grad(function(*inputs), inputs, seeds)
+def _forward_and_backward(function: Layer, inputs: Sequence[Tensor]) -> Work:
+    grad_outputs = [torch.randn_like(result) for result in pytree.tree_leaves(function(*inputs))]
+    return lambda: torch.autograd.grad(function(*inputs), inputs, grad_outputs)
 
 
-def _row(bench: Bench, name: str, stock: Any, ours: Any, inputs: Sequence[Tensor], moved: int | None = None) -> Row:
-    return bench.compare(name, _both_passes(stock, inputs), _both_passes(ours, inputs), moved, rounds=3)
+def _row(bench: Bench, name: str, stock: Layer, ours: Layer, inputs: Sequence[Tensor], moved: int | None = None) -> Row:
+    return bench.compare(
+        name, _forward_and_backward(stock, inputs), _forward_and_backward(ours, inputs), moved, rounds=3
+    )
 
 
 def _norms(bench: Bench, width: int = 4096) -> Iterator[Row]:
     """As under autocast: a bf16 branch joins an fp32 stream, and the result is bf16."""
 
-    def stock(norm: Any, x: Tensor, residual: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+    def stock(norm: Callable[..., Tensor], x: Tensor, residual: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
         return norm(total := x + residual, [width], *parameters).bfloat16(), total
 
-    def ours(norm: Any, x: Tensor, residual: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+    def ours(norm: Layer, x: Tensor, residual: Tensor, *parameters: Tensor) -> Tensor | Sequence[Tensor]:
         return norm(x, [width], *parameters, residual=residual, out_dtype=torch.bfloat16)
 
-    inputs = [_learnt(TOKENS, width), _learnt(TOKENS, width, dtype=torch.float32)]
+    inputs = [_parameter(TOKENS, width), _parameter(TOKENS, width, dtype=torch.float32)]
     for name in ("rms_norm", "layer_norm"):
-        inputs.append(_learnt(width, dtype=torch.float32))
+        inputs.append(_parameter(width, dtype=torch.float32))
         sides = functools.partial(stock, getattr(functional, name)), functools.partial(ours, getattr(fused, name))
         yield _row(bench, f"add + {name}", *sides, inputs, (12 + 16) * TOKENS * width)
 
 
 def _pointwise(bench: Bench) -> Iterator[Row]:
-    pair = _learnt(TOKENS, 4096), _learnt(TOKENS, 4096)
+    pair = _parameter(TOKENS, 4096), _parameter(TOKENS, 4096)
     for name in ("silu", "gelu"):
         stock = functools.partial(lambda activation, a, b: activation(a) * b, getattr(functional, name))
         yield _row(bench, f"{name}_and_mul", stock, getattr(fused, f"{name}_and_mul"), pair, 8 * pair[0].nbytes)
-    heads = [_learnt(4, TOKENS // 4, count, 128).transpose(1, 2) for count in (64, 8)]
-    cos, sin = _learnt(2, 1, TOKENS // 4, 128).detach()
+    heads = [_parameter(4, TOKENS // 4, count, 128).transpose(1, 2) for count in (64, 8)]
+    cos, sin = _parameter(2, 1, TOKENS // 4, 128).detach()
     sides = (
         lambda *heads: [x * cos + quarter_turn(x) * sin for x in heads],
         lambda q, k: fused.rotary_embedding(q, k, cos, sin),
@@ -62,20 +65,20 @@ def _pointwise(bench: Bench) -> Iterator[Row]:
     yield _row(bench, "rotary_embedding", *sides, heads, 4 * sum(x.nbytes for x in heads))
 
 
-def _losses(bench: Bench, tokens: int, width: int, words: int) -> Iterator[Row]:
-    target = torch.randint(words, (tokens,), device=accelerator())
+def _losses(bench: Bench, tokens: int, width: int, vocab_size: int) -> Iterator[Row]:
+    target = torch.randint(vocab_size, (tokens,), device=accelerator())
 
     def stock(logits: Tensor) -> Tensor:
         return functional.cross_entropy(logits.float(), target)
 
-    logits, ours = _learnt(tokens, words), functools.partial(fused.cross_entropy, target=target)
-    yield _row(bench, f"cross_entropy {tokens} x {words}", stock, ours, [logits], 3 * logits.nbytes)
+    logits, ours = _parameter(tokens, vocab_size), functools.partial(fused.cross_entropy, target=target)
+    yield _row(bench, f"cross_entropy {tokens} x {vocab_size}", stock, ours, [logits], 3 * logits.nbytes)
     yield _row(
         bench,
-        f"linear_cross_entropy {tokens} x {width} x {words}",
+        f"linear_cross_entropy {tokens} x {width} x {vocab_size}",
         lambda x, weight: stock(functional.linear(x, weight)),
         functools.partial(fused.linear_cross_entropy, target=target),
-        [_learnt(tokens, width), _learnt(words, width, scale=width**-0.5)],
+        [_parameter(tokens, width), _parameter(vocab_size, width, scale=width**-0.5)],
     )
 
 

@@ -18,30 +18,32 @@ def sizes() -> dict[str, list[int]]:
     block = [768, 768, 768 * 2304, 2304, 768 * 768, 768, 768, 768, 768 * 3072, 3072, 3072 * 768, 768]
     with torch.device("meta"):
         resnet = [parameter.numel() for parameter in torchvision.models.resnet50().parameters()]
-    choose = random.Random(0)
+    rng = random.Random(0)
     return {
         "gpt2": [50257 * 768, 1024 * 768, *block * 12, 768, 768],
         "resnet50": resnet,
         "lora": [65536] * 448,
-        "many": [choose.randint(1000, 10000) for _ in range(4000)],
+        "many": [rng.randint(1000, 10000) for _ in range(4000)],
     }
 
 
 class Parameters:
-    """fp32 parameters with gradients. If `moving`, each use finds the gradients somewhere they have not been lately."""
+    """fp32 parameters with gradients. If `moving`, the gradients are at other addresses on each use."""
 
-    PLACES = 7  # More than a table keeps copies for, so that every call uploads its addresses.
+    GRADIENT_SETS = 7  # More than a table keeps copies for, so that every call uploads its addresses.
 
     def __init__(self, counts: list[int], moving: bool = False) -> None:
         self.params = [torch.randn(count, device=accelerator(), requires_grad=True) for count in counts]
         self.nbytes = sum(param.nbytes for param in self.params)
-        self._places = [[torch.randn_like(p) for p in self.params] for _ in range(self.PLACES if moving else 1)]
-        self._turn = 0
+        self._gradient_sets = [
+            [torch.randn_like(p) for p in self.params] for _ in range(self.GRADIENT_SETS if moving else 1)
+        ]
+        self._uses = 0
         self._assign()
 
     def grads(self) -> list[torch.Tensor]:
-        self._turn += 1
-        return self._places[self._turn % len(self._places)]
+        self._uses += 1
+        return self._gradient_sets[self._uses % len(self._gradient_sets)]
 
     def _assign(self) -> None:
         for param, grad in zip(self.params, self.grads()):
@@ -54,13 +56,14 @@ class Parameters:
             self._assign()
             step()
 
-        return step if len(self._places) == 1 else moved_step
+        return step if len(self._gradient_sets) == 1 else moved_step
 
 
 def _ops(state: Parameters) -> Iterator[tuple[str, Work, int]]:
+    """The name and work of each op, and how many times it reads or writes as many bytes as the parameters have."""
     one, flag = torch.ones((), device=accelerator()), torch.zeros((), device=accelerator())
     params = [param.detach() for param in state.params]
-    moments = [[torch.zeros_like(param) for param in params] for _ in range(2)]
+    exp_avgs, exp_avg_sqs = ([torch.zeros_like(param) for param in params] for _ in range(2))
     steps = [one.clone() for _ in params]
     settings: dict[str, Any] = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8}
     settings |= {"amsgrad": False, "maximize": False}
@@ -68,7 +71,7 @@ def _ops(state: Parameters) -> Iterator[tuple[str, Work, int]]:
     yield "_foreach_norm", lambda: torch._foreach_norm(state.grads()), 1
     yield (
         "_fused_adamw_",
-        lambda: torch._fused_adamw_(params, state.grads(), moments[0], moments[1], [], steps, **settings),
+        lambda: torch._fused_adamw_(params, state.grads(), exp_avgs, exp_avg_sqs, [], steps, **settings),
         7,
     )
 

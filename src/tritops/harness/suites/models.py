@@ -12,49 +12,50 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
-from tritops.harness.benchmarks.timing import Bench, Work, accelerator, device_times, wall
+from tritops.harness.benchmarks.timing import Bench, Context, Work, accelerator, device_times, wall
 from tritops.reports.results import Row
 
 
 @dataclass(frozen=True)
 class Workload:
-    build: Callable[[float], torch.nn.Module]  # From a dropout probability.
+    build: Callable[[float], nn.Module]  # From a dropout probability.
     batch: Callable[[], tuple[torch.Tensor, ...]]
     loss: Callable[..., torch.Tensor] = lambda model, tokens: model(input_ids=tokens, labels=tokens).loss
 
 
-def _gpt2(dropout: float) -> Any:
+def _gpt2(dropout: float) -> nn.Module:
     config = transformers.GPT2Config(resid_pdrop=dropout, embd_pdrop=dropout, attn_pdrop=dropout)
     return transformers.GPT2LMHeadModel(config)
 
 
-def _llama(dropout: float, words: int = 32000) -> Any:
+def _llama(dropout: float, vocab_size: int = 32000) -> nn.Module:
     sizes: dict[str, Any] = {
         "hidden_size": 2048,
         "intermediate_size": 5632,
         "num_hidden_layers": 8,
-        "vocab_size": words,
+        "vocab_size": vocab_size,
     }
     return transformers.LlamaForCausalLM(
         transformers.LlamaConfig(num_attention_heads=32, num_key_value_heads=4, **sizes)
     )
 
 
-def _bert(dropout: float) -> Any:
+def _bert(dropout: float) -> nn.Module:
     config = transformers.BertConfig(hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout)
     return transformers.BertForMaskedLM(config)
 
 
-def _resnet(dropout: float) -> Any:
+def _resnet(dropout: float) -> nn.Module:
     import torchvision
 
     return torchvision.models.resnet50().to(memory_format=torch.channels_last)
 
 
-def _tokens(vocabulary: int, *shape: int) -> Callable[[], tuple[torch.Tensor]]:
+def _tokens(vocab_size: int, *shape: int) -> Callable[[], tuple[torch.Tensor]]:
     """Skewed like words, which gives a model something to learn."""
-    return lambda: ((vocabulary ** torch.rand(shape, device=accelerator())).long() - 1,)
+    return lambda: ((vocab_size ** torch.rand(shape, device=accelerator())).long() - 1,)
 
 
 def _images() -> tuple[torch.Tensor, torch.Tensor]:
@@ -65,15 +66,13 @@ def _images() -> tuple[torch.Tensor, torch.Tensor]:
 WORKLOADS = {
     "GPT-2": Workload(_gpt2, _tokens(50257, 8, 1024)),
     "Llama": Workload(_llama, _tokens(32000, 4, 2048)),
-    "ResNet-50": Workload(_resnet, _images, lambda model, x, y: torch.nn.functional.cross_entropy(model(x), y)),
+    "ResNet-50": Workload(_resnet, _images, lambda model, x, y: nn.functional.cross_entropy(model(x), y)),
     "BERT": Workload(_bert, _tokens(30522, 16, 128)),
 }
-WORDY = Workload(functools.partial(_llama, words=151936), _tokens(151936, 1, 1024))
+LARGE_VOCABULARY = Workload(functools.partial(_llama, vocab_size=151936), _tokens(151936, 1, 1024))
 
 
-def trainer(
-    workload: Workload, model: torch.nn.Module, dtype: torch.dtype = torch.float16
-) -> Callable[..., torch.Tensor]:
+def trainer(workload: Workload, model: nn.Module, dtype: torch.dtype = torch.float16) -> Callable[..., torch.Tensor]:
     """One step on a batch: autocast, a GradScaler for fp16, clipping to 1 and fused AdamW."""
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     scaler = torch.amp.GradScaler(accelerator(), enabled=dtype is torch.float16)
@@ -83,7 +82,7 @@ def trainer(
             loss = workload.loss(model, *batch)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
@@ -99,18 +98,19 @@ def peak_bytes(work: Work) -> int:
     return device.max_memory_allocated()
 
 
-def build(workload: Workload, dropout: float = 0.1) -> Any:
+def build(workload: Workload, dropout: float = 0.1) -> nn.Module:
     with torch.device(accelerator()):
         return workload.build(dropout).train()
 
 
-def training(workload: Workload, model: torch.nn.Module) -> Work:
+def training(workload: Workload, model: nn.Module) -> Work:
     return functools.partial(trainer(workload, model), *workload.batch())
 
 
-def decoding(model: Any) -> Work:
-    model, (prompt,) = model.bfloat16().eval(), _tokens(32000, 1, 32)()
-    return lambda: model.generate(prompt, max_new_tokens=16, min_new_tokens=16, do_sample=False, pad_token_id=0)
+def decoding(model: nn.Module) -> Work:
+    llama: Any = model.bfloat16().eval()  # mypy takes `generate` for a tensor or a submodule.
+    (prompt,) = _tokens(32000, 1, 32)()
+    return lambda: llama.generate(prompt, max_new_tokens=16, min_new_tokens=16, do_sample=False, pad_token_id=0)
 
 
 def work_for(name: str) -> Work:
@@ -130,7 +130,7 @@ def steps(bench: Bench) -> Iterator[Row]:
 
 
 def first_steps(bench: Bench) -> Iterator[Row]:
-    """Each model's first step with the library on, beside a later one without. Later ones find kernels loaded."""
+    """Each model's first step with the library on, beside a later one without. Later models find kernels loaded."""
     for name in WORKLOADS:
         work = work_for(name)
         with bench.enabled():
@@ -146,10 +146,11 @@ def coverage(bench: Bench) -> Iterator[Row]:
             with setting():
                 wall(work, 2)
                 times.append(device_times(work, 1))
-        others = [(kernel, time) for kernel, time in times[1].most_common() if not kernel.startswith("tritops_")]
-        share = 1 - sum(time for _, time in others) / times[1].total()
+        stock, ours = times
+        others = [(kernel, time) for kernel, time in ours.most_common() if not kernel.startswith("tritops_")]
+        share = 1 - sum(time for _, time in others) / ours.total()
         note = f"{share:.2%} in our kernels" + "".join(f"; {kernel[:70]} {time:.0f}" for kernel, time in others[:3])
-        yield Row(name, times[0].total(), times[1].total(), note=note)
+        yield Row(name, stock.total(), ours.total(), note=note)
 
 
 def losses(bench: Bench) -> Iterator[Row]:
@@ -158,7 +159,7 @@ def losses(bench: Bench) -> Iterator[Row]:
 
 def loss_row(
     name: str,
-    switch_on: Callable[[Any], contextlib.AbstractContextManager[Any]],
+    switch_on: Callable[[nn.Module], Context],
     dtype: torch.dtype = torch.float16,
     count: int = 200,
 ) -> Row:
@@ -174,8 +175,9 @@ def loss_row(
             with setting(model):
                 curve.append(step(*batch))
         curves.append(torch.stack(curve))
-    gap = ((curves[1] - curves[0]).abs() / curves[0]).max().item()
-    note = f"from {curves[0][0].item():.3f}; at most {gap:.2%} apart at any step"
+    stock_curve, our_curve = curves
+    gap = ((our_curve - stock_curve).abs() / stock_curve).max().item()
+    note = f"from {stock_curve[0].item():.3f}; at most {gap:.2%} apart at any step"
     stock, ours = (losses[-10:].mean().item() for losses in curves)
     if not math.isfinite(stock + ours):
         return Row(name, unit="loss", error=f"the losses end at {stock} and {ours}")

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ from tritops.runtime.dtypes import dtype_name
 
 
 @contextlib.contextmanager
-def _patched(bench: Bench, model: Any, defer_logits: bool | None = None) -> Iterator[None]:
+def _patched(bench: Bench, model: torch.nn.Module, defer_logits: bool | None = None) -> Iterator[None]:
     with bench.enabled():
         patch(model, defer_logits=defer_logits)
         try:
@@ -28,7 +27,7 @@ def _patched(bench: Bench, model: Any, defer_logits: bool | None = None) -> Iter
             unpatch(model)
 
 
-def _row(bench: Bench, name: str, model: Any, work: Work, defer_logits: bool | None = None) -> Row:
+def _row(bench: Bench, name: str, model: torch.nn.Module, work: Work, defer_logits: bool | None = None) -> Row:
     ours = functools.partial(_patched, bench, model, defer_logits)
     row = bench.row(name, [Side(work), Side(work, ours)], rounds=5)
     stock = models.peak_bytes(work)
@@ -47,7 +46,7 @@ def _training(bench: Bench, name: str, workload: models.Workload) -> Iterator[Ro
 def steps(bench: Bench) -> Iterator[Row]:
     for name in ("GPT-2", "Llama"):
         yield from _training(bench, name, models.WORKLOADS[name])
-    yield from _training(bench, "Llama, 151,936 words", models.WORDY)
+    yield from _training(bench, "Llama, 151,936 words", models.LARGE_VOCABULARY)
     model = models.build(models.WORKLOADS["Llama"])
     yield _row(bench, "Llama decode", model, models.decoding(model))
 
