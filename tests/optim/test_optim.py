@@ -125,12 +125,12 @@ def test_mixed_dtypes_and_layouts(device):
     params, wide = make(device, dtypes), [param.detach().double() for param in make(device, dtypes)]
     give_grads(params, 0)
     params[2].grad = params[2].grad.t().contiguous().t()
-    for param, twin in zip(params, wide):
-        twin.grad = param.grad.to(torch.float64, copy=True)
+    for param, duplicate in zip(params, wide):
+        duplicate.grad = param.grad.to(torch.float64, copy=True)
     optim.AdamW(params, 0.1, max_grad_norm=20).step()
     torch.nn.utils.clip_grad_norm_(wide, 20)
     torch.optim.AdamW(wide, 0.1).step()
-    torch.testing.assert_close(params, [twin.to(dtype) for twin, dtype in zip(wide, dtypes)])
+    torch.testing.assert_close(params, [duplicate.to(dtype) for duplicate, dtype in zip(wide, dtypes)])
 
 
 @pytest.mark.parametrize("master_weights, steps, expected", [(True, 100, 0.98828125), (False, 2, 1)])

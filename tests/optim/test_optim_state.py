@@ -19,7 +19,7 @@ from tests.support import DEVICE
 from tritops import optim
 from tritops.compat import apex
 from tritops.compat import transformer_engine as te
-from tritops.optim.buckets import Sorting
+from tritops.optim.buckets import Bucketing
 
 BF16 = torch.bfloat16
 device = optim_support.device
@@ -201,8 +201,8 @@ def test_a_checkpoint_loads_whole(kind, device):
     params = [ones(device, BF16) for _ in range(3)]
     first = step(kind([{"params": params[:2], "name": "body"}, {"params": []}], lr=0.125))
     first.param_groups[1]["params"].append(params[2])
-    own = {"average": torch.full((4,), 1.001), "history": [torch.arange(3), {"seen": 2}]}
-    first.state[params[0]].update(own, note="text")
+    extra = {"average": torch.full((4,), 1.001), "history": [torch.arange(3), {"seen": 2}]}
+    first.state[params[0]].update(extra, note="text")
     first.state[params[2]]["frozen"] = first.state["epoch"] = 7
     second = kind([{"params": params[:2]}, {"params": params[2:]}], lr=1.0)
     second.load_state_dict(first.state_dict())
@@ -212,7 +212,7 @@ def test_a_checkpoint_loads_whole(kind, device):
     assert second.state[params[0]]["average"].device == params[0].device
     step(second, 3)
     assert params[2][0] < 1 and second.state["epoch"] == 7
-    exact(second.state[params[0]]["average"], own["average"])
+    exact(second.state[params[0]]["average"], extra["average"])
 
 
 @pytest.mark.parametrize(
@@ -234,12 +234,12 @@ def test_state_that_the_settings_do_not_ask_for_is_kept(kind, options, switched_
 
 
 def test_adam_takes_the_step_count_of_a_fused_adams_group():
-    param, twin = ones(DEVICE), ones(DEVICE)
+    param, other = ones(DEVICE), ones(DEVICE)
     with kernels():
         optimizer = optim.AdamW([param])
         optimizer.load_state_dict(step(te.FusedAdam([param], 0.1), 2).state_dict())
-        step(optimizer), step(te.FusedAdam([twin], 0.1), 3)
-    torch.testing.assert_close(param, twin)
+        step(optimizer), step(te.FusedAdam([other], 0.1), 3)
+    torch.testing.assert_close(param, other)
 
 
 @pytest.mark.parametrize("kind", [apex.FusedAdam, te.FusedAdam])
@@ -247,17 +247,17 @@ def test_adam_takes_the_step_count_of_a_fused_adams_group():
 def test_a_fused_adams_weight_decay_is_kept_or_refused(kind, decoupled):
     with kernels():
         first = step(kind([param := ones(DEVICE)], 0.1, weight_decay=0.5, adam_w_mode=decoupled), 2)
-        checkpoint, second = copy.deepcopy(first.state_dict()), optim.Adam([twin := copy.deepcopy(param)])
+        checkpoint, second = copy.deepcopy(first.state_dict()), optim.Adam([other := copy.deepcopy(param)])
         second.load_state_dict(checkpoint)
         step(first), step(second)
-    torch.testing.assert_close(twin, param)
+    torch.testing.assert_close(other, param)
     if not decoupled:
         with pytest.raises(ValueError, match="adam_w_mode=False; load it into Adam"):
-            optim.AdamW([twin]).load_state_dict(checkpoint)
+            optim.AdamW([other]).load_state_dict(checkpoint)
     del checkpoint["param_groups"][0]["decoupled_weight_decay"]
     with pytest.raises(ValueError, match="does not say how its weights decay"):
         second.load_state_dict(checkpoint)
-    for optimizer in optim.AdamW([twin]), optim.Adam([twin], decoupled_weight_decay=True):
+    for optimizer in optim.AdamW([other]), optim.Adam([other], decoupled_weight_decay=True):
         optimizer.load_state_dict(checkpoint)
         assert optimizer.param_groups[0]["decoupled_weight_decay"]
 
@@ -361,11 +361,11 @@ def test_amsgrad_can_be_switched_on(device):
 
 def test_state_taken_over_from_torch_optim_goes_on(device):
     for name, options in ("SGD", {"momentum": 0.9, "dampening": 0.5}), ("Adam", {}):
-        param, twin = ones(device), ones(device)
+        param, other = ones(device), ones(device)
         optimizer = getattr(optim, name)([param], 0.1, **options)
         optimizer.state = step(getattr(torch.optim, name)([param], 0.1, **options)).state
-        step(optimizer), step(getattr(torch.optim, name)([twin], 0.1, **options), 2)
-        torch.testing.assert_close(param, twin)
+        step(optimizer), step(getattr(torch.optim, name)([other], 0.1, **options), 2)
+        torch.testing.assert_close(param, other)
 
 
 def test_state_left_on_another_device_is_named_and_nothing_is_written():
@@ -443,5 +443,5 @@ def test_steps_that_nobody_looks_between_gather_no_state(device, monkeypatch):
     optimizer = step(optim.Adam([ones(device)]))
     optimizer.state_dict()
     step(optimizer, 2)
-    monkeypatch.setattr(Sorting, "state_lists", lambda *_: pytest.fail("the state was gathered again"))
+    monkeypatch.setattr(Bucketing, "state_lists", lambda *_: pytest.fail("the state was gathered again"))
     assert step(optimizer, 2).state_dict()["state"][0]["step"] == 5

@@ -123,9 +123,9 @@ def use_as_a_leaf(logits, loss):
 
 
 def become_a_leaf(logits, loss):
-    twin = copy.deepcopy(logits.detach_())
+    duplicate = copy.deepcopy(logits.detach_())
     logits.requires_grad_().square().sum().backward()
-    return twin, logits.grad, logits.is_leaf
+    return duplicate, logits.grad, logits.is_leaf
 
 
 def retain(logits, loss):

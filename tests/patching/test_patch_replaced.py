@@ -171,9 +171,9 @@ def test_a_replaced_entry_in_the_table_of_losses(monkeypatch):
 
 def test_a_copy_follows_its_own_loss_type_and_an_assigned_loss_is_kept():
     stock, ours = twins(num_hidden_layers=0)
-    (twin := copy.deepcopy(ours)).loss_type = stock.loss_type = "ForMaskedLM"
+    (duplicate := copy.deepcopy(ours)).loss_type = stock.loss_type = "ForMaskedLM"
     with pytest.warns(tritops.TritopsWarning, match="loss_function"):
-        torch.testing.assert_close(loss(twin), loss(stock))
+        torch.testing.assert_close(loss(duplicate), loss(stock))
     stock.loss_function = loss_utils.ForCausalLMLoss
     torch.testing.assert_close(loss(patch(stock)), loss(ours))
     assert tritops.unpatch(stock).loss_function is loss_utils.ForCausalLMLoss

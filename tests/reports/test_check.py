@@ -42,7 +42,7 @@ def ran(*entries, complete=True, status=None):
 
 ADD, ADD_ = Verdict("add", PASSED), Verdict("add_", PASSED)
 TIMES = Row("add", 2, 1), Row("add_", 2, 1)
-USUAL = {"ops": ([{"op": "add"}], 0), "test": ran(ADD, ADD_), "bench": ran(*TIMES)}
+DEFAULT_ANSWERS = {"ops": ([{"op": "add"}], 0), "test": ran(ADD, ADD_), "bench": ran(*TIMES)}
 WITHOUT_THE_OP = {"ops": ([], 0)}
 
 
@@ -54,9 +54,9 @@ def judge(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(before, after, op="add", base="HEAD"):
-        (package / "answers.json").write_text(json.dumps(USUAL | before))
+        (package / "answers.json").write_text(json.dumps(DEFAULT_ANSWERS | before))
         commit(tmp_path)
-        (package / "answers.json").write_text(json.dumps(USUAL | after))
+        (package / "answers.json").write_text(json.dumps(DEFAULT_ANSWERS | after))
         document, passed = change.check(change.Request(op, base, [], 0.95, 60), lambda _: None)
         return " ".join([document.title, *document.paragraphs, *(table.title for table in document.filled)]), passed
 

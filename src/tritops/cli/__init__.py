@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tritops.cli import measuring, program, reporting, status
-from tritops.cli.common import MISUSE, complain
+from tritops.cli.common import MISUSE, print_error
 from tritops.runtime.process import settings
 from tritops.runtime.process.storage import FileError
 
@@ -42,5 +42,5 @@ def main() -> None:
     try:
         app(prog_name="tritops")
     except FileError as error:
-        complain(str(error))
+        print_error(str(error))
         sys.exit(MISUSE)

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Annotated, TextIO
 
 import typer
 from rich.console import Console
@@ -40,22 +40,22 @@ def finite(number: float | None) -> float | None:
     return number
 
 
-def spare(out: Path | None, *inputs: Path | None) -> None:
+def refuse_to_overwrite(out: Path | None, *inputs: Path | None) -> None:
     if out and out.exists() and any(path and path.exists() and out.samefile(path) for path in inputs):
         raise storage.FileError(f"{out} is an input of this command, and its output would overwrite it")
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     print(f"error: {document.plain(message)}", file=sys.stderr)
 
 
 @contextlib.contextmanager
 def reading_arguments() -> Iterator[None]:
-    """An error in here is the user's to mend, so it is one line."""
+    """An error in here is the user's mistake, so it is shown as one line."""
     try:
         yield
     except (ValueError, RuntimeError) as error:
-        complain(str(error))
+        print_error(str(error))
         raise typer.Exit(MISUSE) from None
 
 
@@ -104,5 +104,5 @@ def show(content: Document, file: TextIO | None = None) -> None:
         write(document.as_text(content), file)
 
 
-def show_json(content: Any) -> None:
+def show_json(content: object) -> None:
     print(json.dumps(content, indent=1))

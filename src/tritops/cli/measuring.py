@@ -23,9 +23,9 @@ from tritops.cli.common import (
     finite,
     progress,
     reading_arguments,
+    refuse_to_overwrite,
     show,
     show_json,
-    spare,
 )
 from tritops.reports.document import Cell, Document, Table
 from tritops.reports.results import Results
@@ -118,12 +118,10 @@ def _cases(
     from tritops.harness import environment
     from tritops.harness.cases import shapes
 
-    own, wanted = shapes.read(file) if file else {}, [shapes.parse_dtype(name) for name in dtypes or ()]
-    names, device = (
-        sorted(own) if own and not ops else selection.names(ops or None),
-        environment.current_device(setting),
-    )
-    return [case for name in names for case in shapes.choose(name, device, wanted, own, quick)]
+    user_shapes, wanted = shapes.read(file) if file else {}, [shapes.parse_dtype(name) for name in dtypes or ()]
+    names = sorted(user_shapes) if user_shapes and not ops else selection.names(ops or None)
+    device = environment.current_device(setting)
+    return [case for name in names for case in shapes.choose(name, device, wanted, user_shapes, quick)]
 
 
 def bench(
@@ -147,7 +145,7 @@ def bench(
     from tritops.harness.benchmarks import benchmark, catalog, peers, timing
 
     with reading_arguments():
-        spare(out, shapes)
+        refuse_to_overwrite(out, shapes)
         for name in peer or ():
             peers.require_installed(name)
         setting = environment.resolve(backend, rehearse, everything)
@@ -218,10 +216,15 @@ def tune(
         return " ".join(f"{name}={value}" for name, value in config.items()) or "the default rules"
 
     if json:
-        show_json({"winners": [{**w._asdict(), "rejected": rejected} for w, rejected in findings], "errors": errors})
+        records = [{**winner._asdict(), "rejected": rejected} for winner, rejected in findings]
+        show_json({"winners": records, "errors": errors})
     else:
-        winners: list[list[Cell]] = [[w.size_class, w.kernel, settings(w.config), w.gain] for w, _ in findings]
-        refused = [[w.size_class, settings(config), why] for w, rejected in findings for config, why in rejected]
+        winners: list[list[Cell]] = [
+            [winner.size_class, winner.kernel, settings(winner.config), winner.gain] for winner, _ in findings
+        ]
+        refused = [
+            [winner.size_class, settings(config), why] for winner, rejected in findings for config, why in rejected
+        ]
         tables = [
             Table("Winners", ("size class", "kernel", "settings", "gain"), winners),
             Table("Rejected", ("size class", "settings", "why"), refused),

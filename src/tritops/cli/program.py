@@ -19,8 +19,8 @@ from tritops.cli.common import (
     Rehearse,
     expanded,
     reading_arguments,
+    refuse_to_overwrite,
     show,
-    spare,
     write,
 )
 from tritops.dispatch import switch
@@ -96,7 +96,7 @@ def run(
         _locate(command[0], module)
         if json:
             storage.check_writable(json := json.absolute())  # The program may change its folder.
-            spare(json, Path(command[0]))
+            refuse_to_overwrite(json, Path(command[0]))
         setting = switch.resolve(include or None, exclude, backend, everything, rehearse)
         if (verify or profile) and setting is None:
             raise RuntimeError(environment.NO_ACCELERATOR)
@@ -108,9 +108,8 @@ def run(
         status = _execute(command, module, (Disagreement,))
     sys.stdout.flush()
     unchecked = ", ".join(f"{name} ({count:,})" for name, count in verifier.unchecked.items())
-    remarks = [f"{verifier.checked:,} calls agree with PyTorch."] * verify + [f"Not checked: {unchecked}."] * bool(
-        unchecked
-    )
+    remarks = [f"{verifier.checked:,} calls agree with PyTorch."] * verify
+    remarks += [f"Not checked: {unchecked}."] * bool(unchecked)
     remarks += ["The host's times include those checks."] * verify
     calls = Calls(counters.stats(), counters.host_seconds(), counters.overhead(), device)
     if rank in (None, "0") and (stderr := sys.__stderr__):  # The program may have replaced sys.stderr.

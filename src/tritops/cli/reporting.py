@@ -13,14 +13,14 @@ from tritops.cli.common import (
     Json,
     Quick,
     Rehearse,
-    complain,
     expanded,
     finite,
+    print_error,
     progress,
     reading_arguments,
+    refuse_to_overwrite,
     show,
     show_json,
-    spare,
     write,
 )
 from tritops.reports import change, results
@@ -60,7 +60,7 @@ def _emit(document: Document, style: Style, out: Path | None) -> None:
 def report(file: File, style: Format = Style.text, out: Out = None) -> None:
     """Show a result file."""
     document = summarise(results.load(file))
-    spare(out, file)
+    refuse_to_overwrite(out, file)
     _emit(document, style, out)
 
 
@@ -74,13 +74,13 @@ def compare(
 ) -> None:
     """Show how many times as fast the second result file is as the first."""
     comparison = Comparison(results.load(before), results.load(after))
-    spare(out, before, after)
+    refuse_to_overwrite(out, before, after)
     if json:
         show_json(comparison.content())
     if out or not json:
         _emit(comparison.document(), style, out)
     if fail_below is not None and (objection := comparison.objection(fail_below)):
-        complain(objection)
+        print_error(objection)
         raise typer.Exit(FAILURE)
 
 

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import ParamsT
 
 from tritops.compat import optimizers
 from tritops.compat.multi_tensor import (
+    Lists,
     multi_tensor_adam,
     multi_tensor_adam_capturable,
     multi_tensor_adam_capturable_master,
@@ -44,7 +46,9 @@ class MultiTensorApply:
     def __init__(self, chunk_size: int) -> None:
         self.chunk_size = chunk_size
 
-    def __call__(self, op: Callable[..., Any], noop_flag_buffer: torch.Tensor, tensor_lists: Any, *args: Any) -> Any:
+    def __call__(
+        self, op: Callable[..., Any], noop_flag_buffer: torch.Tensor, tensor_lists: Lists, *args: object
+    ) -> Any:
         return op(self.chunk_size, noop_flag_buffer, tensor_lists, *args)
 
 
@@ -54,7 +58,7 @@ multi_tensor_applier = MultiTensorApply(65536)
 class FusedAdam(optimizers.Adam):
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: float = 1e-3,
         bias_correction: bool = True,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -82,11 +86,11 @@ class FusedAdam(optimizers.Adam):
     def step(
         self,
         closure: optimizers.Closure = None,
-        grads: Any = None,
+        grads: torch.amp.GradScaler | None = None,
         output_params: None = None,
         scale: None = None,
         grad_norms: None = None,
-        grad_scaler: Any = None,
+        grad_scaler: torch.amp.GradScaler | None = None,
     ) -> Any:
         """A scaler may also come second, as it does for TransformerEngine."""
         if isinstance(grads, torch.amp.GradScaler):

@@ -29,8 +29,8 @@ from tritops.runtime.process.locks import setup_lock
 
 Names = str | os.PathLike[str] | Iterable[str] | None
 
-# FlagGems names its functions. Most stand for the forward leaves of the composite op of that name, and have a twin that
-# ends in `_backward`. These are the ones that differ.
+# FlagGems names its functions. Most stand for the forward leaves of the composite op of that name, and have a
+# counterpart that ends in `_backward`. These are the ones that differ.
 _LEAVES = {
     **{name: leaves.forward for name, leaves in COMPOSITES.items()},
     **{f"{name}_backward": leaves.backward for name, leaves in COMPOSITES.items() if leaves.backward},
@@ -87,7 +87,7 @@ def _listed(names: Names, key: str) -> list[str]:
     return [name for found in lists for name in found]
 
 
-def _ours(names: list[str]) -> list[str]:
+def _aten_names(names: list[str]) -> list[str]:
     known, lacking = set(switch.list_ops()), []
     found: list[str] = []
     for name in names:
@@ -145,8 +145,8 @@ def _request(names: Names, key: str, record: bool, once: bool, path: str | None)
     if adds and not listed:
         _warn("only_enable was given no ops, so it enables none")
         return None
-    ours = _ours(listed)
-    setting = switch.resolve(ours if adds else None, None if adds else ours, _vendor(), False, False)
+    aten_names = _aten_names(listed)
+    setting = switch.resolve(aten_names if adds else None, None if adds else aten_names, _vendor(), False, False)
     if record and setting:
         setting = python_route.observed(setting, _Recorder(path, once))
     return _Request(setting, adds, record)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -11,6 +10,7 @@ from tritops.dispatch import custom_ops
 from tritops.ops.optim.apex import ListError
 
 Lists = Sequence[Sequence[Tensor]]
+AdamSetting = float | Tensor  # The capturable functions take tensors for `lr`, `step` and `inv_scale`.
 
 
 def checked(tensor_lists: Lists, *counts: int) -> list[list[Tensor]]:
@@ -53,7 +53,9 @@ def multi_tensor_unscale_l2norm(
     return custom_ops.ops().apex_l2norm.default(noop_flag, *checked(tensor_lists, 1), inv_scale, bool(per_tensor))
 
 
-def adam(flag: Tensor, lists: Lists, inv_scale: Tensor | None, *settings: Any, follow: bool = False) -> None:
+def adam(
+    flag: Tensor, lists: Lists, inv_scale: AdamSetting | None, *settings: AdamSetting, follow: bool = False
+) -> None:
     """Lists: g, p, m, v, masters, remainders. With `follow`, masters take up what has been written to p."""
     lr, beta1, beta2, epsilon, step, mode, bias_correction, weight_decay = settings
     if mode not in (0, 1):
@@ -64,7 +66,7 @@ def adam(flag: Tensor, lists: Lists, inv_scale: Tensor | None, *settings: Any, f
     )
 
 
-def multi_tensor_adam(chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, *settings: Any) -> None:
+def multi_tensor_adam(chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, *settings: AdamSetting) -> None:
     """Lists: g, p, m, v, and optionally fp32 masters. Ignores the flag.
 
     The settings are `lr, beta1, beta2, epsilon, step, mode, bias_correction, weight_decay`.
@@ -72,19 +74,23 @@ def multi_tensor_adam(chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, *
     adam(noop_flag, [*checked(tensor_lists, 4, 5), []], None, *settings)
 
 
-def multi_tensor_adam_param_remainder(chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, *settings: Any) -> None:
+def multi_tensor_adam_param_remainder(
+    chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, *settings: AdamSetting
+) -> None:
     """`multi_tensor_adam` for bf16 parameters, whose fifth list holds the int16 low bits of their fp32 values."""
     *lists, remainders = checked(tensor_lists, 5)
     adam(noop_flag, [*lists, [], remainders], None, *settings)
 
 
-def multi_tensor_adam_capturable(chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, *settings: Any) -> None:
+def multi_tensor_adam_capturable(
+    chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, *settings: AdamSetting
+) -> None:
     """`multi_tensor_adam` with tensors for `lr` and `step`, then `inv_scale`. Unscales g, or skips on a flag of 1."""
     adam(noop_flag, [*checked(tensor_lists, 4), [], []], settings[-1], *settings[:-1])
 
 
 def multi_tensor_adam_capturable_master(
-    chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, *settings: Any
+    chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, *settings: AdamSetting
 ) -> None:
     """`multi_tensor_adam_capturable` with a fifth list of fp32 masters."""
     adam(noop_flag, [*checked(tensor_lists, 5), []], settings[-1], *settings[:-1])

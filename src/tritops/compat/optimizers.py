@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import required
+from torch.amp import GradScaler
+from torch.optim.optimizer import ParamsT, required
 
 from tritops.compat import multi_tensor
 from tritops.optim import checkpoints, shards
+from tritops.optim.base import Closure
+from tritops.optim.checkpoints import Checkpoint, Group, State
 from tritops.optim.trainers import Unscaling
 from tritops.runtime import torch_private
 from tritops.runtime.dtypes import HALVES
 
 MASTER = "master_param"
 MOMENTS = ("exp_avg", "exp_avg_sq")
-
-Group = dict[str, Any]
-Closure = Callable[[], Any] | None
 
 
 class Base(torch.optim.Optimizer):
@@ -41,14 +41,14 @@ class Base(torch.optim.Optimizer):
             if (grad := getattr(param, "decoupled_grad", None)) is not None:
                 param.decoupled_grad = None if to_none else grad.zero_()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Checkpoint) -> None:
         with checkpoints.restoring(self, self.defaults.keys() - {"differentiable"}, self._restore):
             super().load_state_dict(state_dict)
 
-    def _restore(self, saved: dict[str, Any], param: Tensor, group: Group) -> dict[str, Any]:
+    def _restore(self, saved: State, param: Tensor, group: Group) -> State:
         raise NotImplementedError
 
-    def _begin(self, closure: Closure) -> tuple[Any, list[list[tuple[Tensor, Tensor]]]]:
+    def _begin_step(self, closure: Closure) -> tuple[Any, list[list[tuple[Tensor, Tensor]]]]:
         """The closure's loss, and each group's parameters with their gradients."""
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -75,10 +75,10 @@ class Adam(Base, Unscaling):
 
     moment_dtype = torch.float32
     store_param_remainders = False
-    _mastered = HALVES  # The dtypes of the parameters that get a master.
+    _master_dtypes = HALVES  # The dtypes of the parameters that get a master.
 
     def __init__(
-        self, params: Any, defaults: Group, amsgrad: bool, adam_w_mode: bool, capturable: bool, master_weights: bool
+        self, params: ParamsT, defaults: Group, amsgrad: bool, adam_w_mode: bool, capturable: bool, master_weights: bool
     ) -> None:
         if amsgrad:
             raise RuntimeError("FusedAdam does not support amsgrad")
@@ -91,16 +91,16 @@ class Adam(Base, Unscaling):
 
     def _dtypes(self, param: Tensor) -> dict[str, torch.dtype]:
         dtypes = dict.fromkeys(MOMENTS, self.moment_dtype)
-        if self.master_weights and param.dtype in self._mastered:
+        if self.master_weights and param.dtype in self._master_dtypes:
             split = self.store_param_remainders and param.dtype is torch.bfloat16
             dtypes[MASTER] = torch.int16 if split else torch.float32
         return dtypes
 
     def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
         """Make whatever state the parameter lacks. The constructor's `store_param_remainders` decides its form."""
-        self._complete(param)
+        self._init_state(param)
 
-    def _complete(self, param: Tensor) -> dict[str, torch.dtype]:
+    def _init_state(self, param: Tensor) -> dict[str, torch.dtype]:
         state, dtypes = self.state[param], self._dtypes(param)
         for key, dtype in dtypes.items():
             if state.get(key) is None:
@@ -108,7 +108,7 @@ class Adam(Base, Unscaling):
                 state[key] = param.detach().to(dtype, copy=True) if is_copy else torch.zeros_like(param, dtype=dtype)
         return dtypes
 
-    def _restore(self, saved: dict[str, Any], param: Tensor, group: Group) -> dict[str, Any]:
+    def _restore(self, saved: State, param: Tensor, group: Group) -> State:
         present = {key for key, value in saved.items() if value is not None}
         if present.intersection(MOMENTS):
             present.update(MOMENTS)
@@ -120,7 +120,7 @@ class Adam(Base, Unscaling):
             checkpoints.step_count(group.get("step"))
         return state
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Checkpoint:
         """Each group also says how its weights decay, so that Adam can go on from it."""
         checkpoint = super().state_dict()
         for group in checkpoint["param_groups"]:
@@ -131,8 +131,8 @@ class Adam(Base, Unscaling):
         """Whether a step advances this group's count. It does even if no parameter has a gradient."""
         return bool(group["params"])
 
-    def _step(self, closure: Closure, scaler: Any) -> Any:
-        loss, groups = self._begin(closure)
+    def _step(self, closure: Closure, scaler: GradScaler | None) -> Any:
+        loss, groups = self._begin_step(closure)
         found, scale = self._scaling(scaler) if self.capturable and any(groups) else (None, None)
         first = next(chain.from_iterable(group["params"] for group in self.param_groups), torch.empty(0))
         for group, pairs in zip(self.param_groups, groups):
@@ -140,21 +140,21 @@ class Adam(Base, Unscaling):
                 continue
             by_master: dict[torch.dtype | None, list[list[Tensor]]] = {}
             for param, grad in pairs:
-                dtypes, state = self._complete(param), self.state[param]
+                dtypes, state = self._init_state(param), self.state[param]
                 by_master.setdefault(dtypes.get(MASTER), []).append([grad, param, *map(state.get, dtypes)])
-            device = (pairs[0][0] if pairs else next(iter(group["params"]), first)).device
+            device = next(chain((param for param, _ in pairs), group["params"]), first).device
             flag, inverse = self._advance(group, device, found, scale)
             decay = group["bias_correction"], group["weight_decay"]
             settings = group["lr"], *group["betas"], group["eps"], group["step"], self.adam_w_mode, *decay
             for master, members in by_master.items():
-                *lists, fifth = multi_tensor.checked(_columns(members), 4, 5)
-                lists += [[], fifth] if master is torch.int16 else [fifth, []]
+                *lists, masters = multi_tensor.checked(_columns(members), 4, 5)
+                lists += [[], masters] if master is torch.int16 else [masters, []]  # int16 ones are remainders.
                 multi_tensor.adam(flag, lists, inverse, *settings, follow=True)
         if found is not None:
             self._report_skip(found)
         return loss
 
-    def _scaling(self, scaler: Any) -> tuple[Tensor | None, Tensor | None]:
+    def _scaling(self, scaler: GradScaler | None) -> tuple[Tensor | None, Tensor | None]:
         """The overflow flag and the scale. A GradScaler leaves them as attributes if a wrapper hides our signature."""
         if scaler is None or not scaler.is_enabled():
             return getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
@@ -187,7 +187,7 @@ class FusedSGD(Base):
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: Any = required,
         momentum: float = 0,
         dampening: float = 0,
@@ -207,7 +207,7 @@ class FusedSGD(Base):
         self.wd_after_momentum, self.set_grad_none = wd_after_momentum, set_grad_none
         self.materialize_master_grads = materialize_master_grads
 
-    def _restore(self, saved: dict[str, Any], param: Tensor, group: Group) -> dict[str, Any]:
+    def _restore(self, saved: State, param: Tensor, group: Group) -> State:
         dtypes = {} if saved.get("momentum_buffer") is None else {"momentum_buffer": param.dtype}
         return checkpoints.copied(saved, param, dtypes)
 
@@ -223,15 +223,16 @@ class FusedSGD(Base):
 
     @torch.no_grad()
     def step(self, closure: Closure = None) -> Any:
-        loss, groups = self._begin(closure)
+        loss, groups = self._begin_step(closure)
         for group, pairs in zip(self.param_groups, groups):
-            by_age: dict[bool, list[list[Tensor]]] = {}
+            by_first_run: dict[bool, list[list[Tensor]]] = {}
             for param, grad in pairs:
                 buffers, is_first = self.get_momentums([param])
-                by_age.setdefault(is_first, []).append([grad, param, *buffers])
+                by_first_run.setdefault(is_first, []).append([grad, param, *buffers])
             settings = [group[key] for key in ("weight_decay", "momentum", "dampening", "lr", "nesterov")]
-            for is_first, members in by_age.items():
+            for is_first, members in by_first_run.items():
                 arguments: tuple[Any, ...] = *settings, is_first, self.wd_after_momentum, 1 / self.most_recent_scale
-                multi_tensor.multi_tensor_sgd(0, _clear_flag(members[0][0].device), _columns(members), *arguments)
+                first_grad, *_ = members[0]
+                multi_tensor.multi_tensor_sgd(0, _clear_flag(first_grad.device), _columns(members), *arguments)
         self.most_recent_scale, self.scale_set_by_backward = 1.0, False
         return loss

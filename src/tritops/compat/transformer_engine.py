@@ -8,9 +8,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from tritops.compat import apex, multi_tensor, optimizers
 from tritops.compat.multi_tensor import (
+    Lists,
     multi_tensor_adam,
     multi_tensor_adam_capturable,
     multi_tensor_adam_capturable_master,
@@ -23,6 +25,7 @@ from tritops.compat.multi_tensor import (
 )
 from tritops.compat.optimizers import MASTER, MOMENTS, FusedSGD
 from tritops.optim import shards
+from tritops.optim.checkpoints import Checkpoint
 from tritops.runtime.dtypes import HALVES
 
 __all__ = [
@@ -46,7 +49,7 @@ __all__ = [
 class MultiTensorApply(apex.MultiTensorApply):
     """Unwraps DTensors and drops empty members. With none left it returns None."""
 
-    def __call__(self, op: Callable[..., Any], noop_flag_buffer: Tensor, tensor_lists: Any, *args: Any) -> Any:
+    def __call__(self, op: Callable[..., Any], noop_flag_buffer: Tensor, tensor_lists: Lists, *args: object) -> Any:
         lists = multi_tensor.checked([list(map(shards.unwrap, tensors)) for tensors in tensor_lists])
         lists = [[tensor for tensor in tensors if tensor.numel()] for tensors in lists]
         return super().__call__(op, noop_flag_buffer, lists, *args) if lists[0] else None
@@ -55,16 +58,16 @@ class MultiTensorApply(apex.MultiTensorApply):
 multi_tensor_applier = MultiTensorApply(65536)
 
 
-def multi_tensor_adam_fp8(*arguments: Any) -> NoReturn:
+def multi_tensor_adam_fp8(*arguments: object) -> NoReturn:
     raise NotImplementedError("tritops lacks multi_tensor_adam_fp8")
 
 
 class FusedAdam(optimizers.Adam):
-    _mastered = HALVES | {torch.float32}  # Megatron-LM reads a master for every parameter.
+    _master_dtypes = HALVES | {torch.float32}  # Megatron-LM reads a master for every parameter.
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -110,7 +113,7 @@ class FusedAdam(optimizers.Adam):
         """Start the parameter's state afresh. The constructor's `store_param_remainders` decides its form."""
         for key in self._dtypes(param):
             self.state[param].pop(key, None)
-        self._complete(param)
+        self._init_state(param)
 
     def get_unscaled_state(self, param: Tensor, state_name: str, skip_unscale: bool = False) -> Tensor:
         """This rank's part of a state tensor. A bf16 one comes as an fp32 copy, unless `skip_unscale` is set."""
@@ -120,7 +123,7 @@ class FusedAdam(optimizers.Adam):
     @torch.no_grad()
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
         """Setting a half parameter's fp32 master also sets the parameter, which would otherwise overrule it."""
-        self._complete(param)
+        self._init_state(param)
         state = shards.unwrap(self.state[param][state_name])
         if unscaled_state.is_floating_point() != state.is_floating_point():
             raise ValueError(f"this optimizer keeps {state_name} as {state.dtype}, not {unscaled_state.dtype}")
@@ -128,7 +131,7 @@ class FusedAdam(optimizers.Adam):
         if state_name == MASTER and state.is_floating_point() and param.dtype in HALVES and self.master_weights:
             shards.unwrap(param).copy_(state)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Checkpoint:
         """bf16 moments are saved as fp32."""
         checkpoint = super().state_dict()
         for name in chain.from_iterable(group["params"] for group in checkpoint["param_groups"]):
@@ -141,10 +144,10 @@ class FusedAdam(optimizers.Adam):
         return True  # A group may be empty on some ranks alone, and all must save the same count.
 
     @torch.no_grad()
-    def step(self, closure: optimizers.Closure = None, grad_scaler: Any = None) -> Any:
+    def step(self, closure: optimizers.Closure = None, grad_scaler: torch.amp.GradScaler | None = None) -> Any:
         """Parameters without gradients get their state too."""
         loss = self._step(closure, grad_scaler)
         for param in chain.from_iterable(group["params"] for group in self.param_groups):
             if not self.state[param]:
-                self._complete(param)
+                self._init_state(param)
         return loss

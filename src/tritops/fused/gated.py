@@ -1,21 +1,19 @@
-"""Gated activations. The backward pass works the activation out again, so it is never stored."""
+"""Gated activations. The backward pass recomputes the activation, so it is never stored."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tritops.fused.rules import differentiable
+from tritops.fused.rules import Context, Gradients, OpInputs, differentiable
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Context, inputs: OpInputs, output: Tensor) -> None:
     *operands, ctx.activation = inputs
     ctx.save_for_backward(*operands)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Context, grad: Tensor) -> Gradients:
     return *torch.ops.tritops.gated_backward.default(grad, *ctx.saved_tensors, ctx.activation), None
 
 

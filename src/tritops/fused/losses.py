@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tritops.engines.layout import ceil_div
-from tritops.fused.rules import differentiable, for_product
+from tritops.fused.rules import Context, Gradients, OpInputs, differentiable, for_product
 from tritops.ops.fused.cross_entropy import RESULTS, RULES, check
 from tritops.runtime.dtypes import opmath
 from tritops.runtime.errors import TritopsWarning, warn_once
@@ -19,25 +19,26 @@ from tritops.runtime.errors import TritopsWarning, warn_once
 REDUCTIONS = ("none", "mean", "sum")  # In ATen's order.
 SLICE_ELEMENTS = 1 << 26  # Enough work that a slice's launches take less of the host's time than of the device's.
 SLICE_DEPTHS = 4  # Each slice adds to the input's gradient. At this many times the input's width, that cost is small.
-LEAST_SLICES = 4  # The backward pass holds a slice and its gradient, which so never exceed half of the logits.
-LINE = 64  # Elements in 128 bytes. Products run several times slower on rows that do not start on a vector.
+MIN_SLICES = 4  # The backward pass holds a slice and its gradient, and these then never exceed half of the logits.
+CACHE_LINE = 64  # Elements in 128 bytes. Products run several times slower on rows that do not start on a vector.
 AMBIGUOUS = (
     "tritops' fused cross-entropy takes the classes from the last dimension of these logits, but nn.CrossEntropyLoss "
     "would take them from dimension 1. Pass class_dim=-1 or class_dim=1 to say which is meant."
 )
 
-_ops: Any = torch.ops.tritops
+_ops = torch.ops.tritops
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+def _save(ctx: Context, inputs: OpInputs, output: tuple[Tensor | None, ...]) -> None:
     *operands, ignore_index, smoothing, _ = inputs
     ctx.rules = ignore_index, smoothing
-    ctx.save_for_backward(*operands, *output[1:])
-    ctx.mark_non_differentiable(*(x for x in output[1:] if x is not None))
+    _loss, *statistics = output
+    ctx.save_for_backward(*operands, *statistics)
+    ctx.mark_non_differentiable(*(x for x in statistics if x is not None))
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Context, grad: Tensor | None, *_: Tensor | None) -> Gradients:
     if grad is None:
         return (None,) * 5
     logits, *rest = ctx.saved_tensors
@@ -45,11 +46,11 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor 
 
 
 def _slices(x: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
-    """The logits of a few classes at a time. The classes past the last whole line are a slice of their own."""
+    """The logits of a few classes at a time. The classes past the last whole cache line are a separate slice."""
     (height, depth), classes = x.shape, len(weight)
-    aligned = classes - classes % LINE
-    count = max(ceil_div(aligned, max(SLICE_ELEMENTS // max(height, 1), SLICE_DEPTHS * depth, LINE)), LEAST_SLICES)
-    edges = sorted({classes, *(aligned // LINE * k // count * LINE for k in range(count + 1))})
+    aligned = classes - classes % CACHE_LINE
+    count = max(ceil_div(aligned, max(SLICE_ELEMENTS // max(height, 1), SLICE_DEPTHS * depth, CACHE_LINE)), MIN_SLICES)
+    edges = sorted({classes, *(aligned // CACHE_LINE * k // count * CACHE_LINE for k in range(count + 1))})
     for part in itertools.starmap(slice, itertools.pairwise(edges)):
         yield part, nn.functional.linear(x, weight[part], None if bias is None else bias[part])
 
@@ -60,23 +61,25 @@ def _slices(x: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[sl
     schema=f"(Tensor x, Tensor weight, Tensor? bias, Tensor target, {RULES}) -> {RESULTS}",
 )
 def _linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignored: int, smoothing: float, reduction: int
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, smoothing: float, reduction: int
 ) -> tuple[Tensor | None, ...]:
-    results: tuple[Tensor | None, ...] = None, None, None
+    loss = summary = count = None  # Each slice adds its classes to the `summary` of those before it.
     with torch.autocast(x.device.type, enabled=False):
         for part, logits in _slices(x, weight, bias):
-            rules = ignored, smoothing, reduction if part.stop == len(weight) else 0
-            results = _ops.cross_entropy_slice.default(logits, target, results[1], part.start, len(weight), *rules)
+            rules = ignore_index, smoothing, reduction if part.stop == len(weight) else 0
+            loss, summary, count = _ops.cross_entropy_slice.default(
+                logits, target, summary, part.start, len(weight), *rules
+            )
             del logits
-    return results
+    return loss, summary, count
 
 
 @_linear.register_fake
-def _(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rules: Any) -> tuple[Tensor | None, ...]:
+def _(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rules: float) -> tuple[Tensor | None, ...]:
     return _ops.cross_entropy.default(x.new_empty(x.shape[0], 1), target, *rules)
 
 
-def _unwritten(like: list[Tensor | None], wanted: list[bool]) -> list[Any]:
+def _empty_gradients(like: list[Tensor | None], wanted: list[bool]) -> list[Tensor | None]:
     return [x.new_empty(x.shape) if x is not None and needed else None for x, needed in zip(like, wanted)]
 
 
@@ -86,29 +89,31 @@ def _unwritten(like: list[Tensor | None], wanted: list[bool]) -> list[Any]:
     schema="(Tensor grad, Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor summary, Tensor? count, "
     "int ignore_index, float smoothing, bool[] wanted) -> (Tensor?, Tensor?, Tensor?)",
 )
-def _linear_gradients(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Any, ...]:
+def _linear_gradients(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Gradients:
     """The logits are computed again. Gradients made in the forward pass could not know the loss scale."""
-    *saved, ignored, smoothing, wanted = rest
-    of_x = x.new_zeros(x.shape, dtype=opmath(x.dtype)) if wanted[0] else None
-    of_weight, of_bias = _unwritten([weight, bias], wanted[1:])
+    *saved, ignore_index, smoothing, wanted = rest
+    grad_x = x.new_zeros(x.shape, dtype=opmath(x.dtype)) if wanted[0] else None
+    grad_weight, grad_bias = _empty_gradients([weight, bias], wanted[1:])
     with torch.autocast(x.device.type, enabled=False):
         for part, tile in _slices(x, weight, bias):
-            tile = _ops.cross_entropy_backward.default(grad, tile, *saved, part.start, len(weight), ignored, smoothing)
-            if of_x is not None:
-                of_x += tile @ weight[part]
-            if of_weight is not None:
-                torch.mm(tile.t(), x, out=of_weight[part])
-            if of_bias is not None:
-                torch.sum(tile, 0, out=of_bias[part])
-    return None if of_x is None else of_x.to(x.dtype), of_weight, of_bias
+            tile = _ops.cross_entropy_backward.default(
+                grad, tile, *saved, part.start, len(weight), ignore_index, smoothing
+            )
+            if grad_x is not None:
+                grad_x += tile @ weight[part]
+            if grad_weight is not None:
+                torch.mm(tile.t(), x, out=grad_weight[part])
+            if grad_bias is not None:
+                torch.sum(tile, 0, out=grad_bias[part])
+    return None if grad_x is None else grad_x.to(x.dtype), grad_weight, grad_bias
 
 
 @_linear_gradients.register_fake
-def _(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Any, ...]:
-    return tuple(_unwritten([x, weight, bias], rest[-1]))
+def _(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Gradients:
+    return tuple(_empty_gradients([x, weight, bias], rest[-1]))
 
 
-def _linear_backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+def _linear_backward(ctx: Context, grad: Tensor | None, *_: Tensor | None) -> Gradients:
     if grad is None:
         return (None,) * 7
     return *_linear_gradients(grad, *ctx.saved_tensors, *ctx.rules, list(ctx.needs_input_grad[:3])), *[None] * 4
@@ -118,7 +123,7 @@ _op = differentiable("cross_entropy", _save, _backward)
 _linear_op = differentiable("linear_cross_entropy", _save, _linear_backward)
 
 
-def _code(reduction: str) -> int:
+def _reduction_code(reduction: str) -> int:
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be one of {REDUCTIONS}, not {reduction!r}")
     return REDUCTIONS.index(reduction)
@@ -149,7 +154,7 @@ def cross_entropy(
         logits = logits.movedim(class_dim, -1)
     elif _is_ambiguous(logits, target):
         warn_once(AMBIGUOUS)
-    return _op(logits, target, ignore_index, label_smoothing, _code(reduction))[0]
+    return _op(logits, target, ignore_index, label_smoothing, _reduction_code(reduction))[0]
 
 
 def linear_cross_entropy(
@@ -168,7 +173,7 @@ def linear_cross_entropy(
         found = ", ".join(str(list(tensor.shape)) for tensor in (x, weight, bias) if tensor is not None)
         raise ValueError(f"x, weight and bias must be (..., width), (classes, width) and (classes,), not {found}")
     operands = for_product(x).reshape(target.numel(), x.shape[-1]), for_product(weight)
-    rules = ignore_index, label_smoothing, _code(reduction)
+    rules = ignore_index, label_smoothing, _reduction_code(reduction)
     bias = None if bias is None else for_product(bias)
     loss = _linear_op(*operands, bias, target.flatten(), *rules)[0]
     return loss.view(target.shape) if reduction == "none" else loss

@@ -8,12 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from tritops.fused.rules import autocast_dtype, differentiable
+from tritops.fused.rules import Context, Gradients, OpInputs, autocast_dtype, differentiable
 
 OutDtype = torch.dtype | Literal["autocast"] | None
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+def _save(ctx: Context, inputs: OpInputs, output: tuple[Tensor, Tensor | None, Tensor]) -> None:
     (x, residual, ctx.shape, weight, bias, *_), (_, total, statistics) = inputs, output
     ctx.dtypes = [None if t is None or not t.requires_grad else t.dtype for t in (x, residual, weight, bias)]
     ctx.save_for_backward(x if total is None else total, statistics, weight)
@@ -21,16 +21,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad: Tensor | None, carried: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    of_x, of_residual, of_weight, of_bias = carried, carried, None, None
+def _backward(ctx: Context, grad: Tensor | None, grad_total: Tensor | None, _: Tensor | None) -> Gradients:
+    """`grad_total` is the gradient of `x + residual`. The dtype of an input that needs no gradient is None."""
+    x_dtype, residual_dtype, *parameter_dtypes = ctx.dtypes
+    grad_x, grad_residual, grad_weight, grad_bias = grad_total, grad_total, None, None
     if grad is not None:
-        (total, statistics, weight), dtypes = ctx.saved_tensors, ctx.dtypes
-        shared = dtypes[0] is dtypes[1]
-        of_x, of_residual, of_weight, of_bias = torch.ops.tritops.norm_backward.default(
-            grad, carried, total, ctx.shape, statistics, weight, dtypes[0], None if shared else dtypes[1], *dtypes[2:]
+        total, statistics, weight = ctx.saved_tensors
+        shared = x_dtype is residual_dtype  # Then one tensor is the gradient of both.
+        dtypes = x_dtype, None if shared else residual_dtype, *parameter_dtypes
+        grad_x, grad_residual, grad_weight, grad_bias = torch.ops.tritops.norm_backward.default(
+            grad, grad_total, total, ctx.shape, statistics, weight, *dtypes
         )
-        of_residual = of_x if shared else of_residual
-    return of_x, ctx.dtypes[1] and of_residual, None, of_weight, of_bias, None, None, None
+        grad_residual = grad_x if shared else grad_residual
+    return grad_x, residual_dtype and grad_residual, None, grad_weight, grad_bias, None, None, None
 
 
 _op = differentiable("norm", _save, _backward)

@@ -7,25 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritops.fused.rules import differentiable
+from tritops.fused.rules import Context, OpInputs, differentiable
 from tritops.ops.fused.rotary import quarter_turn
 from tritops.runtime.dtypes import opmath
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Context, inputs: OpInputs, output: tuple[Tensor, Tensor]) -> None:
     *heads, cos, sin, ctx.transposed = inputs
     ctx.save_for_backward(cos, sin, *(heads if cos.requires_grad or sin.requires_grad else ()))
 
 
-def _backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+def _backward(ctx: Context, *grads: Tensor) -> tuple[Any, ...]:
     cos, sin, *heads = ctx.saved_tensors
-    of_cos = of_sin = None
+    grad_cos = grad_sin = None
     if heads:  # The angles are learnt, which is too rare to have a kernel.
         pairs = [(grad.to(opmath(x.dtype)), x) for grad, x in zip(grads, heads)]
         pairs = [(x, grad) if ctx.transposed else (grad, x) for grad, x in pairs]
-        of_cos = sum((a * b).sum_to_size(cos.shape) for a, b in pairs)
-        of_sin = sum((a * quarter_turn(b)).sum_to_size(sin.shape) for a, b in pairs)
-    return *torch.ops.tritops.rotary.default(*grads, cos, sin, not ctx.transposed), of_cos, of_sin, None
+        grad_cos = sum((a * b).sum_to_size(cos.shape) for a, b in pairs)
+        grad_sin = sum((a * quarter_turn(b)).sum_to_size(sin.shape) for a, b in pairs)
+    return *torch.ops.tritops.rotary.default(*grads, cos, sin, not ctx.transposed), grad_cos, grad_sin, None
 
 
 _op = differentiable("rotary", _save, _backward)

@@ -1,7 +1,7 @@
-"""Sorts an optimizer's parameters into lists that can share a launch, and keeps the sorting while it holds.
+"""Groups an optimizer's parameters into buckets that can share a launch, and keeps the buckets while they are valid.
 
-With thousands of parameters a Python loop would cost more than the step, so every step's work runs in C.
-A sorting holds no state tensor and no gradient.
+With thousands of parameters a Python loop would cost more than the step, so each step's loops are `map` and
+`itemgetter`, which run in C. A bucket holds no state tensor and no gradient.
 """
 
 from __future__ import annotations
@@ -11,17 +11,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 from operator import attrgetter, is_, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritops.optim import shards
+from tritops.optim.checkpoints import Group, State
 from tritops.optim.shards import Placement
 
-State = dict[str, Any]
 Keys = Sequence[str | None]  # None stands for a list that is not used.
-Picker = Callable[[Sequence[Any]], Sequence[Any]]
+Picker = Callable[[Sequence[Any]], Sequence[Any]]  # Takes a bucket's items from a list of all.
 
 
 class _Replaced(Exception):
@@ -31,7 +31,7 @@ class _Replaced(Exception):
 class _IdentityOnly(torch.overrides.TorchFunctionMode):
     """Containers compare their items by identity first, so one that goes on to compare tensors has found a new one."""
 
-    def __torch_function__(self, *arguments: Any, **named: Any) -> None:
+    def __torch_function__(self, *args: object, **kwargs: object) -> None:
         raise _Replaced
 
 
@@ -56,18 +56,18 @@ class Bucket:
     group: int
     placement: Placement
     dtype: torch.dtype
-    owners: list[Tensor]
+    params: list[Tensor]
     pick_grads: Picker  # From those of all groups.
     pick_states: Picker  # From the values of `optimizer.state`.
 
     def has_moved(self) -> bool:
         """Whether `.data` was given another dtype or device, as `Module.to` does."""
-        first = shards.unwrap(self.owners[0])
+        first = shards.unwrap(self.params[0])
         return first.dtype is not self.dtype or first.device != self.placement.device
 
     def params_and_grads(self, all_grads: list[Tensor]) -> list[Sequence[Tensor]]:
-        lists = [self.owners, self.pick_grads(all_grads)]
-        return lists if self.placement.mesh is None else [list(map(shards.local, each, self.owners)) for each in lists]
+        lists = [self.params, self.pick_grads(all_grads)]
+        return lists if self.placement.mesh is None else [list(map(shards.local, each, self.params)) for each in lists]
 
     def state(self, all_states: list[State], key: str | None) -> Sequence[Tensor]:
         tensors = list(map(itemgetter(key), self.pick_states(all_states))) if key else []
@@ -76,29 +76,36 @@ class Bucket:
         return tensors if self.placement.mesh is None else list(map(shards.unwrap, tensors))
 
 
-class Sorting:
+class _BucketKey(NamedTuple):
+    group: int
+    placement: Placement
+    dtype: torch.dtype
+    other_dtypes: tuple[torch.dtype, ...]  # Of the gradient and the state.
+
+
+class Bucketing:
     """An optimizer's buckets, and the parameters that they were made from. Each with a gradient must have its state."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, keys: Callable[[Tensor, State], Keys]) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, keys: Callable[[Tensor, Group], Keys]) -> None:
         self._groups = [list(group["params"]) for group in optimizer.param_groups]
         self._params = params = list(chain.from_iterable(self._groups))
         self._missing = [param.grad is None for param in params]
         self._with_state = list(optimizer.state)
-        alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+        by_key: dict[_BucketKey, list[int]] = defaultdict(list)
         indices = [index for index, members in enumerate(self._groups) for _ in members]
         for position, (index, param) in enumerate(zip(indices, params)):
             if (grad := param.grad) is not None:
                 state, used = optimizer.state[param], filter(None, keys(param, optimizer.param_groups[index]))
-                dtypes = param.dtype, grad.dtype, *(state[key].dtype for key in used)
-                alike[(index, shards.placement_of(param), *dtypes)].append(position)
-        places = {id(param): place for place, param in enumerate(self._with_state)}
+                other_dtypes = grad.dtype, *(state[key].dtype for key in used)
+                by_key[_BucketKey(index, shards.placement_of(param), param.dtype, other_dtypes)].append(position)
+        state_positions = {id(param): position for position, param in enumerate(self._with_state)}
         self.buckets = []
-        for (index, placement, dtype, *_), positions in alike.items():
-            owners = [params[position] for position in positions]
-            pickers = _picker(positions), _picker([places[id(param)] for param in owners])
-            self.buckets.append(Bucket(index, placement, dtype, owners, *pickers))
+        for (index, placement, dtype, _), positions in by_key.items():
+            members = [params[position] for position in positions]
+            pickers = _picker(positions), _picker([state_positions[id(param)] for param in members])
+            self.buckets.append(Bucket(index, placement, dtype, members, *pickers))
 
-    def state_lists(self, keys: list[Keys], state: dict[Any, State]) -> list[list[Sequence[Tensor]]]:
+    def state_lists(self, keys: list[Keys], state: dict[Tensor, State]) -> list[list[Sequence[Tensor]]]:
         """Each bucket's state under each of its keys. Raises KeyError if entries have come or gone."""
         if not is_same(list(state), self._with_state):
             raise KeyError("other parameters have state now")

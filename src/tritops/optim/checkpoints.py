@@ -1,4 +1,4 @@
-"""Loading an optimizer's state at its own precision, where torch.optim would cast it to each parameter's."""
+"""Loading an optimizer's state at its saved precision, where torch.optim would cast it to each parameter's."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ from tritops.runtime.torch_private import pytree
 VERSION = 1
 VERSION_KEY = "tritops_version"
 DECOUPLED = "decoupled_weight_decay"
-_LEAST = {"lr": 0, "eps": 0, "weight_decay": 0, "momentum": 0, "dampening": -math.inf}
+_MINIMUMS = {"lr": 0, "eps": 0, "weight_decay": 0, "momentum": 0, "dampening": -math.inf}
 
-State = dict[str, Any]
+State = dict[str, Any]  # One parameter's entry in `optimizer.state`.
+Group = dict[str, Any]  # One of `optimizer.param_groups`.
+Checkpoint = dict[str, Any]  # What `state_dict` returns.
 
 
-def fitted(saved: State, key: str, param: Tensor, dtype: torch.dtype) -> Tensor:
+def _copy_like_param(saved: State, key: str, param: Tensor, dtype: torch.dtype) -> Tensor:
     """A copy of a saved tensor, placed and laid out like its parameter."""
     value = saved.get(key)
     if not isinstance(value, Tensor) or value.shape != param.shape:
@@ -38,7 +40,7 @@ def copied(saved: State, param: Tensor, dtypes: Mapping[str, torch.dtype]) -> St
     """
     others = {key: value for key, value in saved.items() if key not in dtypes}
     others = pytree.tree_map_only(Tensor, lambda value: value.detach().to(param.device, copy=True), others)
-    return saved | others | {key: fitted(saved, key, param, dtype) for key, dtype in dtypes.items()}
+    return saved | others | {key: _copy_like_param(saved, key, param, dtype) for key, dtype in dtypes.items()}
 
 
 def _number(saved: Any, name: str, least: float = 0, most: float = math.inf) -> float:
@@ -49,13 +51,13 @@ def _number(saved: Any, name: str, least: float = 0, most: float = math.inf) -> 
     raise ValueError(f"a saved {name} is {'missing' if saved is None else repr(saved)}")
 
 
-def step_count(saved: Any) -> float:
+def step_count(saved: object) -> float:
     return _number(saved, "step count")
 
 
-def _check_settings(group: State, settings: Collection[str]) -> None:
-    for key in _LEAST.keys() & settings:
-        _number(group[key], key, _LEAST[key])
+def _check_settings(group: Group, settings: Collection[str]) -> None:
+    for key in _MINIMUMS.keys() & settings:
+        _number(group[key], key, _MINIMUMS[key])
     if "betas" in settings:
         if not isinstance(betas := group["betas"], Collection) or len(betas) != 2:
             raise ValueError(f"the saved betas are {betas!r}, not a pair")
@@ -63,19 +65,19 @@ def _check_settings(group: State, settings: Collection[str]) -> None:
             _number(beta, "beta", most=1)
 
 
-def _check(optimizer: torch.optim.Optimizer, checkpoint: State, settings: Collection[str]) -> None:
+def _check(optimizer: torch.optim.Optimizer, checkpoint: Checkpoint, settings: Collection[str]) -> None:
     if (version := checkpoint.get(VERSION_KEY, 0)) not in range(VERSION + 1):
         raise ValueError(f"the checkpoint has format {version!r}, and this tritops reads up to {VERSION}")
     groups = checkpoint.get("param_groups")
     if not isinstance(checkpoint.get("state"), Mapping) or not groups or any("params" not in group for group in groups):
         raise ValueError("this is not an optimizer checkpoint: it lacks 'state', 'param_groups' or a group's 'params'")
-    saved, own = ([len(group["params"]) for group in side] for side in (groups, optimizer.param_groups))
-    if saved != own:
-        raise ValueError(f"the checkpoint's groups have {saved} parameters, and the optimizer's {own}")
+    saved, live_sizes = ([len(group["params"]) for group in side] for side in (groups, optimizer.param_groups))
+    if saved != live_sizes:
+        raise ValueError(f"the checkpoint's groups have {saved} parameters, and the optimizer's {live_sizes}")
     if missing := {key for group in groups for key in settings if key not in group}:
         raise ValueError(f"the checkpoint is of another optimizer: it lacks {sorted(missing)}")
     state = checkpoint["state"]
-    owners: dict[Any, Tensor] = {}
+    owners: dict[object, Tensor] = {}
     if any(isinstance(x, Tensor) and x.is_meta for x in pytree.tree_leaves([dict(state), groups])):
         if not any(param.is_meta for group in optimizer.param_groups for param in group["params"]):
             raise ValueError("the checkpoint has a tensor on the meta device, which holds no values")
@@ -92,8 +94,8 @@ def _check(optimizer: torch.optim.Optimizer, checkpoint: State, settings: Collec
 def restoring(
     optimizer: torch.optim.Optimizer,
     settings: Collection[str],
-    restore: Callable[[State, Tensor, State], State],
-    restore_group: Callable[[State], State] = dict,
+    restore: Callable[[State, Tensor, Group], State],
+    restore_group: Callable[[Group], Group] = dict,
 ) -> Iterator[None]:
     """Within this, `load_state_dict` takes each parameter's state from `restore(saved, param, group)`.
 
@@ -102,11 +104,11 @@ def restoring(
     """
     restored: dict[Tensor, State] = {}
 
-    def take_state(optimizer: torch.optim.Optimizer, checkpoint: State) -> State:
+    def take_state(optimizer: torch.optim.Optimizer, checkpoint: Checkpoint) -> Checkpoint:
         _check(optimizer, checkpoint, settings)
         rest = dict(checkpoint["state"])
-        for group, own in zip(checkpoint["param_groups"], optimizer.param_groups):
-            for name, param in zip(group["params"], own["params"]):
+        for group, live in zip(checkpoint["param_groups"], optimizer.param_groups):
+            for name, param in zip(group["params"], live["params"]):
                 if name not in rest:
                     continue
                 if not isinstance(saved := rest.pop(name), Mapping):

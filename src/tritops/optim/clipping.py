@@ -24,8 +24,9 @@ def clip_grad_norm_(
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     grads = [grad for parameter in parameters if (grad := parameter.grad) is not None]
     kinds = {(type(grad), grad.layout, grad.device, grad.dtype) for grad in grads}
-    dtypes = {kind[3] for kind in kinds}
-    plain = grads and {kind[:3] for kind in kinds} == {(Tensor, torch.strided, grads[0].device)} and dtypes <= FLOATS
+    dtypes = {dtype for *_, dtype in kinds}
+    storages = {(tensor_class, layout, device) for tensor_class, layout, device, _ in kinds}
+    plain = grads and storages == {(Tensor, torch.strided, grads[0].device)} and dtypes <= FLOATS
     if not plain or float(norm_type) != 2 or error_if_nonfinite:
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
     ops = custom_ops.ops()

@@ -9,17 +9,16 @@ Each takes the arguments of its torch.optim namesake, and three more by keyword:
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from tritops.optim.base import Fused, Group, Lists
-from tritops.optim.buckets import State
-from tritops.optim.checkpoints import DECOUPLED
+from tritops.optim.base import Fused, Lists, StepInputs
+from tritops.optim.checkpoints import DECOUPLED, Group, State
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-_VELOCITY = "momentum_buffer"
+_MOMENTUM_BUFFER = "momentum_buffer"
 
 
 class _FusedAdam(Fused):
@@ -28,7 +27,7 @@ class _FusedAdam(Fused):
     def _moment_keys(self, group: Group) -> tuple[str, ...]:
         return _MOMENTS[: 3 if group.get("amsgrad") else 2]
 
-    def _count(self, state: State, group: Group) -> Any:
+    def _steps_taken(self, state: State, group: Group) -> Tensor | float | None:
         return state.get("step", group.get("step") if "exp_avg" in state else None)  # FusedAdam counts by the group.
 
     def _restore_group(self, saved: Group) -> Group:
@@ -53,10 +52,10 @@ class _FusedAdam(Fused):
             return ()
         return _MOMENTS if _MOMENTS[-1] in saved else self._moment_keys(group)
 
-    def _update(self, ops: Any, group: Group, lists: Lists, begin: list[Any]) -> tuple[Tensor, ...]:
+    def _update(self, ops: ModuleType, group: Group, lists: Lists, inputs: StepInputs) -> tuple[Tensor, ...]:
         numbers = *map(float, group["betas"]), group["weight_decay"], group["eps"]
         options = group[DECOUPLED], group["maximize"], self.moment_dtype is torch.bfloat16
-        return ops.optim_adam_.default(*[*lists, []][:7], *begin, *numbers, *options)
+        return ops.optim_adam_.default(*lists.arguments(moments=3), *inputs, *numbers, *options)
 
 
 class Adam(_FusedAdam, torch.optim.Adam):
@@ -73,20 +72,20 @@ class SGD(Fused, torch.optim.SGD):
     _required = ("lr", "momentum", "dampening", "weight_decay")
 
     def _moment_keys(self, group: Group) -> tuple[str, ...]:
-        return (_VELOCITY,) if group["momentum"] else ()
+        return (_MOMENTUM_BUFFER,) if group["momentum"] else ()
 
-    def _count(self, state: State, group: Group) -> Any:
-        return state.get("step", state.get(_VELOCITY) is not None)  # torch.optim's SGD counts no steps.
+    def _steps_taken(self, state: State, group: Group) -> Tensor | float | None:
+        return state.get("step", state.get(_MOMENTUM_BUFFER) is not None)  # torch.optim's SGD counts no steps.
 
     def _saved_moments(self, saved: State, group: Group) -> tuple[str, ...]:
-        return () if saved.get(_VELOCITY) is None else (_VELOCITY,)
+        return () if saved.get(_MOMENTUM_BUFFER) is None else (_MOMENTUM_BUFFER,)
 
-    def _complete(self, state: State, param: Tensor, group: Group) -> None:
-        if group["momentum"] and state.get(_VELOCITY) is None:
+    def _init_state(self, state: State, param: Tensor, group: Group) -> None:
+        if group["momentum"] and state.get(_MOMENTUM_BUFFER) is None:
             state.pop("step", None)  # The kernel starts a buffer from the gradient at step 1.
-        super()._complete(state, param, group)
+        super()._init_state(state, param, group)
 
-    def _update(self, ops: Any, group: Group, lists: Lists, begin: list[Any]) -> tuple[Tensor, ...]:
+    def _update(self, ops: ModuleType, group: Group, lists: Lists, inputs: StepInputs) -> tuple[Tensor, ...]:
         numbers = group["momentum"], group["dampening"], float(group["weight_decay"])
         options = group["nesterov"], group["maximize"], self.moment_dtype is torch.bfloat16
-        return ops.optim_sgd_.default(*[*lists, []][:5], *begin, *numbers, *options)
+        return ops.optim_sgd_.default(*lists.arguments(moments=1), *inputs, *numbers, *options)

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
+
 
 class Placement(NamedTuple):
     device: torch.device
-    mesh: Any = None
+    mesh: DeviceMesh | None = None
     sharded: tuple[int, ...] = ()  # The mesh dimensions along which ranks hold different elements.
 
 
-def is_distributed(tensor: Tensor) -> bool:
+def is_distributed(tensor: Tensor) -> TypeGuard[DTensor]:
     module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and loaded if there are DTensors.
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def unwrap(tensor: Any) -> Tensor:
+def unwrap(tensor: Tensor) -> Tensor:
     return tensor.to_local() if is_distributed(tensor) else tensor
 
 
-def placement_of(param: Any) -> Placement:
+def placement_of(param: Tensor) -> Placement:
     if not is_distributed(param):
         return Placement(param.device)
     sharded = tuple(dim for dim, placement in enumerate(param.placements) if not placement.is_replicate())
@@ -44,7 +48,8 @@ def total(measurements: Iterable[tuple[Placement, Tensor]]) -> Tensor:
     """Sum over the ranks that hold different shards, so that a replicated element counts once and all ranks agree."""
     parts = []
     for placement, measured in measurements:
-        for dim in placement.sharded:
-            torch.distributed.all_reduce(measured, group=placement.mesh.get_group(dim))
+        if placement.mesh is not None:
+            for dim in placement.sharded:
+                torch.distributed.all_reduce(measured, group=placement.mesh.get_group(dim))
         parts.append(measured)
     return sum((part.to(parts[0].device) for part in parts[1:]), parts[0])

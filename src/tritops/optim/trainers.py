@@ -1,6 +1,6 @@
-"""How a step that unscales and skips by itself gets on with Accelerate and Lightning, which assume that none does.
+"""How a step that unscales and skips by itself works with Accelerate and Lightning, which assume that none does.
 
-Neither has a public way to be told. tests/test_trainers.py fails if a release moves what this relies on.
+Neither has a public way to be told. tests/optim/test_trainers.py fails if a release moves what this relies on.
 """
 
 from __future__ import annotations

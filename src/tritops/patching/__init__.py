@@ -34,7 +34,7 @@ def patch(model: Model, *, defer_logits: bool | None = None) -> Model:
     swapped: collections.Counter[str] = collections.Counter()
     refused = [] if found else [f"all of it (the families that it knows are {', '.join(families.FAMILIES)})"]
     for root, family in found:
-        for name, module, parent in families.places(root, family):
+        for name, module, parent in families.swappable_layers(root, family):
             swap = family[name]
             if swap.layer is LargeDeferringHead and defer_logits is not None:
                 if not defer_logits:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
@@ -21,28 +22,28 @@ PLAIN = Tensor, nn.Parameter
 Answer = TypeVar("Answer")
 
 
-def as_in_forward(asker: object, answer: Answer) -> Answer:
-    """`answer`, except that a checkpoint's recomputation gets those of its forward pass, in their order.
+def as_in_forward(caller: object, answer: Answer) -> Answer:
+    """`answer`, except that an activation checkpoint's recomputation gets the answers of its forward pass, in order.
 
     It must save the same tensors again, although a mode, a hook or a replacement may have come or gone since.
     """
     if (found := torch_private.checkpoint_pass()) is None:
         return answer
     checkpoint, recomputation = found
-    answers = vars(checkpoint).setdefault("tritops_answers", {}).setdefault(id(asker), [])
+    answers = vars(checkpoint).setdefault("tritops_answers", {}).setdefault(id(caller), [])
     if recomputation is None:
         answers.append(answer)
         return answer
-    return next(vars(recomputation).setdefault("tritops_answers", {}).setdefault(id(asker), iter(answers)), answer)
+    return next(vars(recomputation).setdefault("tritops_answers", {}).setdefault(id(caller), iter(answers)), answer)
 
 
 def is_observed(module: nn.Module) -> bool:
     return as_in_forward(module, torch_private.is_observed(module))
 
 
-def needs_stock_code(asker: object) -> bool:
+def needs_stock_code(caller: object) -> bool:
     """A compiler, a transform and a function mode must each see the model's own ops."""
-    return torch_private.is_transforming() or as_in_forward(asker, torch_private.functions_are_intercepted())
+    return torch_private.is_transforming() or as_in_forward(caller, torch_private.functions_are_intercepted())
 
 
 def can_fuse(x: Tensor, *others: Tensor | None) -> bool:
@@ -56,7 +57,8 @@ def can_fuse(x: Tensor, *others: Tensor | None) -> bool:
 class Patched(nn.Module):
     """The base of the layers that are mixed in. A deep copy stays patched, and a pickle holds the stock class."""
 
-    stock: ClassVar[Any]
+    fused_forward: Callable[..., Any]
+    stock: ClassVar[type[nn.Module]]
     parent: ClassVar[type]  # The class of the module that calls this one.
     originals: ClassVar[list[Original]]  # The code whose work `fused_forward` does.
 
@@ -74,18 +76,18 @@ class Patched(nn.Module):
         """Why this layer cannot stand in for a module of its stock class. Both `patch` and every call ask."""
         return replacement(cls.originals)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Patched:
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+    def __deepcopy__(self, memo: dict[int, object]) -> Patched:
+        duplicate = memo[id(self)] = object.__new__(type(self))
+        duplicate.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return duplicate
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return object.__new__, (stock_class(type(self)),), self.__getstate__()
 
 
 @functools.cache
-def subclass(layer: Any, stock: Any, parent: type) -> Any:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+def subclass(layer: type[Patched], stock: type[nn.Module], parent: type) -> type[Patched]:
+    def forward(self: Patched, *args: object, **kwargs: object) -> object:
         # A wrapper, such as Accelerate's, may hold this method after `unpatch`.
         if not needs_stock_code(self) and issubclass(type(self), layer):
             if (reason := as_in_forward(self, self.refusal(self))) is None:
@@ -97,7 +99,7 @@ def subclass(layer: Any, stock: Any, parent: type) -> Any:
     return type(stock.__name__, (layer, stock), {"stock": stock, "parent": parent, "forward": forward})
 
 
-def stock_class(kind: type) -> Any:
+def stock_class(kind: type) -> type:
     """FSDP2 may have derived a class of its own from ours, which is then derived again from the stock one."""
     if not issubclass(kind, Patched):
         return kind

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,16 +13,18 @@ from torch import Tensor
 from tritops.runtime import torch_private
 from tritops.runtime.torch_private import pytree
 
+Self = TypeVar("Self", bound="Deferred")
+
 
 def _compute(tensor: Tensor) -> None:
     if isinstance(tensor, Deferred):
         _ = tensor.plain
 
 
-def _on_plain(name: str) -> Any:
+def _on_plain(name: str) -> Callable[..., Any]:
     """A method that reads memory without going through the dispatcher."""
 
-    def method(self: Deferred, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Deferred, *args: object, **kwargs: object) -> object:
         return getattr(self._as_leaf(), name)(*args, **kwargs)
 
     return method
@@ -31,10 +33,16 @@ def _on_plain(name: str) -> Any:
 class Deferred(Tensor):
     """Autograd sees an ordinary tensor. The first op that reaches its data computes that, and all ops run on it."""
 
-    compute: Any  # Gives the values, when called with nothing.
+    compute: Any  # Gives the values, when called with nothing. A subclass narrows the type.
 
     @staticmethod
-    def __new__(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, compute: Any) -> Any:
+    def __new__(
+        cls: type[Self],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        compute: object,
+    ) -> Self:
         torch_private.before_data_is_taken(_compute)
         tensor = torch_private.without_memory(cls, shape, dtype, device)
         tensor.compute = compute
@@ -58,7 +66,7 @@ class Deferred(Tensor):
         vars(self).pop("compute", None)  # Which frees the operands.
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> object:  # type: ignore[override]
         plain_args, plain_kwargs = pytree.tree_map_only(Deferred, lambda x: x.plain, (args, kwargs or {}))
         result = op(*plain_args, **plain_kwargs)
         if torch.Tag.inplace_view in op.tags and isinstance(args[0], Deferred):
@@ -83,7 +91,7 @@ class Deferred(Tensor):
         _compute(self)
         return super().untyped_storage()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return copy.deepcopy(self._as_leaf(), memo) if self.is_leaf else super().__deepcopy__(memo)
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -68,7 +68,7 @@ def models_in(module: nn.Module) -> Iterator[tuple[Any, Family]]:
         yield from models_in(child)
 
 
-def places(model: nn.Module, family: Family) -> Iterator[tuple[str, nn.Module, nn.Module]]:
+def swappable_layers(model: nn.Module, family: Family) -> Iterator[tuple[str, nn.Module, nn.Module]]:
     """The name, the module and the parent of each layer that has a stand-in."""
     for path, module in model.named_modules():
         parent, _, name = path.rpartition(".")

@@ -46,6 +46,9 @@ class LastNorm(Patched):
 
 
 class RMSNorm(Patched):
+    weight: Tensor
+    variance_epsilon: float
+
     @classmethod
     def prepare(cls) -> None:
         cls.originals = [forward_of(cls.stock, "RMSNorm"), Original("torch", "rsqrt")]
@@ -53,7 +56,7 @@ class RMSNorm(Patched):
     def product_dtype(self, x: Tensor) -> torch.dtype | None:
         return None
 
-    def fused_forward(self: Any, hidden_states: Tensor) -> Tensor:
+    def fused_forward(self, hidden_states: Tensor) -> Tensor:
         x, weight, eps = hidden_states, self.weight, self.variance_epsilon
         if not (can_fuse(x, weight) and weight.shape == x.shape[-1:] and isinstance(eps, (float, int))):
             return self.stock.forward(self, x)
@@ -71,11 +74,16 @@ class LastRMSNorm(LastNorm, RMSNorm):
 
 
 class InnerLayerNorm(InnerNorm):
+    weight: Tensor | None
+    bias: Tensor | None
+    normalized_shape: tuple[int, ...]
+    eps: float
+
     @classmethod
     def prepare(cls) -> None:
         cls.originals = [forward_of(cls.stock), functional("layer_norm"), Original("torch", "layer_norm")]
 
-    def fused_forward(self: Any, input: Tensor) -> Tensor:
+    def fused_forward(self, input: Tensor) -> Tensor:
         """PyTorch's op is one kernel already, so all that there is to save is autocast's cast of the result."""
         weight, bias = self.weight, self.bias
         worthwhile = input.numel() >= LARGE_NORM or not torch.is_grad_enabled()
@@ -89,7 +97,7 @@ class LastLayerNorm(LastNorm):
     def prepare(cls) -> None:
         cls.originals = []
 
-    def fused_forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def fused_forward(self, *args: object, **kwargs: object) -> Tensor:
         return notices.expect_loss(self, self.stock.forward(self, *args, **kwargs))
 
 
@@ -108,15 +116,15 @@ class TanhGELU(Patched):
         return nn.functional.gelu(input, approximate="tanh")
 
 
-def _calls_gelu_tanh(activation: Any) -> bool:
-    act = activation.act
+def _calls_gelu_tanh(activation: nn.Module) -> bool:
+    act: object = activation.act
     return type(act) is functools.partial and is_builtin(act.func, "gelu") and act.keywords == {"approximate": "tanh"}
 
 
 class Gate(NamedTuple):
     function: Callable[[Tensor, Tensor], Tensor]
     originals: list[Original]
-    is_usual: Callable[[Any], bool] = lambda activation: True  # Of an instance, whose attributes may say what it calls.
+    is_stock: Callable[[Any], bool] = lambda activation: True  # Of an instance, whose attributes may say what it calls.
 
 
 @functools.cache
@@ -137,6 +145,11 @@ def _gate(kind: type) -> Gate | None:
 
 
 class GatedMLP(Patched):
+    act_fn: nn.Module
+    gate_proj: nn.Module
+    up_proj: nn.Module
+    down_proj: nn.Module
+
     @classmethod
     def prepare(cls) -> None:
         cls.originals = [forward_of(cls.stock, "MLP")]
@@ -148,11 +161,11 @@ class GatedMLP(Patched):
         kind: type = type(activation := module.act_fn)
         if (gate := _gate(kind)) is None:
             return f"no kernel gates with {kind.__name__}"
-        if "forward" in vars(activation) or not gate.is_usual(activation):
+        if "forward" in vars(activation) or not gate.is_stock(activation):
             return f"its {kind.__name__} does not run the usual code"
         return replacement(gate.originals)
 
-    def fused_forward(self: Any, x: Tensor) -> Tensor:
+    def fused_forward(self, x: Tensor) -> Tensor:
         kind: type = type(activation := self.act_fn)
         if is_observed(activation) or (gate := _gate(kind)) is None:
             return self.stock.forward(self, x)
@@ -161,25 +174,27 @@ class GatedMLP(Patched):
 
 
 class _Globals(dict[str, Any]):
-    """A few names of its own, over a module's globals as they are at the time of each look-up."""
+    """A few names that override a module's globals. The others are looked up in the module each time."""
 
-    def __init__(self, behind: dict[str, Any], **names: object) -> None:
-        super().__init__(names, __name__=behind["__name__"])
-        self.behind = behind
+    def __init__(self, module_globals: dict[str, Any], **names: object) -> None:
+        super().__init__(names, __name__=module_globals["__name__"])
+        self.module_globals = module_globals
 
     def __missing__(self, name: str) -> Any:
-        return self.behind[name]
+        return self.module_globals[name]
 
 
-def _rotary(stock: dict[str, Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any, **named: Any) -> Any:
-    if not (rest or named) and can_fuse(q, k, cos, sin) and cos.ndim == 3 and cos.shape == sin.shape:
+def _rotary(
+    stock: dict[str, Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: object, **kwargs: object
+) -> tuple[Tensor, Tensor]:
+    if not (args or kwargs) and can_fuse(q, k, cos, sin) and cos.ndim == 3 and cos.shape == sin.shape:
         if q.dtype is k.dtype is cos.dtype is sin.dtype or autocast_dtype(q):  # Else the stock result may be wider.
             return fused.rotary_embedding(q, k, cos, sin)
-    return stock[ROTARY](q, k, cos, sin, *rest, **named)
+    return stock[ROTARY](q, k, cos, sin, *args, **kwargs)
 
 
 @functools.cache
-def _with_fused_rotary(function: Any) -> Any:
+def _with_fused_rotary(function: types.FunctionType) -> types.FunctionType:
     """A copy of a function, and of the decorators around it, that finds our rotary embedding among its globals."""
     scope, cells = function.__globals__, function.__closure__
     if (inner := getattr(function, "__wrapped__", None)) is None:
@@ -187,9 +202,9 @@ def _with_fused_rotary(function: Any) -> Any:
     else:
         replaced = types.CellType(_with_fused_rotary(inner))
         cells = tuple(replaced if cell.cell_contents is inner else cell for cell in cells or ())
-    twin = types.FunctionType(function.__code__, scope, None, function.__defaults__, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    duplicate = types.FunctionType(function.__code__, scope, None, function.__defaults__, cells)
+    duplicate.__kwdefaults__ = function.__kwdefaults__
+    return duplicate
 
 
 class RotaryAttention(Patched):
@@ -216,7 +231,7 @@ class RotaryAttention(Patched):
                 return f"another kernel stands in for {ROTARY}"
         return None
 
-    def fused_forward(self, *args: Any, **kwargs: Any) -> Any:
+    def fused_forward(self, *args: object, **kwargs: object) -> object:
         for function in self.rotary_modules(self):
             if is_observed(function):
                 return self.stock.forward(self, *args, **kwargs)
@@ -248,5 +263,5 @@ class DeferringHead(Patched):
 class LargeDeferringHead(DeferringHead):
     def is_worth_deferring(self, tokens: int, weight: Tensor) -> bool:
         """It costs a fourth matrix product, and a copy of the weight, which the logits must outweigh."""
-        words, width = weight.shape
-        return tokens > width and tokens * words >= LARGE_LOGITS
+        vocab_size, width = weight.shape
+        return tokens > width and tokens * vocab_size >= LARGE_LOGITS

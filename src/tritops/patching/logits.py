@@ -1,7 +1,7 @@
 """Logits that are computed only if somebody reads them, and likewise their gradient from the model's loss.
 
-Autograd's graph is the stock one: the head, its logits, the loss. So hooks and other uses of the logits meet the usual
-gradient. Only if that reaches the head unread is it worked out a slice of the classes at a time.
+Autograd's graph is the stock one: the head, its logits, the loss. So hooks and other uses of the logits see the normal
+gradient. Only if that reaches the head unread is it computed a slice of the classes at a time.
 """
 
 from __future__ import annotations
@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from tritops.fused.losses import REDUCTIONS
-from tritops.fused.rules import for_product, refuse_second_derivative
+from tritops.fused.rules import Context, Gradients, for_product, refuse_second_derivative
 from tritops.patching.deferred import Deferred
 from tritops.runtime.torch_private import below_autograd
 
-_ops: Any = torch.ops.tritops
+_ops = torch.ops.tritops
 
 
 class Product(NamedTuple):
@@ -42,22 +42,22 @@ class DeferredLogits(Deferred):
 
 class DeferredGradient(Deferred):
     head: object
-    of_operands: Callable[[list[bool]], tuple[Tensor | None, ...]]
+    operand_gradients: Callable[[list[bool]], Gradients]
 
 
 class _Float(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: DeferredLogits) -> Tensor:
+    def forward(ctx: Context, logits: DeferredLogits) -> Tensor:
         return DeferredLogits(logits.shape, torch.float32, logits.device, logits.compute)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Context, grad: Tensor) -> Tensor:
         return grad
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.set_materialize_grads(False)
         product = Product(x.detach(), weight.detach(), None if bias is None else bias.detach())
@@ -66,33 +66,34 @@ class _Linear(torch.autograd.Function):
         return logits
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor | None) -> Gradients:
         if grad is None:
             return None, None, None
         (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
         if isinstance(grad, DeferredGradient) and grad.is_deferred and grad.head is ctx.head:
-            of_x, *rest = grad.of_operands(list(wanted))
-            return None if of_x is None else of_x.view(x.shape), *rest
+            grad_x, *rest = grad.operand_gradients(list(wanted))
+            return None if grad_x is None else grad_x.view(x.shape), *rest
         rows = grad.flatten(0, -2)
+        wants_x, wants_weight, wants_bias = wanted
         return (
-            grad @ weight if wanted[0] else None,
-            rows.t() @ x.flatten(0, -2) if wanted[1] else None,
-            rows.sum(0) if wanted[2] else None,
+            grad @ weight if wants_x else None,
+            rows.t() @ x.flatten(0, -2) if wants_weight else None,
+            rows.sum(0) if wants_bias else None,
         )
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: DeferredLogits, target: Tensor, ignored: int, reduction: int) -> Tensor:
+    def forward(ctx: Context, logits: DeferredLogits, target: Tensor, ignore_index: int, reduction: int) -> Tensor:
         x, weight, bias = logits.compute
         operands = x.flatten(0, -2), weight, bias, target.flatten()
-        loss, *summary = below_autograd(_ops.linear_cross_entropy.default, (*operands, ignored, 0.0, reduction))
+        loss, *summary = below_autograd(_ops.linear_cross_entropy.default, (*operands, ignore_index, 0.0, reduction))
         ctx.save_for_backward(*operands, *summary)
-        ctx.head, ctx.shape, ctx.rules = logits.head, logits.shape, (ignored, 0.0)
+        ctx.head, ctx.shape, ctx.rules = logits.head, logits.shape, (ignore_index, 0.0)
         return loss
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
         refuse_second_derivative("linear_cross_entropy")
         (x, weight, bias, target, *summary), shape, rules = ctx.saved_tensors, ctx.shape, ctx.rules
         grad, rest = grad.clone(), [target.clone(), *summary]  # The caller may write these before the gradient is read.
@@ -103,7 +104,7 @@ class _CrossEntropy(torch.autograd.Function):
 
         gradient = DeferredGradient(shape, x.dtype, x.device, whole)
         gradient.head, sliced = ctx.head, _ops.linear_cross_entropy_backward.default
-        gradient.of_operands = functools.partial(sliced, grad, x, weight, bias, *rest, *rules)
+        gradient.operand_gradients = functools.partial(sliced, grad, x, weight, bias, *rest, *rules)
         return gradient, None, None, None
 
 

@@ -50,7 +50,7 @@ def _next_token_loss(
     num_items_in_batch: Tensor | int | None = None,
     ignore_index: int = -100,
     shift_labels: Tensor | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> Tensor:
     """The Trainer gives `num_items_in_batch`, the labels in all the batches whose gradients it accumulates."""
     target = nn.functional.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
@@ -86,17 +86,17 @@ class NextTokenLoss:
             notices.left_alone(self, "loss_function", reason)
         return stock(*args, **kwargs)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> NextTokenLoss:
-        twin = memo.get(id(self.model()))
-        return self if twin is None else NextTokenLoss(twin, self.assigned)
+    def __deepcopy__(self, memo: dict[int, nn.Module]) -> NextTokenLoss:
+        copied_model = memo.get(id(self.model()))
+        return self if copied_model is None else NextTokenLoss(copied_model, self.assigned)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A pickle holds the stock loss, so that it opens without tritops."""
         return operator.getitem, ((self.stock(),), 0)
 
 
-def swap_in(model: Any) -> str | None:
-    """Or else say why not."""
+def swap_in(model: nn.Module) -> str | None:
+    """Give the model the fused loss, or else return why not."""
     if reason := _refusal(model.loss_function):
         return reason
     setattr(model, SLOT, NextTokenLoss(model, vars(model).get(SLOT)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import warnings
 import weakref
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -34,7 +33,7 @@ def expect_loss(norm: nn.Module, result: Tensor) -> Tensor:
     if (node := result.grad_fn) is not None and norm in last_norms:
         before = _losses
 
-        def check(_: Any) -> None:
+        def check(_: object) -> None:
             if _losses == before and norm in last_norms:
                 last_norms.discard(norm)
                 log.warning(

@@ -72,24 +72,24 @@ def hub_modules(attention: nn.Module) -> list[nn.Module]:
     return list(vars(attention).get("_kernel_funcs", {}).values())
 
 
-def _behind_hub(module: nn.Module) -> Any:
+def _behind_hub(module: nn.Module) -> object:
     forward = type(module).forward
     return inspect.getclosurevars(forward).nonlocals.get("func") if _package(forward) == "kernels" else None
 
 
-def _has_usual_defaults(function: FunctionType) -> bool:
+def _has_stock_defaults(function: FunctionType) -> bool:
     names = function.__code__.co_varnames[: function.__code__.co_argcount]
     pairs = zip(map(DEFAULTS.get, reversed(names)), reversed(function.__defaults__ or ()))
-    return all(type(usual) is type(value) and usual == value for usual, value in pairs)
+    return all(type(expected) is type(value) and expected == value for expected, value in pairs)
 
 
 class _Match(NamedTuple):
     """What was last found in place. The Python function behind it, if there is one, can still be altered."""
 
     found: object = object()
-    function: Any = None
+    function: FunctionType | None = None
     code: CodeType | None = None
-    defaults: tuple[Any, ...] | None = None
+    defaults: tuple[object, ...] | None = None
 
 
 class Original:
@@ -105,18 +105,20 @@ class Original:
         self.owner, self.name = owner or sys.modules[module], path.rpartition(".")[2]
         self.accepted = _Match()
 
-    def matches(self, found: Any) -> bool:
+    def matches(self, found: object) -> bool:
         accepted, function, code, defaults = self.accepted
         if found is accepted and (not function or (function.__code__ is code and function.__defaults__ is defaults)):
             return True
-        function = _behind_hub(found) if isinstance(found, nn.Module) else self._undecorated(found)
-        if not self._is_original(function):
+        inner = _behind_hub(found) if isinstance(found, nn.Module) else self._undecorated(found)
+        if not self._is_original(inner):
             return False
-        plain = type(function) is FunctionType
-        self.accepted = _Match(found, function, function.__code__, function.__defaults__) if plain else _Match(found)
+        if type(inner) is FunctionType:
+            self.accepted = _Match(found, inner, inner.__code__, inner.__defaults__)
+        else:
+            self.accepted = _Match(found)
         return True
 
-    def _undecorated(self, found: Any) -> Any:
+    def _undecorated(self, found: object) -> object:
         while self.decorated and _package(found) in ("transformers", "kernels") and hasattr(found, "__wrapped__"):
             found = found.__wrapped__
         return found
@@ -126,7 +128,7 @@ class Original:
             return self.module.startswith("torch") and is_builtin(found, self.name)
         if found.__globals__ is not getattr(sys.modules.get(self.module), "__dict__", None):
             return False
-        if found.__code__ != _code_in_file(self.module, self.path) or not _has_usual_defaults(found):
+        if found.__code__ != _code_in_file(self.module, self.path) or not _has_stock_defaults(found):
             return False
         return not self.maths or checksum(found.__code__) == CHECKSUMS[self.maths]
 

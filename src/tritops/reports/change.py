@@ -20,14 +20,15 @@ from tritops.reports.document import Document
 from tritops.reports.results import PASSED, Results
 from tritops.runtime.process import settings, storage
 
-STEPS = 6
+STEPS = 6  # `ops`, `test` and `bench`, on each side.
+_TRITOPS = sys.executable, "-m", "tritops"
 
 
 class Request(NamedTuple):
     op: str
     base: str
     options: Sequence[str]  # For both `test` and `bench`.
-    least: float
+    least: float  # The lowest speed-up that passes.
     seconds: float  # For each step.
     keep: Path | None = None  # A folder for the result files.
 
@@ -54,7 +55,7 @@ class _Side:
 
     def _run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         self._step(f"{arguments[0]}, {self.name}")
-        command, seconds = [sys.executable, "-m", "tritops", *arguments], self._request.seconds
+        command, seconds = [*_TRITOPS, *arguments], self._request.seconds
         with subprocess.Popen(
             command, cwd=self._folder, env=self._environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
         ) as process:
@@ -68,7 +69,8 @@ class _Side:
 
     def _broken(self, done: subprocess.CompletedProcess[str], how: str = "fails") -> Broken:
         cause = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
-        return Broken(f"tritops {done.args[3]} {how} {self.name} the change: {cause}")
+        subcommand = done.args[len(_TRITOPS)]
+        return Broken(f"tritops {subcommand} {how} {self.name} the change: {cause}")
 
     def ops(self) -> list[str]:
         if (done := self._run("ops", "--json")).returncode:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tritops.reports import summary
 from tritops.reports.document import Cell, Chart, Document, Table
@@ -30,6 +30,10 @@ class Match(NamedTuple):
     @property
     def is_noise(self) -> bool:
         return abs(math.log(self.speed_up)) <= math.log1p(self.noise)
+
+    @property
+    def change(self) -> str:
+        return "within noise" if self.is_noise else "faster" if self.speed_up > 1 else "slower"
 
 
 def _name(row: Row) -> str:
@@ -101,7 +105,7 @@ class Comparison:
             causes.append(f"the speed-up beyond noise is {mean:.3f}, which is below {least:g}")
         return "; ".join(causes) or None
 
-    def content(self) -> dict[str, Any]:
+    def content(self) -> dict[str, object]:
         return {
             "faults": self.faults,
             "speed_up": self.mean(),
@@ -121,13 +125,7 @@ class Comparison:
         paragraphs = [headline, *(f"Fault: {fault}." for fault in self.faults)]
         paragraphs += [f"{when}: {' '.join(summary.setting_of(side))}" for when, side in sides]
         rows: list[list[Cell]] = [
-            [
-                *m[:5],
-                m.speed_up,
-                f"{m.noise:.0%}",
-                "within noise" if m.is_noise else "faster" if m.speed_up > 1 else "slower",
-            ]
-            for m in self.matches
+            [m.op, m.dtype, m.shape, m.before, m.after, m.speed_up, f"{m.noise:.0%}", m.change] for m in self.matches
         ]
         chart = Chart(
             "Times as fast as before, in geometric mean for each op.",

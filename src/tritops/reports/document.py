@@ -70,20 +70,19 @@ def show(document: Document, console: Console) -> None:
     for paragraph in document.paragraphs:
         console.print(Text(plain(paragraph)))
     for table in document.filled:
-        drawn = rich.table.Table(
+        rendered = rich.table.Table(
             title=Text(plain(table.title), "bold"), title_justify="left", box=rich.box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
         )
         for column, numeric in zip(zip(table.headers, *table.rows), table.numeric):
-            longest = max(
-                len(word) for cell in column for word in plain(cell).split(" ")
-            )  # Names and numbers stay whole.
+            # Names and numbers stay whole.
+            longest = max(len(word) for cell in column for word in plain(cell).split(" "))
             if numeric:
-                drawn.add_column(Text(plain(column[0])), justify="right", width=longest)
+                rendered.add_column(Text(plain(column[0])), justify="right", width=longest)
             else:
-                drawn.add_column(Text(plain(column[0])), overflow="fold", min_width=min(longest, LONGEST_WORD))
+                rendered.add_column(Text(plain(column[0])), overflow="fold", min_width=min(longest, LONGEST_WORD))
         for row in table.rows:
-            drawn.add_row(*(Text(plain(cell)) for cell in row))
-        console.print("", drawn, crop=False)
+            rendered.add_row(*(Text(plain(cell)) for cell in row))
+        console.print("", rendered, crop=False)
 
 
 def as_text(document: Document) -> str:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from tritops.runtime.process import storage
 
@@ -31,6 +31,15 @@ class Verdict:
     @property
     def ok(self) -> bool:
         return self.status in (PASSED, UNCHECKED)
+
+
+class RowKey(NamedTuple):
+    """What matches a row with the same one in another file."""
+
+    suite: str
+    op: str
+    dtype: str
+    shape: str
 
 
 @dataclass
@@ -56,8 +65,8 @@ class Row:
     error: str = ""
 
     @property
-    def key(self) -> tuple[str, str, str, str]:
-        return self.suite, self.op, self.dtype, self.shape
+    def key(self) -> RowKey:
+        return RowKey(self.suite, self.op, self.dtype, self.shape)
 
 
 @dataclass
@@ -77,7 +86,7 @@ class Results:
             row = Row(row.op, dtype=row.dtype, shape=row.shape, suite=row.suite, unit=row.unit, error=fault)
         self.rows.append(row)
 
-    def content(self) -> dict[str, Any]:
+    def content(self) -> dict[str, object]:
         return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
 
     def save(self, path: Path | None) -> None:
@@ -85,7 +94,7 @@ class Results:
             storage.write(path, FORMAT, VERSION, **dataclasses.asdict(self))
 
 
-def _is_positive(value: Any) -> bool:
+def _is_positive(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
 
 

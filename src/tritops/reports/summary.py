@@ -26,11 +26,12 @@ def setting_of(results: Results) -> list[str]:
     return lines + ["The run was interrupted, so these results are partial."] * (not results.complete)
 
 
-def _over(a: float | None, b: float | None) -> float | None:
+def _ratio(a: float | None, b: float | None) -> float | None:
     return a / b if a and b else None
 
 
 def _busy(row: Row) -> float | None:
+    """Our device time if it was measured, or else our wall time."""
     return row.ours_device or row.ours
 
 
@@ -49,11 +50,11 @@ def _timings(suite: str, rows: Sequence[Row]) -> Table:
     lines: list[list[Cell]] = []
     ratios = []
     for row in rows:
-        ratio, busy = _over(row.stock, row.ours) if row.unit in (TIME, MILLISECONDS) else None, _busy(row)
+        ratio, busy = _ratio(row.stock, row.ours) if row.unit in (TIME, MILLISECONDS) else None, _busy(row)
         ratios += [(row.op, ratio)] if ratio and row.unit == TIME else []
         note = "failed" * bool(row.error) or row.note or "handed back" * bool(row.handed_back and not row.served)
         times = [row.stock, row.ours, ratio, row.stock_device, row.ours_device, *map(row.peers.get, peers)]
-        traffic = [_over(row.moved and row.moved / 1000, busy), row.floor, _over(row.floor, busy)]
+        traffic = [_ratio(row.moved and row.moved / 1000, busy), row.floor, _ratio(row.floor, busy)]
         lines.append([row.op, row.dtype, row.shape, *times, *traffic, note])
     return Table(
         f"Suite {suite}",
@@ -78,22 +79,25 @@ def verdict_tables(verdicts: Sequence[Verdict], title: str = "Conformance") -> l
 def timing_tables(rows: Sequence[Row]) -> list[Table]:
     suites = dict.fromkeys(row.suite for row in rows)
     errors = Table(
-        "Failed rows", ("op", "dtype", "shape", "cause"), [[*row.key[1:], row.error] for row in rows if row.error]
+        "Failed rows",
+        ("op", "dtype", "shape", "cause"),
+        [[row.op, row.dtype, row.shape, row.error] for row in rows if row.error],
     )
     return [*(_timings(suite, [row for row in rows if row.suite == suite]) for suite in suites), errors]
 
 
 def _headline(suite: str, rows: Sequence[Row]) -> str | None:
-    ratios = [(ratio, row) for row in rows if (ratio := _over(row.stock, row.ours))]
+    ratios = [(ratio, row) for row in rows if (ratio := _ratio(row.stock, row.ours))]
     if not ratios:
         return None
     mean, (least, worst) = statistics.geometric_mean(r for r, _ in ratios), min(ratios, key=lambda pair: pair[0])
     text = f"Suite {suite}: {mean:.3g} times as fast as PyTorch in geometric mean, "
     text += f"over {len(ratios)} of {len(rows)} rows."
-    if floors := [ratio for row in rows if (ratio := _over(_busy(row), row.floor))]:
+    if floors := [ratio for row in rows if (ratio := _ratio(_busy(row), row.floor))]:
         text += f" It takes {statistics.geometric_mean(floors):.3g} times the floor in geometric mean."
     if len(ratios) > 1:
-        text += f" The worst row has {least:.3g} of PyTorch's speed: {' '.join(filter(None, worst.key[1:]))}."
+        label = " ".join(filter(None, (worst.op, worst.dtype, worst.shape)))
+        text += f" The worst row has {least:.3g} of PyTorch's speed: {label}."
     return text
 
 
