@@ -32,7 +32,7 @@ class Target:
     platform: Platform
     everything: bool = False
     tuning: Tuning = UNTUNED
-    own_streams: bool = True  # Whether a call may draw other random numbers than PyTorch's.
+    allows_other_streams: bool = True  # Whether a call may draw other random numbers than PyTorch's.
 
     def plan(self, op: Op, signature: Sequence[int]) -> Plan:
         """Whatever goes wrong here has written nothing, so PyTorch can still answer. Only a rehearsal raises."""
@@ -83,7 +83,7 @@ class Target:
         builder = Builder(op.name, device, flags, len(decoded.tensors), outs, self.everything, self.tuning)
         results = planner(builder, *inputs)
         plan = builder.finish(counter_for(op.counted_as), [results] if returns == 1 else results if returns else [])
-        may_draw = self.own_streams or op.name in self.platform.matched_streams
+        may_draw = self.allows_other_streams or op.name in self.platform.matched_streams
         require(may_draw or not plan.random, "the random numbers would not be PyTorch's")
         for launch in plan.launches:
             if self.platform.rehearsing or launch.programs > device.grid:
