@@ -1,8 +1,11 @@
-"""Two ops that tritops lacks, added from outside it and checked against PyTorch."""
+"""Three ops that tritops lacks, added from outside it and checked against PyTorch."""
 
 from __future__ import annotations
 
+import math
+
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 
@@ -14,13 +17,22 @@ from tritops.engines.reduction import combiners, reduce
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
-from tritops.runtime.planning.specs import Tensor
+from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import op
 
 
 @formula(dtypes=FLOATS, rounds=True)
 def hardshrink(x: Tile, bound: Scalar) -> Tile:
     return tl.where((x >= -bound) & (x <= bound), 0, x)
+
+
+def check_bound(dtype: torch.dtype, x: Tensor, bound: Number) -> None:
+    require(bound.within(0, math.inf) and not bound.equals(math.inf))
+
+
+@formula(dtypes=FLOATS, rounds=True, rule=check_bound)
+def softshrink(x: Tile, bound: Scalar) -> Tile:
+    return tl.where(tl.abs(x) <= bound, 0, tl.where(x > 0, x - bound, x + bound))
 
 
 @triton.jit
@@ -45,8 +57,8 @@ def nansum(plan: Builder, x: Tensor, dims: list[int] | None, keepdim: bool, dtyp
 if __name__ == "__main__":
     on_gpu = torch.cuda.is_available()
     x = torch.randn(5, 300, 7, device="cuda" if on_gpu else "cpu").log()
-    expected = x.hardshrink(0.3), x.nansum(1)
-    with tritops.enabled(["hardshrink", "nansum"], backend=None if on_gpu else "interpreter"):
-        found = x.hardshrink(0.3), x.nansum(1)
+    expected = x.hardshrink(0.3), F.softshrink(x, 0.3), x.nansum(1)
+    with tritops.enabled(["hardshrink", "softshrink", "nansum"], backend=None if on_gpu else "interpreter"):
+        found = x.hardshrink(0.3), F.softshrink(x, 0.3), x.nansum(1)
     torch.testing.assert_close(found, expected, equal_nan=True, rtol=1e-5, atol=1e-5)
     print(tritops.stats())

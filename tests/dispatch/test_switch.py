@@ -62,6 +62,15 @@ def test_bad_arguments_are_named_and_change_nothing(arguments, error, message):
         assert called(arithmetic) == {"mul"}
 
 
+def test_a_composite_or_misspelt_name_is_explained():
+    with pytest.raises(ValueError, match="composes it of other ops"):
+        tritops.enable("nanmean", backend=BACKEND)
+    with pytest.raises(ValueError, match=r"no overload sum\.dims; it has .*sum\.dim_IntList"):
+        registry.op("sum.dims")(print)
+    with pytest.raises(ValueError, match="no op of that name"):
+        registry.op("sums")(print)
+
+
 def test_hand_backs_are_counted_with_their_reason():
     x = tensor([1], torch.float16)
     with on(["mul", "remainder"]):

@@ -85,7 +85,7 @@ def test_trainer(run):
 
 
 def test_new_ops():
-    assert finish(start(EXAMPLES / "new_ops.py")).count("OpStats(served=1, reasons={})") == 2
+    assert finish(start(EXAMPLES / "new_ops.py")).count("OpStats(served=1, reasons={})") == 3
 
 
 @pytest.mark.parametrize("page", ["adding-an-op.md", "walkthrough.md"])

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 import tritops.ops  # noqa: F401  (importing the ops registers them)
 from tritops.dispatch.leaves import COMPOSITES
-from tritops.runtime.registry import OPS, Op
+from tritops.runtime import torch_private
+from tritops.runtime.registry import OPS, Op, leaves
 
 Patterns = str | Iterable[str] | None
 
@@ -20,6 +21,8 @@ def custom_ops() -> list[Op]:
 
 
 def hint(misspelt: str) -> str:
+    if misspelt.isidentifier() and torch_private.schemas(misspelt) and not leaves(misspelt):
+        return "PyTorch composes it of other ops, so name those"
     nearest = difflib.get_close_matches(misspelt, {op.name for op in aten_ops()})
     nearest += difflib.get_close_matches(misspelt, COMPOSITES, 1)
     return f"did you mean {', '.join(nearest)}?" if nearest else "see tritops.list_ops()"
@@ -31,8 +34,8 @@ def _matching(patterns: str | Iterable[str], names: set[str]) -> set[str]:
         if not isinstance(pattern, str):
             raise TypeError(f"ops are named by strings such as 'add', not by {pattern!r}")
         bare = pattern.strip().lower().removeprefix("aten::")
-        leaves = [*COMPOSITES[bare].forward, *COMPOSITES[bare].backward] if bare in COMPOSITES else [bare]
-        matches = {name for leaf in leaves for form in (leaf, f"{leaf}_") for name in fnmatch.filter(names, form)}
+        parts = [*COMPOSITES[bare].forward, *COMPOSITES[bare].backward] if bare in COMPOSITES else [bare]
+        matches = {name for leaf in parts for form in (leaf, f"{leaf}_") for name in fnmatch.filter(names, form)}
         if not matches:
             raise ValueError(f"tritops has no op named {pattern!r}; {hint(bare)}")
         found |= matches

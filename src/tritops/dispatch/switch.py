@@ -60,7 +60,7 @@ def resolve(include: Patterns, exclude: Patterns, name: str | None, everything: 
 
         ops = selection.select(include, exclude)
         if (backend := backends.choose(name)) is None:
-            warn_once('tritops found no accelerator, so PyTorch is unchanged; backend="interpreter" tries it on a CPU')
+            warn_once('tritops found no accelerator, so this changes nothing; backend="interpreter" tries it on a CPU')
             return _current
         if not rehearse and (absence := backend.absence()):
             raise RuntimeError(f"{absence}; rehearse=True runs its kernels on the device at hand")

@@ -156,7 +156,10 @@ def op(*overloads: str, **traits: Any) -> Callable[[AnyPlanner], AnyPlanner]:
     def decorate(planner: AnyPlanner) -> AnyPlanner:
         for overload in overloads:
             name, _, overload_name = overload.partition(".")
-            [named] = [schema for schema in torch_private.schemas(name) if schema.overload_name == overload_name]
+            by_name = {schema.overload_name: schema for schema in torch_private.schemas(name)}
+            if (named := by_name.get(overload_name)) is None:
+                known = ", ".join(f"{name}.{each}".rstrip(".") for each in by_name) or "no op of that name"
+                raise ValueError(f"PyTorch has no overload {overload}; it has {known}")
             for schema in leaves(name):
                 # An out= form that takes a list is composed from the functional one.
                 listed = any(argument.is_out and "List" in str(argument.type) for argument in schema.arguments)

@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private API. tests/test_private_api.py says which one a release has moved."""
+"""Every use of PyTorch's private API. tests/runtime/test_private_api.py says which one a release has moved."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ from tritops.runtime.planning.specs import VECTOR_BYTES, Number, Tensor
 WARPS = 4
 VECTORS = 2  # For each thread. That is enough bytes in flight to cover memory latency, at full occupancy.
 FEW_TO_TILE = 512  # The lines of so small a matrix stay in the L1 cache, however they are read.
-SMALL_RANK = 4  # Small strided calls are padded to a multiple of this rank.
+SMALL_RANK = 4  # Small strided calls get dimensions of size 1 up to a multiple of this, so that ranks share a kernel.
 
 Operand = Tensor | Number | Argument | float
 Strides = Argument | Sequence[int]
@@ -57,7 +57,10 @@ class FormulaTypes(NamedTuple):
 
 @dataclass(frozen=True)
 class Functor:
-    """A formula with its types. Input k is cast to `through[k]`, where PyTorch rounds it, then to `compute[k]`."""
+    """A formula with its types. Input k is cast to `through[k]`, then to `compute[k]`.
+
+    The two differ where PyTorch rounds an operand first: an integer that is added to bf16 goes through bf16 to fp32.
+    """
 
     formula: Function
     through: tuple[torch.dtype, ...]
@@ -95,7 +98,7 @@ class FlatSpace(NamedTuple):
     outputs: Tuple
     inputs: Tuple
     numel: Scalar
-    sizes: Tuple  # A `Divisor` for each dimension but the outermost.
+    sizes: Tuple  # A `Divisor`, which is a size to divide the flat index by, for each dimension but the outermost.
     BLOCK: tl.constexpr  # The elements that a program takes.
     ENDS_MID_VECTOR: tl.constexpr
 
@@ -244,9 +247,11 @@ class IterationSpace:
         return [view(0, x) for x in self.outputs], [view(index, x) for index, x in enumerate(self.inputs)]
 
     def block(self, device: Device, warps: int = WARPS, vectors: int = VECTORS) -> int:
+        """A thread takes no more elements of one byte than of two, since each needs a register of its own."""
         return device.block(warps, min(self.vector, 8) * vectors)
 
     def flattened(self, block: int) -> FlatSpace:
+        """A large call tells the compiler which sizes and strides are multiples of the vector. A small one does not."""
         sizes, vector = self.sizes, self.vector
         if self.small:
             padding = [1] * (-len(sizes) % SMALL_RANK if len(sizes) > 1 else 0)

@@ -41,6 +41,7 @@ from tritops.engines.reduction.matrix import (
 )
 from tritops.runtime.compilation.tuning import Tunable
 from tritops.runtime.compilation.variants import const
+from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Argument, Builder, constant_fields
 from tritops.runtime.planning.sizes import least
 from tritops.runtime.planning.specs import VECTOR_BYTES, Tensor, dense_strides
@@ -333,6 +334,7 @@ def apply(
 
     With `in_order`, a term's position is its row-major index within `dims`.
     """
+    require(inputs[0].ndim <= 64)  # ATen keeps a reduction's dimensions in a 64-bit mask.
     per_row = [x for x in (*outputs, *extras) if isinstance(x, Tensor)]
     matrix = Matrix([*inputs, *per_row], dims, in_order)
     of_partials = reduction.term is None

@@ -72,7 +72,7 @@ def _found_by_kernel(error: Exception | None) -> bool:
 
 def assert_same_error(ours: Exception | None, stock: Exception | None) -> None:
     same = stock if _found_by_kernel(ours) else (type(ours), str(ours)) == (type(stock), str(stock))
-    expect(same, f"we raise {ours!r} and PyTorch {stock!r}")
+    expect(same, f"we raise {ours or 'nothing'!r} and PyTorch raises {stock or 'nothing'!r}")
 
 
 def _surroundings(x: Tensor) -> Tensor:

@@ -32,7 +32,6 @@ class Over:
 
     def __init__(self, plan: Builder, x: Tensor, dims: Dims, keepdim: bool) -> None:
         require(x.numel, "empty")
-        require(x.ndim <= 64)  # ATen keeps the dimensions in a 64-bit mask.
         listed = [dims] if isinstance(dims, int) else dims or range(max(x.ndim, 1))
         self._plan, self._x, self._dims = plan, at_least_1d(x), [wrap_dim(dim, x.ndim) for dim in listed]
         require(len(set(self._dims)) == len(self._dims))

@@ -36,7 +36,10 @@ Item = TypeVar("Item")
 
 
 def like(original: Iterable[object], items: Iterable[Item]) -> tuple[Item, ...]:
-    """A tuple of `items`, with the names of the original's fields if it has any. Kernels read them by these names."""
+    """A tuple of `items`, with the names of the original's fields if it has any. Kernels read them by these names.
+
+    Variants are told apart by the items alone, so one parameter of a kernel must always get the same class.
+    """
     return getattr(original, "_make", tuple)(items)
 
 

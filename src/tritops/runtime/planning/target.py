@@ -77,9 +77,8 @@ class Target:
     def _plan(self, op: Op, planner: Planner, decoded: Decoder, signature: Sequence[int]) -> Plan:
         inputs, outs, index = decoded.arguments[: op.inputs], decoded.arguments[op.inputs :], signature[1]
         device, flags = self.platform.describe(index), Flags.decode(signature[0])
-        outs, returns = (
-            ([], 1) if op.continuation else (outs, op.returns)
-        )  # continuation gets one list, and takes the outs itself.
+        # A continuation gets one list, and takes the outs itself.
+        outs, returns = ([], 1) if op.continuation else (outs, op.returns)
         builder = Builder(op.name, device, flags, len(decoded.tensors), outs, self.everything, self.tuning)
         results = planner(builder, *inputs)
         plan = builder.finish(counter_for(op.counted_as), [results] if returns == 1 else results if returns else [])

@@ -32,10 +32,10 @@ bool allows_tf32(Context& context, bool conv) {
 template <class Tensor>
 bool is_plain(const Tensor& tensor) {
   using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet dressed({Key::Python, Key::ZeroTensor});
+  constexpr c10::DispatchKeySet wrapper_keys({Key::Python, Key::ZeroTensor});
   if constexpr (requires { tensor.has_names(); })
     if (tensor.has_names()) return false;
-  if (!tensor.key_set().has(Key::Dense) || tensor.key_set().has_any(dressed) || !tensor.has_storage()) return false;
+  if (!tensor.key_set().has(Key::Dense) || tensor.key_set().has_any(wrapper_keys) || !tensor.has_storage()) return false;
   return !tensor.numel() || tensor.storage().nbytes();
 }
 
