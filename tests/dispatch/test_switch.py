@@ -7,6 +7,7 @@ import tritops
 from tests.support import BACKEND, DEVICE, ON_GPU, assert_values, on, run_python, tensor
 from tritops.dispatch.selection import aten_ops
 from tritops.harness import environment
+from tritops.runtime import registry
 from tritops.runtime.errors import require
 
 

@@ -1,7 +1,7 @@
 """The leaf ops that PyTorch's composite ops call, so that `softmax` can stand for `_softmax` and its gradient.
 
 An entry has the kernels that do the op's own work, on any device. It leaves out the copies, fills, sums and elementwise
-arithmetic around them, which the whole program shares. tests/dispatch/test_leaves.py checks each against the dispatcher.
+arithmetic around them, which the whole program shares. tests/dispatch/test_leaves.py checks each one.
 """
 
 from typing import NamedTuple

@@ -96,12 +96,12 @@ class Original:
     """The function that `module` defines at `path`, which a model finds in `owner`, or else in that module.
 
     Args:
-        maths: Its key in CHECKSUMS.
+        key: Its entry in CHECKSUMS.
         decorated: Whether transformers may have wrapped it.
     """
 
-    def __init__(self, module: str, path: str, maths: str = "", owner: object = None, decorated: bool = False) -> None:
-        self.module, self.path, self.maths, self.decorated = module, path, maths, decorated
+    def __init__(self, module: str, path: str, key: str = "", owner: object = None, decorated: bool = False) -> None:
+        self.module, self.path, self.key, self.decorated = module, path, key, decorated
         self.owner, self.name = owner or sys.modules[module], path.rpartition(".")[2]
         self.accepted = _Match()
 
@@ -130,11 +130,11 @@ class Original:
             return False
         if found.__code__ != _code_in_file(self.module, self.path) or not _has_stock_defaults(found):
             return False
-        return not self.maths or checksum(found.__code__) == CHECKSUMS[self.maths]
+        return not self.key or checksum(found.__code__) == CHECKSUMS[self.key]
 
 
-def forward_of(kind: type, maths: str = "", decorated: bool = False) -> Original:
-    return Original(kind.__module__, f"{kind.__name__}.forward", maths, kind, decorated)
+def forward_of(kind: type, key: str = "", decorated: bool = False) -> Original:
+    return Original(kind.__module__, f"{kind.__name__}.forward", key, kind, decorated)
 
 
 def functional(name: str) -> Original:
