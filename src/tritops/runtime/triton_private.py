@@ -10,12 +10,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
+from tritops.runtime.process.triton_release import RELEASE  # First, since an old one lacks names that follow.
+
+# isort: split
 import triton
 import triton.language as tl
 from triton._C.libtriton import ir
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel, make_backend
+from triton.compiler import ASTSource, CompiledKernel, code_generator, make_backend
 from triton.language import dtype
 from triton.language.extra import libdevice
 from triton.runtime import interpreter as stock_interpreter
@@ -72,10 +75,38 @@ def parse_type(name: str) -> tl.dtype:
     return tl.int1 if name == "u1" else getattr(tl, kinds[kind] + name.removeprefix(kind))
 
 
+class _ConstantType(str):
+    """A constant's entry in a signature, which remembers the constant for `_typed_constants`."""
+
+    constant: Const
+
+    def __new__(cls, constant: Const) -> _ConstantType:
+        entry = super().__new__(cls, "constexpr")
+        entry.constant = constant
+        return entry
+
+
+@contextlib.contextmanager
+def _typed_constants() -> Iterator[None]:
+    """A constant's type holds its value. Before 3.6 Triton gives those inside a tuple no value, or a neighbour's."""
+    stock = code_generator.str_to_ty
+
+    def parse(entry: str | tuple[str, ...], *constant: object) -> tl.dtype:
+        if isinstance(entry, tuple):
+            return tl.tuple_type([parse(item, *constant) for item in entry], getattr(entry, "_fields", None))
+        return tl.constexpr(entry.constant.value).type if isinstance(entry, _ConstantType) else stock(entry, *constant)
+
+    try:
+        code_generator.str_to_ty = parse if RELEASE < (3, 6) else stock
+        yield
+    finally:
+        code_generator.str_to_ty = stock
+
+
 def _types(parameter: Parameter) -> str | tuple[object, ...]:
     if isinstance(parameter, tuple):
         return like(parameter, map(_types, parameter))
-    return "constexpr" if isinstance(parameter, Const) else parameter.type
+    return _ConstantType(parameter) if isinstance(parameter, Const) else parameter.type
 
 
 def _source(variant: Variant) -> ASTSource:
@@ -130,7 +161,7 @@ def compile_variant(
     variant: Variant, target: GPUTarget, math: Sequence[str] = (), warps: int | None = None
 ) -> CompiledKernel:
     """Compile for any target, present or not."""
-    with language_lock, _math_from(math):
+    with language_lock, _math_from(math), _typed_constants():
         return _compile(variant, target, warps or variant.warps)
 
 
@@ -146,7 +177,7 @@ def compile_variants(
         with guard():
             return _compile(variant, target, warps[variant])
 
-    with language_lock, _math_from(math):
+    with language_lock, _math_from(math), _typed_constants():
         if len(warps) > 1:
             for variant in warps:
                 _source(variant).hash()  # Hashing takes a lock in each function that it reaches, in no fixed order.
@@ -175,8 +206,8 @@ def _ir(variant: Variant, inline: bool) -> str:
     ir.load_dialects(context)
     backend.load_dialects(context)
     tools = backend.get_codegen_implementation(options), backend.get_module_map(), context
-    with language_lock:
-        module = _source(variant).make_ir(target, options, *tools)
+    with language_lock, _typed_constants():
+        module = _source(variant).make_ir(*[target] * (RELEASE >= (3, 5)), options, *tools)
     if not inline:
         return str(module)
     backend.add_stages(stages, options, _source(variant).language)

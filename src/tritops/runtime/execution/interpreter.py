@@ -221,10 +221,22 @@ def _numpy_dtype(dtype: tl.dtype, stock_function: Function = stock._get_np_dtype
     return _NUMPY_DTYPES[dtype.name]
 
 
+def _stock_patches() -> dict[tuple[object, str], Any]:
+    """What the stock interpreter does to the language, which is then undone. Before 3.6 it keeps no record of that."""
+    owners = tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base
+    before = {(owner, name): value for owner in owners for name, value in vars(owner).items()}
+    if scope := stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})):
+        patches = {(owner, name): getattr(owner, name) for owner, name, _ in scope._changes}
+        scope.restore()
+    else:
+        after = {(owner, name): value for owner in owners for name, value in vars(owner).items()}
+        patches = {key: value for key, value in after.items() if value is not before.get(key, _ABSENT)}
+        _assign([(*key, before.get(key, _ABSENT)) for key in patches])
+    return patches
+
+
 def _make_patches() -> list[Patch]:
-    scope = stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-    patches = {(owner, name): getattr(owner, name) for owner, name, _ in scope._changes}
-    scope.restore()
+    patches = _stock_patches()
     builder = stock.interpreter_builder
     patches |= {(type(builder), name): method for name, method in _BUILDER.items()}
     patches |= {(libdevice, name): _libdevice(name) for name in _LIBDEVICE}
