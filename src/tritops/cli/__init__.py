@@ -7,6 +7,7 @@ import typer
 
 from tritops.cli import measuring, program, reporting, status
 from tritops.cli.common import MISUSE, print_error
+from tritops.runtime.errors import UnsupportedTriton
 from tritops.runtime.process import settings
 from tritops.runtime.process.storage import FileError
 
@@ -41,6 +42,6 @@ def _options(
 def main() -> None:
     try:
         app(prog_name="tritops")
-    except FileError as error:
+    except (FileError, UnsupportedTriton) as error:
         print_error(str(error))
         sys.exit(MISUSE)

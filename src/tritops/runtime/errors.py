@@ -11,6 +11,10 @@ class HandBack(Exception):
     """
 
 
+class UnsupportedTriton(RuntimeError):
+    """The installed Triton is too old."""
+
+
 class CompileError(Exception):
     """A kernel cannot be built for its device."""
 
