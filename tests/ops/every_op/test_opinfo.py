@@ -56,6 +56,7 @@ def families():
 
 
 FAMILIES = families()
+OTHER_SAMPLES = ON_GPU or not torch.__version__.startswith("2.13.")
 with Path(__file__).with_name("served.csv").open(encoding="utf-8", newline="") as _file:
     STATED = {row["op"]: row for row in csv.DictReader(_file)}
 
@@ -63,13 +64,14 @@ with Path(__file__).with_name("served.csv").open(encoding="utf-8", newline="") a
 def assert_enough_served(oracle, names, column, outcome="served"):
     """served.csv has the counts on the CPU. An op that it does not list may hand nothing back.
 
-    A GPU has other samples, and sends some to other ops. There half will do, or half of those that reach the op.
+    A GPU or another release of torch has other samples, and sends some to other ops. There half will do, or half of
+    those that reach the op.
     """
     short = []
     for name in names:
         outcomes = oracle.by_op[name]
         stated = int(STATED.get(name, {}).get(column) or outcomes.total())
-        least = min(stated, outcomes.total()) / 2 if ON_GPU else stated * 0.9  # Samples change with torch's release.
+        least = min(stated, outcomes.total()) / 2 if OTHER_SAMPLES else stated * 0.9
         if outcomes[outcome] < max(least, 1):
             short.append(f"{name} must serve {stated} {column} by served.csv, and has {dict(outcomes)}")
     assert not short, "\n".join(short)

@@ -87,7 +87,17 @@ recipe("avg_pool2d_backward", shapes=IMAGES, unread=("self",), reconcile=_as_if_
 )
 
 
-@recipe("adaptive_max_pool2d", shapes=IMAGES)
+def _with_unrounded_indices(ours: Run, stock: Run) -> Run:
+    """The CPU's kernel in torch 2.9 rounds each index to the input's dtype. They are replaced by those for fp32."""
+    (x, output_size), _ = stock.arguments
+    if not x.is_cpu or x.dtype is opmath(x.dtype):
+        return stock
+    _, indices = stock.result
+    indices.data.copy_(torch.ops.aten.adaptive_max_pool2d(x.float(), output_size)[1])
+    return stock
+
+
+@recipe("adaptive_max_pool2d", shapes=IMAGES, reconcile=_with_unrounded_indices)
 @recipe("adaptive_max_pool2d_backward", shapes=IMAGES, unread=("self",))
 def adaptive_max_pool(make: Inputs) -> NamedArguments:
     given = average_pool(make)
