@@ -14,7 +14,8 @@ test-all: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -n auto --maxprocesses 12 --full
 	$(MAKE) test-stacks
 
-# The suite on the oldest torch and Triton that tritops supports, and on the newest. Each torch takes some gigabytes.
+# The suite on the oldest torch and Triton that tritops supports, and on the newest. Each torch takes some gigabytes,
+# and Triton 3.4 needs ld.lld to link for AMD.
 test-stacks:
 	$(MAKE) test VENV=$(VENV)/oldest TORCH="'torch==2.9.*'"
 	$(VENV)/oldest/bin/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/oldest/triton 'triton==3.4.*'

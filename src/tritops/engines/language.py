@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from tritops.runtime.dtypes import TRITON_NAMES
+from tritops.runtime.process.triton_release import RELEASE
 from tritops.runtime.triton_private import JITFunction, Specialisation, parse_type
 
 Tile: TypeAlias = tl.tensor
@@ -23,6 +24,7 @@ Kernel: TypeAlias = JITFunction
 
 TYPES: dict[torch.dtype, tl.dtype] = {dtype: parse_type(name) for dtype, name in TRITON_NAMES.items()}
 INFINITY = tl.constexpr(float("inf"))
+_DOTS_FP64 = tl.constexpr(RELEASE >= (3, 5))
 
 
 def kernel(function: Callable[..., None]) -> Kernel:
@@ -111,6 +113,8 @@ def dot(a: Tile, b: Tile, total: Tile, TF32: tl.constexpr) -> Tile:
     """`total + a @ b`, for a total in fp32 or fp64. With TF32 a target uses that format if it has it."""
     if TF32:
         result = tl.dot(_nearest_tf32(a), _nearest_tf32(b), total)
+    elif a.dtype == tl.float64 and not _DOTS_FP64:
+        result = total + tl.sum(a[:, :, None] * b[None, :, :], 1)
     else:
         result = tl.dot(a, b, total, input_precision="ieee", out_dtype=total.dtype)
     return result

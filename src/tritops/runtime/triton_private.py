@@ -188,7 +188,7 @@ def compile_variants(
 
 def hash_compiler() -> None:
     """A process's first compilation spends up to seconds on this. Those that it forks afterwards are spared."""
-    triton.runtime.cache.triton_key()
+    (triton.runtime.cache if RELEASE >= (3, 5) else triton.compiler.compiler).triton_key()
 
 
 def written_at(compiled: CompiledKernel) -> float:
