@@ -15,7 +15,7 @@ test-all: $(VENV)/installed
 	$(MAKE) test-stacks
 
 # The suite on the oldest torch and Triton that tritops supports, and on the newest. Each torch takes some gigabytes,
-# and Triton 3.4 needs ld.lld to link for AMD.
+# and Triton 3.4 links for AMD with the ld.lld in TRITON_HIP_LLD_PATH. LLVM 19's will do.
 test-stacks:
 	$(MAKE) test VENV=$(VENV)/oldest TORCH="'torch==2.9.*'"
 	$(VENV)/oldest/bin/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/oldest/triton 'triton==3.4.*'

@@ -193,8 +193,12 @@ def hash_compiler() -> None:
 
 def written_at(compiled: CompiledKernel) -> float:
     """When a kernel entered Triton's cache, or 0 if that is not known."""
+    if RELEASE >= (3, 5):
+        files = getattr(compiled, "metadata_group", {})
+    else:
+        files = triton.runtime.cache.get_cache_manager(compiled.hash).get_group(f"{compiled.src.name}.json") or {}
     try:
-        return max(map(os.path.getmtime, getattr(compiled, "metadata_group", {}).values()), default=0)
+        return max(map(os.path.getmtime, files.values()), default=0)
     except FileNotFoundError:
         return 0
 
