@@ -164,7 +164,7 @@ def through_mask(q):
     [
         lambda q: torch.func.grad(lambda x: attend(x).square().sum())(q),
         lambda q: torch.vmap(attend)(q),
-        lambda q: torch.func.jvp(attend, (q[0],), (q[1],)),
+        lambda q: torch.func.jvp(attend, (q[0, 0],), (q[1, 0],)),  # Fused kernels lack forward mode.
         lambda q: make_fx(attend)(q.detach() * 2)(q.detach()),
         lambda q: torch.autograd.grad(torch.compile(attend, backend="aot_eager")(q).sum(), q),
         twice,
