@@ -89,6 +89,9 @@ class _ConstantType(str):
 @contextlib.contextmanager
 def _typed_constants() -> Iterator[None]:
     """A constant's type holds its value. Before 3.6 Triton gives those inside a tuple no value, or a neighbour's."""
+    if RELEASE >= (3, 6):
+        yield
+        return
     stock = code_generator.str_to_ty
 
     def parse(entry: str | tuple[str, ...], *constant: object) -> tl.dtype:
@@ -97,7 +100,7 @@ def _typed_constants() -> Iterator[None]:
         return tl.constexpr(entry.constant.value).type if isinstance(entry, _ConstantType) else stock(entry, *constant)
 
     try:
-        code_generator.str_to_ty = parse if RELEASE < (3, 6) else stock
+        code_generator.str_to_ty = parse
         yield
     finally:
         code_generator.str_to_ty = stock

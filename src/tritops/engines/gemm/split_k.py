@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from tritops.engines.gemm.epilogue import NO_EPILOGUE, Epilogue, apply_epilogue
-from tritops.engines.language import Scalar, Tile, Tuple
+from tritops.engines.language import Scalar, Tuple
 from tritops.engines.layout import ceil_div
 from tritops.engines.reduction import combiners, reduce
 from tritops.runtime.dtypes import opmath
@@ -60,12 +60,6 @@ def start_of_step(step: Scalar, split: Scalar, splits: Scalar, BLOCK_K: tl.const
 
 
 @triton.jit
-def _product(values: Tuple, extras: Tuple, options: Tuple) -> Tile:
-    a, b = values
-    return a * b
-
-
-@triton.jit
 def _finish(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
     (total,) = state
     return (apply_epilogue(total, extras),)
@@ -78,7 +72,7 @@ def sum_along_k(
 
     The inputs are a workspace of partial sums, or two tensors to multiply first, as for a matrix and a vector.
     """
-    term = _product if len(inputs) == 2 else reduce.first
+    term = reduce.product if len(inputs) == 2 else reduce.first
     addend = [epilogue.addend.unsqueeze(dim)] if epilogue.addend else []
     reduction = reduce.Reduction(combiners.SUM, opmath(result.dtype), _finish, term)
     reduce.apply(plan, reduction, [result.unsqueeze(dim)], inputs, [dim], [*epilogue.scalars, *addend])

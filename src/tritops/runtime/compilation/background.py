@@ -62,8 +62,7 @@ def _has_exited(pid: int) -> bool:
 def start() -> None:
     global _server
     if _server and _has_exited(_server.pid):
-        _server.socket.close()
-        _server = None
+        stop()
     # In a frozen or an embedding program, the executable is that program.
     if _server or not workers() or not os.path.basename(sys.executable or "").startswith("python"):
         return

@@ -115,7 +115,7 @@ def _combine(
 
 
 def _reduce(operation: stock.ReduceScanOpInterface, tiles: Sequence[tl.tensor]) -> list[tl.tensor]:
-    """Combiner the axis in halves, on whole arrays: the stock version makes a Python call for each element."""
+    """Reduce the axis in halves, on whole arrays: the stock version makes a Python call for each element."""
     axis = operation.axis
     parts = [tile.handle.data.ravel() if axis is None else np.moveaxis(tile.handle.data, axis, 0) for tile in tiles]
     while len(parts[0]) > 1:
