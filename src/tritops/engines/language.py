@@ -132,6 +132,15 @@ def smaller(x: Tile, y: Tile) -> Tile:
 
 
 @triton.jit
+def where_each(condition: Mask, a: Tuple, b: Tuple) -> Tuple:
+    """`tl.where` for tuples of tiles."""
+    chosen: Tuple = ()
+    for k in tl.static_range(len(a)):
+        chosen = chosen + (tl.where(condition, a[k], b[k]),)
+    return chosen
+
+
+@triton.jit
 def is_finite(x: Tile) -> Mask:
     return tl.abs(x) < INFINITY
 

@@ -25,6 +25,7 @@ from tritops.engines.language import (
     program_id,
     store,
     unravel,
+    where_each,
 )
 from tritops.engines.layout import ceil_div, power_of_two
 from tritops.engines.reduction.combiners import Combiner, combine_states, pairwise
@@ -107,14 +108,6 @@ class Reducer(NamedTuple):
 
 
 @triton.jit
-def _where(mask: Mask, new: Tuple, old: Tuple) -> Tuple:
-    state: Tuple = ()
-    for k in tl.static_range(len(old)):
-        state = state + (tl.where(mask, new[k], old[k]),)
-    return state
-
-
-@triton.jit
 def _accumulate(
     state: Tuple,
     values: Tuple,
@@ -133,7 +126,7 @@ def _accumulate(
         for k in tl.static_range(len(values)):
             cast = cast + (convert(convert(values[k], reducer.THROUGH), reducer.COMPUTE),)
         new = reducer.UPDATE(state, reducer.TERM(cast, extras, options), position, seen)
-    return _where(mask, new, state)
+    return where_each(mask, new, state)
 
 
 @triton.jit
@@ -217,7 +210,7 @@ def reduce(
         values = (read(inputs[0], rows, peeled, taken, ()),)
         rest = reducer.IDENTITY(tl.zeros(peeled.shape, reducer.COMPUTE))
         rest = _accumulate(rest, values, taken, peeled, 0, per_row, options, reducer)
-        state = _where(rows.mask, combine_states(state, reducer.COMBINE_COLUMNS(rest), reducer.COMBINE), state)
+        state = where_each(rows.mask, combine_states(state, reducer.COMBINE_COLUMNS(rest), reducer.COMBINE), state)
     if FINISH is None:
         for k in tl.static_range(len(outputs)):
             tl.store(outputs[k] + (split * extents.height + rows.number), state[k], rows.mask)

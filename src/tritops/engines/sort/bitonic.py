@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.language import Mask, Scalar, Tile, Tuple, convert, widen
+from tritops.engines.language import Mask, Scalar, Tile, Tuple, convert, where_each, widen
 
 
 def word_dtypes(dtype: torch.dtype, length: int) -> tuple[torch.dtype, ...]:
@@ -97,15 +97,6 @@ def precedes(a: Tuple, b: Tuple) -> Mask:
 
 
 @triton.jit
-def where(condition: Mask, a: Tuple, b: Tuple) -> Tuple:
-    """`tl.where` for items."""
-    chosen: Tuple = ()
-    for word in tl.static_range(len(a)):
-        chosen = chosen + (tl.where(condition, a[word], b[word]),)
-    return chosen
-
-
-@triton.jit
 def _compare_exchange(items: Tuple, DISTANCE: tl.constexpr) -> Tuple:
     """Order each pair of items that lie DISTANCE apart."""
     SIZE: tl.constexpr = items[0].shape[0]
@@ -119,7 +110,7 @@ def _compare_exchange(items: Tuple, DISTANCE: tl.constexpr) -> Tuple:
     if paired[0].dtype == tl.int32:  # Such an item has only one word.
         ordered: Tuple = (tl.where(second, tl.maximum(paired[0], partners[0]), tl.minimum(paired[0], partners[0])),)
     else:
-        ordered = where(precedes(partners, paired) != second, partners, paired)
+        ordered = where_each(precedes(partners, paired) != second, partners, paired)
     flat: Tuple = ()
     for word in tl.static_range(len(items)):
         flat = flat + (tl.reshape(ordered[word], (SIZE,)),)

@@ -16,7 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.language import TYPES, Mask, Pointer, Scalar, Tile, Tuple, kernel, program_id, unravel
+from tritops.engines.language import TYPES, Mask, Pointer, Scalar, Tile, Tuple, kernel, program_id, unravel, where_each
 from tritops.engines.layout import SMALL, ceil_div, power_of_two
 from tritops.engines.reduction.matrix import Extents, Matrix, MatrixView, locate
 from tritops.engines.sort import bitonic
@@ -168,7 +168,7 @@ def merge_runs(
         descending = _load_run(runs, right, start - pair_start - from_left + (STEP - 1) - lane, right_length)
         take_right = bitonic.precedes(descending, ascending)
         from_left += STEP - tl.sum(take_right.to(tl.int32))
-        items, column = bitonic.merge(bitonic.where(take_right, descending, ascending), BITS), start + lane
+        items, column = bitonic.merge(where_each(take_right, descending, ascending), BITS), start + lane
         if len(merged_runs) > 0:
             for word in tl.static_range(len(merged_runs)):
                 tl.store(merged_runs[word] + row * row_length + column, items[word])
