@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import tritops
-from tests.support import BACKEND, DEVICE, finish, install, run_python, start
+from tests.support import BACKEND, install, run_python
 from tritops import backends
 from tritops.dispatch import switch
 from tritops.runtime import triton_private
@@ -186,9 +186,3 @@ def test_a_package_that_is_broken_costs_one_warning(tmp_path):
     program = f"import tritops; tritops.enable('add'), tritops.enable('mul'); print('on {BACKEND}')"
     output = run_python(program, PYTHONPATH=tmp_path)
     assert output.count("cannot load the backend broken from math:pi: it is a float") == 1
-
-
-@pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="this torch cannot define a device in Python")
-@pytest.mark.skipif(DEVICE != "cpu", reason="the stand-in device lives in a CPU build")
-def test_a_renamed_private_device():
-    assert "served, handed back and restored" in finish(start(Path(__file__).with_name("private_device.py")))

@@ -316,7 +316,7 @@ def test_a_kernel_with_another_abi_goes_through_tritons_launcher(monkeypatch):
     monkeypatch.setenv("TRITOPS_NATIVE", "1")
     x = torch.ones(3, 2, dtype=torch.int16, device=DEVICE)
     with (
-        pytest.warns(tritops.TritopsWarning, match="from Python"),
+        pytest.warns(tritops.TritopsWarning, match="through Triton's launcher"),
         tritops.enabled("fmax", backend="nvidia", rehearse=True),
     ):
         assert torch.fmax(x, x.new_full((2,), 7, dtype=torch.int8)).tolist() == [[7, 7]] * 3

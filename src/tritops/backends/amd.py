@@ -1,15 +1,19 @@
 """AMD GPUs, on ROCm's build of torch."""
 
 import dataclasses
+import re
 
 import torch
 
 from tritops.backends import cuda_like
 from tritops.engines.elementwise import multi_tensor
+from tritops.runtime.compilation.variants import Variant
 from tritops.runtime.device import Device
+from tritops.runtime.driver import SCRATCH_POINTERS, AbiMismatch, Driver, Handle
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import VECTOR_BYTES
 from tritops.runtime.registry import Planner
+from tritops.runtime.triton_private import CompiledKernel
 
 # A grid has fewer than 2^32 threads, and a program at most 1,024.
 MI325X = Device(cores=304, lanes=64, max_warps=16, shared_bytes=64 << 10, max_programs=2**22 - 1, architecture="gfx942")
@@ -18,6 +22,22 @@ MI325X = Device(cores=304, lanes=64, max_warps=16, shared_bytes=64 << 10, max_pr
 def describe(index: int) -> Device:
     architecture = torch.cuda.get_device_properties(index).gcnArchName.partition(":")[0]
     return dataclasses.replace(cuda_like.describe(MI325X, index), architecture=architecture)
+
+
+def verified_abi(variant: Variant, compiled: CompiledKernel, index: int) -> Handle:
+    """Check the arguments that the kernel's metadata lists against ours. The runtime fills in the hidden ones."""
+    assembly = compiled.asm["amdgcn"]
+    listed = re.findall(r"\.size:\s+(\d+)\s+\.value_kind:\s+(by_value|global_buffer)", assembly)
+    found = [(int(size), kind == "global_buffer") for size, kind in listed]
+    ours = [(4 if word.type in ("i32", "fp32") else 8, word.type[0] == "*") for word in variant.words]
+    threads = re.search(r"\.max_flat_workgroup_size:\s+(\d+)", assembly)
+    if not threads or not any(found == ours + [(8, True)] * scratch for scratch in range(SCRATCH_POINTERS + 1)):
+        raise AbiMismatch("its parameters are not the declared ones")
+    return Handle(threads=int(threads[1]), shared_bytes=compiled.metadata.shared)
+
+
+# As in Triton's backends/amd/driver.py of releases 3.4 to 3.6, and its driver.c of 3.9.
+DRIVER = Driver("libamdhip64.so", launch="hipModuleLaunchKernel", configure=verified_abi)
 
 
 def norm(generic: Planner, plan: Builder, *arguments: object) -> object:
@@ -44,5 +64,6 @@ BACKEND = cuda_like.backend(
     MI325X,
     describe=describe,
     math=("hip",),
+    driver=DRIVER,
     architectures=dict.fromkeys(("gfx90a", "gfx942", "gfx950"), WAVES_OF_64),
 )

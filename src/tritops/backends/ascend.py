@@ -40,6 +40,7 @@ BACKEND = Backend(
     describe,
     plugin="torch_npu",
     stream=stream,
+    queues_work=True,
     math=("cann", "ascend"),
     left_to_vendor=LEFT_TO_VENDOR,
 )

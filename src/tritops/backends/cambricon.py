@@ -8,8 +8,11 @@ import torch
 
 from tritops.backends.defaults import LEFT_TO_VENDOR
 from tritops.engines.elementwise.pointwise import Functor, IterationSpace, Operand
+from tritops.runtime import triton_private
 from tritops.runtime.backend import Backend
+from tritops.runtime.compilation.variants import Variant
 from tritops.runtime.device import Device
+from tritops.runtime.driver import Driver, Handle
 from tritops.runtime.dtypes import ALL
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
@@ -37,6 +40,26 @@ def describe(index: int) -> Device:
     return dataclasses.replace(TYPICAL, cores=properties.multi_processor_count, dtypes=dtypes, name=properties.name)
 
 
+def configure(variant: Variant, compiled: triton_private.CompiledKernel, index: int) -> Handle:
+    """Programs of one core run as whole clusters, if they all fit at once or use the cluster's shared memory."""
+    metadata, properties = compiled.metadata, triton_private.device_properties(index)
+    if metadata.num_warps > 1:
+        return Handle(threads=metadata.num_warps)
+    cores = properties["core_num_per_cluster"]
+    programs = TYPICAL.max_programs if metadata.promote_shared else cores * properties["cluster_num"]
+    return Handle(threads=1, cluster_cores=cores, cluster_programs=programs)
+
+
+# As in FlagTree's third_party/cambricon/backend/driver.py at commit 0bb47ea.
+DRIVER = Driver(
+    "libcndrv.so",
+    invoke="cnInvokeKernel",
+    get_context="cnCtxGetCurrent",
+    set_context="cnCtxSetCurrent",
+    configure=configure,
+)
+
+
 def in_blocks_of(block: int, generic: Planner, plan: Builder, *arguments: object) -> Tensor:
     """A pointwise op on flat memory, if every core gets a whole block or there is no smaller one."""
 
@@ -58,6 +81,7 @@ BACKEND = Backend(
     TYPICAL,
     describe,
     plugin="torch_mlu",
+    driver=DRIVER,
     math=("mlu",),
     left_to_vendor=LEFT_TO_VENDOR,
     specialised=dict.fromkeys(("threshold", "threshold_", "threshold_backward"), BY_SIZE),

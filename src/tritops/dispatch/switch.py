@@ -71,6 +71,7 @@ def resolve(include: Patterns, exclude: Patterns, name: str | None, everything: 
             everything or backend.everything,
             uninterrupted(tuning.load),
             allows_other_streams=everything or named,
+            launcher=routes.asked_launcher(),
         )
         return Setting(target, routes.route_for(platform), tuple(op for op in ops if op.name not in off))
 

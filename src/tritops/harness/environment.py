@@ -10,7 +10,7 @@ import torch
 import triton
 
 from tritops import backends
-from tritops.dispatch import python_route, switch
+from tritops.dispatch import python_route, routes, switch
 from tritops.runtime import triton_private
 from tritops.runtime.compilation import tuning
 from tritops.runtime.counters import OpStats, reset_stats, stats
@@ -43,11 +43,12 @@ def resolve(backend: str | None, rehearse: bool = False, everything: bool = Fals
     return setting
 
 
+def _current_index(setting: switch.Setting) -> int:
+    return 0 if setting.target.platform.device_type == "cpu" else torch.accelerator.current_device_index()
+
+
 def current_device(setting: switch.Setting) -> Device:
-    target_platform = setting.target.platform
-    return target_platform.describe(
-        0 if target_platform.device_type == "cpu" else torch.accelerator.current_device_index()
-    )
+    return setting.target.platform.describe(_current_index(setting))
 
 
 def describe(setting: switch.Setting) -> dict[str, str]:
@@ -56,6 +57,7 @@ def describe(setting: switch.Setting) -> dict[str, str]:
         "backend": target.platform.backend.name,
         "device": device.name,
         "executor": "Python" if setting.install is python_route.install else "native",
+        "launcher": routes.describe_launcher(setting, _current_index(setting)),
         "serving": "everything" if target.everything else "what is faster",
         "tuned classes": str(len(target.tuning.usable(device.name))),
         **versions(),

@@ -13,6 +13,7 @@ import torch
 
 from tritops.runtime import triton_private
 from tritops.runtime.device import Device
+from tritops.runtime.driver import Driver
 from tritops.runtime.process.signals import raise_if_from_handler
 
 # Takes the op's generic planner, then that planner's arguments. By handing back, it declines the call to the next.
@@ -38,9 +39,11 @@ class Backend:
     left_to_vendor: tuple[str, ...] = ()  # ATen names that are served only with `everything=True`.
     specialised: Specialists = field(default_factory=dict)
     architectures: Mapping[str, Specialists] = field(default_factory=dict)
-    native: bool = False  # Whether the native executor can allocate and launch here.
+    native: bool = False  # Whether its memory, streams and capture are NVIDIA's or the CPU's, and so need no Python.
     automatic: bool = True  # Whether detection may pick it.
     everything: bool = False  # Whether it serves even the calls that PyTorch runs faster.
+    driver: Driver | None = None  # Without one, kernels are started through Triton's launcher.
+    queues_work: bool = False  # Whether the plugin holds work back until `stream` is called.
 
     @property
     def plugin_is_installed(self) -> bool:

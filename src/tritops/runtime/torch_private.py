@@ -112,6 +112,11 @@ def boxed_list(tensors: list[torch.Tensor]) -> Any:
     return _C.ScriptList(tensors)
 
 
+def generator_address(generator: torch.Generator) -> int:
+    """Of its `c10::GeneratorImpl`."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
 def cxx11_abi() -> bool:
     return _C._GLIBCXX_USE_CXX11_ABI
 

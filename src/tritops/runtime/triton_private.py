@@ -8,7 +8,7 @@ import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tritops.runtime.process.triton_release import RELEASE  # First, since an old one lacks names that follow.
 
@@ -63,6 +63,29 @@ def current_target() -> GPUTarget:
 
 def current_stream(index: int) -> int:
     return triton.runtime.driver.active.get_current_stream(index)
+
+
+def device_properties(index: int) -> Mapping[str, int]:
+    return triton.runtime.driver.active.utils.get_device_properties(index)
+
+
+def load_function(compiled: CompiledKernel, index: int) -> int:
+    """The driver's handle of a kernel. Asking `compiled` for it would also have a C compiler build its launcher."""
+    load = triton.runtime.driver.active.utils.load_binary
+    return load(compiled.name, compiled.kernel, compiled.metadata.shared, index)[1]
+
+
+class Launcher(NamedTuple):
+    """`function` takes the grid's three sizes, the stream, `fixed`, and then the kernel's arguments."""
+
+    function: Callable[..., object]
+    fixed: tuple[object, ...] = ()
+
+
+def launcher(compiled: CompiledKernel) -> Launcher:
+    """It loads the kernel on the current device. The three Nones are for the hooks of Triton's profiler."""
+    function = compiled.run
+    return Launcher(function, (compiled.function, compiled.packed_metadata, None, None, None))
 
 
 @functools.cache

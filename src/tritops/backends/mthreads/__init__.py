@@ -8,6 +8,7 @@ from tritops.backends.defaults import LEFT_TO_VENDOR
 from tritops.backends.mthreads import pooling, unscale
 from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
+from tritops.runtime.driver import Driver
 from tritops.runtime.dtypes import ALL
 
 MAX_THREADS = 512  # Unknown, so cautious: kernels with 16 warps of 32 are known to run.
@@ -37,6 +38,9 @@ def describe(index: int) -> Device:
     )
 
 
+# As in FlagTree's third_party/mthreads/backend/driver.py at commit 0bb47ea.
+DRIVER = Driver("libmusa.so", launch="muLaunchKernel", get_context="muCtxGetCurrent", set_context="muCtxSetCurrent")
+
 BACKEND = Backend(
     "mthreads",
     "musa",
@@ -44,6 +48,7 @@ BACKEND = Backend(
     TYPICAL,
     describe,
     plugin="torch_musa",
+    driver=DRIVER,
     math=("musa",),
     left_to_vendor=LEFT_TO_VENDOR,
     specialised={

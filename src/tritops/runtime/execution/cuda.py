@@ -8,25 +8,26 @@ import functools
 import re
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_void_p
+from pathlib import Path
 
 import torch
 
-from tritops.runtime import counters, triton_private
+from tritops.runtime import triton_private
 from tritops.runtime.backend import Backend
 from tritops.runtime.compilation.variants import Variant
 from tritops.runtime.device import Device
-from tritops.runtime.errors import CompileError, warn_once
-from tritops.runtime.execution.platform import Accelerator, Handle
-from tritops.runtime.process.signals import uninterrupted
+from tritops.runtime.driver import AbiMismatch, Driver, Handle, address_of, require_plain_launch
+from tritops.runtime.errors import CompileError
+from tritops.runtime.execution import platform
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 _OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
+_PHILOX_STATE = "_ZN2at17CUDAGeneratorImpl17philox_cuda_stateEm"  # at::CUDAGeneratorImpl::philox_cuda_state
 
-
-class AbiMismatch(Exception):
-    """A compiled kernel does not take its arguments in the way that the native executor passes them."""
+# As in Triton's backends/nvidia/driver.py, whose cuLaunchKernelEx sets no attribute for a plain launch.
+DRIVER = Driver("libcuda.so", launch="cuLaunchKernel", get_context="cuCtxGetCurrent", set_context="cuCtxSetCurrent")
 
 
 @functools.cache
@@ -67,13 +68,25 @@ def _outside_capture(index: int) -> Iterator[None]:
             _create("cuCtxPopCurrent_v2")
 
 
+def _torch_cuda() -> ctypes.CDLL:
+    return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"))
+
+
+@functools.cache
+def _native_functions() -> dict[str, int]:
+    runtime = _torch_cuda()
+    return DRIVER.functions(driver()) | {
+        "current_stream": address_of(runtime, "aoti_torch_get_current_cuda_stream"),
+        "is_capturing": address_of(driver(), "cuStreamIsCapturing"),
+        "upload": address_of(driver(), "cuMemcpyHtoDAsync_v2"),
+        "philox_state": address_of(runtime, _PHILOX_STATE),
+    }
+
+
 def verified_abi(variant: Variant, compiled: triton_private.CompiledKernel) -> Handle:
     """Check the kernel's PTX against our arguments. Triton may append scratch pointers, which must be unused."""
     metadata = compiled.metadata._asdict()
-    if any(value for key, value in metadata.items() if key.endswith("scratch_size")):
-        raise AbiMismatch("it needs scratch memory")
-    if metadata.get("num_ctas") != 1 or any(value for key, value in metadata.items() if key.startswith("launch_")):
-        raise AbiMismatch("it needs launch attributes")
+    require_plain_launch(compiled)
     entry = re.search(r"\.entry\s+\w+\((.*?)\)\s*\.reqntid\s+(\d+)(?:, 1, 1)?\s*\n", compiled.asm["ptx"], re.DOTALL)
     if entry is None:
         raise AbiMismatch("its entry point states no thread count")
@@ -94,12 +107,11 @@ def is_miscompiled(ptx: str) -> bool:
     return any(word in unpacked and not products.isdisjoint(parts) for word, *parts in combined)
 
 
-class Cuda(Accelerator):
+class Cuda(platform.Accelerator):
     keeps_tables = True
 
     def __init__(self, host: Backend, rehearsed: Backend | None = None) -> None:
         super().__init__(host, rehearsed)
-        self._handles: dict[tuple[int, int], Handle] = {}
         self._kept: dict[tuple[bytes, int], int] = {}
 
     def _check(self, variant: Variant, compiled: triton_private.CompiledKernel, device: Device) -> None:
@@ -112,24 +124,30 @@ class Cuda(Accelerator):
         with self.guard(index):
             return None if self.rehearsing else triton_private.current_target()
 
-    def handle(self, variant: Variant, index: int) -> Handle:
-        if (handle := self._handles.get((variant.id, index))) is None:
-            with counters.compiling(0):
-                handle = self._handles[variant.id, index] = uninterrupted(lambda: self._load(variant, index))
-        return handle
+    def fastest_launcher(self, asked: str | None) -> str:
+        return asked or platform.DRIVER
 
-    def _load(self, variant: Variant, index: int) -> Handle:
-        compiled = self.prepare(variant, index)
-        try:
-            handle = verified_abi(variant, compiled)
-        except AbiMismatch as mismatch:
-            warn_once(f"tritops launches a kernel from Python, which is slower, because {mismatch}")
-            return Handle(context=_primary_context(index).value or 0)
+    def check_native(self) -> None:
+        _native_functions()
+
+    def native_functions(self, index: int) -> dict[str, int]:
+        return _native_functions() | {"context": _primary_context(index).value or 0}
+
+    def driver_functions(self, index: int) -> dict[str, int]:
+        return {}
+
+    def handle(self, variant: Variant, index: int) -> Handle:
+        handle = verified_abi(variant, compiled := self.prepare(variant, index))
         with _outside_capture(index):
             module = _create("cuModuleLoadData", compiled.asm["cubin"])
             function = _create("cuModuleGetFunction", module, compiled.name.encode())
             _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, handle.shared_bytes)
-        return handle._replace(function=function.value or 0, context=_primary_context(index).value or 0)
+        return handle._replace(function=function.value or 0)
+
+    @contextlib.contextmanager
+    def outside_capture(self, index: int) -> Iterator[None]:
+        with self.guard(index), _outside_capture(index):
+            yield
 
     def launch(self, variant: Variant, index: int, programs: int, words: bytes, stream: int) -> None:
         with _outside_capture(index):  # A new thread has no context, and Triton loads a kernel on its first launch.

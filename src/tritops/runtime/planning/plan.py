@@ -85,8 +85,8 @@ class Plan(NamedTuple):
             results=[Integer(*each(result)) if isinstance(result, Integer) else result for result in self.results],
         )
 
-    def flatten(self, handles: Sequence[Sequence[int]]) -> list[int]:
-        """The plan as `Plan::Plan` in plan.h reads it, given how to start each launch's kernel."""
+    def flatten(self, kernels: Sequence[int]) -> list[int]:
+        """The plan as `Plan::Plan` in plan.h reads it, given the address of each launch's `Kernel`."""
         words = [self.counter, self.served, self.random, len(self.allocations)]
         for dtype, shape, strides, base, offset in self.allocations:
             words += (dtype, base, offset, len(shape), *shape, len(strides), *strides)
@@ -94,8 +94,8 @@ class Plan(NamedTuple):
         for data, slots, runs in self.tables:
             words += (len(data), *data, len(slots), *slots, len(runs), *runs)
         words.append(len(self.launches))
-        for launch, handle in zip(self.launches, handles):
-            words += (launch.variant.id, launch.programs, *handle, len(launch.slots), *launch.slots)
+        for launch, kernel in zip(self.launches, kernels):
+            words += (launch.variant.id, launch.programs, kernel, len(launch.slots), *launch.slots)
         words.append(len(self.results))
         for result in self.results:
             if isinstance(result, int):

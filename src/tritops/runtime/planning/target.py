@@ -33,6 +33,7 @@ class Target:
     everything: bool = False
     tuning: Tuning = UNTUNED
     allows_other_streams: bool = True  # Whether a call may draw other random numbers than PyTorch's.
+    launcher: str | None = None  # The fastest that the native executor may use, if the user has named one.
 
     def plan(self, op: Op, signature: Sequence[int]) -> Plan:
         """Whatever goes wrong here has written nothing, so PyTorch can still answer. Only a rehearsal raises."""

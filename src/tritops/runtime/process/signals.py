@@ -54,17 +54,22 @@ def in_new_thread(work: Callable[[], Result]) -> Result:
     return results.pop()
 
 
-def uninterrupted(work: Callable[[], Result]) -> Result:
-    """Python runs handlers on the main thread alone, so the work moves off it, unless Python is exiting.
-
-    `Thread.is_alive` cannot tell that: before Python 3.13, a signal within it marks the thread as ended for good.
-    """
-    if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
+def off_this_thread(work: Callable[[], Result]) -> Result:
+    """As `in_new_thread`, unless Python is exiting and can start none."""
+    if sys.is_finalizing():
         return work()
     try:
         return in_new_thread(work)
     except _NoThread:
         return work()
+
+
+def uninterrupted(work: Callable[[], Result]) -> Result:
+    """Python runs handlers on the main thread alone, so the work moves off it, unless Python is exiting.
+
+    `Thread.is_alive` cannot tell that: before Python 3.13, a signal within it marks the thread as ended for good.
+    """
+    return off_this_thread(work) if threading.get_ident() == threading.main_thread().ident else work()
 
 
 def _is_handler(frame: FrameType, interrupted: FrameType) -> bool:

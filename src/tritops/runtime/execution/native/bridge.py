@@ -7,16 +7,13 @@ import functools
 from array import array
 from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_int64, c_void_p
-from pathlib import Path
-
-import torch
 
 from tritops.runtime import counters, torch_private
 from tritops.runtime.compilation.variants import VARIANTS
 from tritops.runtime.dtypes import BY_CODE, COPIED_BY_CODE
-from tritops.runtime.execution import cuda
 from tritops.runtime.execution.executor import COPIES_PER_TABLE
 from tritops.runtime.execution.native import build
+from tritops.runtime.execution.native.launchers import Launchers
 from tritops.runtime.execution.platform import Platform
 from tritops.runtime.planning.families import Families
 from tritops.runtime.planning.plan import Plan
@@ -26,15 +23,7 @@ from tritops.runtime.planning.target import CACHE_WORDS, Target
 from tritops.runtime.registry import Op
 
 _Words = POINTER(c_int64)
-_PHILOX_STATE = "_ZN2at17CUDAGeneratorImpl17philox_cuda_stateEm"  # at::CUDAGeneratorImpl::philox_cuda_state
-_DRIVER_FUNCTIONS = (
-    "cuLaunchKernel",
-    "cuMemcpyHtoDAsync_v2",
-    "cuStreamIsCapturing",
-    "cuCtxGetCurrent",
-    "cuCtxPushCurrent_v2",
-    "cuCtxPopCurrent_v2",
-)
+DISPATCH_KEYS = ("CPU", "CUDA", "XPU", "PrivateUse1")  # As BACKENDS in op.h has them.
 
 
 class _Host(ctypes.Structure):
@@ -45,7 +34,6 @@ class _Host(ctypes.Structure):
         ("landmarks", POINTER(c_double)),
         *((name, c_int64) for name in ("landmark_count", "dtype_mask", "copied_mask", "cache_words")),
         ("copies_per_table", c_int64),
-        *((name, c_void_p) for name in ("current_stream", "philox_state", *_DRIVER_FUNCTIONS)),
     )
 
 
@@ -54,11 +42,15 @@ class Native:
         # PyDLL keeps the GIL, which spares a miss two handovers. None of these functions waits for anything.
         self._library = library = ctypes.PyDLL(str(build.library_path()))
         library.tritops_reply.argtypes = (c_void_p, c_void_p, c_int64, c_void_p, c_int64)
-        library.tritops_install.argtypes = (c_int64, c_char_p, c_char_p, _Words, c_int64, c_bool, c_bool, c_bool)
+        library.tritops_install.argtypes = (c_int64, c_char_p, c_char_p, _Words, c_int64, c_bool, c_bool, c_int64)
         library.tritops_install.restype = c_char_p
+        library.tritops_launch.argtypes = (c_void_p, c_int64, c_char_p, c_int64, c_void_p)
+        library.tritops_launch.restype = c_char_p
+        library.tritops_bypass.argtypes = (c_bool,)
         library.tritops_remove.argtypes = (c_int64,)
         self._ids: dict[tuple[Target, Op], int] = {}
         self._entries: list[tuple[Target, Op]] = []
+        self._launchers: dict[tuple[Platform, int, str | None], Launchers] = {}
         self._families = functools.cache(Families)
         self._host = _Host(
             counters.native_counts,
@@ -74,17 +66,18 @@ class Native:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Threads may call back for as long as the process lives.
         library.tritops_connect(ctypes.byref(self._host))
         self._callbacks = []
-        for callback in (self._plan, self._launch, self._keep, self._reserve):
+        launching = self._launch, self._reraise, self._stream, self._capturing, self._count_capture
+        for callback in (self._plan, *launching, self._keep, self._reserve, self._write):
             torch_private.hide_from_compiler(callback)
             name = f"tritops_native::{callback.__name__.lstrip('_')}"
             self._callbacks.append(torch_private.register_kernel(name, "CPU", callback))
 
-    def connect_cuda(self) -> None:
-        runtime = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"))
-        self._host.current_stream = ctypes.cast(runtime.aoti_torch_get_current_cuda_stream, c_void_p)
-        self._host.philox_state = ctypes.cast(runtime[_PHILOX_STATE], c_void_p)
-        for name in _DRIVER_FUNCTIONS:
-            setattr(self._host, name, ctypes.cast(getattr(cuda.driver(), name), c_void_p))
+    def launchers(self, target: Target, index: int) -> Launchers:
+        platform = target.platform
+        if (key := (platform, index, target.launcher)) not in self._launchers:
+            fastest = platform.fastest_launcher(target.launcher)
+            self._launchers.setdefault(key, Launchers(self._library, platform, index, fastest))
+        return self._launchers[key]
 
     def install(self, target: Target, op: Op) -> Callable[[], None]:
         """Override an op, and return the function that restores it."""
@@ -93,7 +86,7 @@ class Native:
             self._entries.append((target, op))
         identity, roles = self._ids[target, op], (c_int64 * len(op.roles))(*op.roles)
         names = op.schema.name.encode(), op.schema.overload_name.encode()
-        traits = convolves(op), op.name in COPIES, target.platform.device_type == "cuda"
+        traits = convolves(op), op.name in COPIES, DISPATCH_KEYS.index(target.platform.dispatch_key)
         if error := self._library.tritops_install(identity, *names, roles, len(roles), *traits):
             raise RuntimeError(error.decode())
         torch_private.forget_dispatch(op.qualified_name)
@@ -111,9 +104,13 @@ class Native:
         signature = _Words.from_buffer(c_void_p(words))[:length]
 
         def flatten(plan: Plan) -> list[int]:
-            return plan.flatten([target.platform.handle(launch.variant, signature[1]) for launch in plan.launches])
+            return plan.flatten(
+                [self.launchers(target, signature[1]).kernel(launch.variant) for launch in plan.launches]
+            )
 
         plan, family = self._families(target).find(op, signature)
+        if plan.launches and (choice := self.launchers(target, signature[1]).choice()) and not choice.launcher:
+            plan, family = Plan(counters.counter_for(op.counted_as, "no launcher works")), None
         exact, generic = array("q", flatten(plan)), family.flatten(flatten) if family else array("q")
         self._library.tritops_reply(reply, *exact.buffer_info(), *generic.buffer_info())
 
@@ -128,13 +125,32 @@ class Native:
         length: int,
         stream: int,
     ) -> None:
-        self._platform(identity).launch(VARIANTS[variant], index, programs, ctypes.string_at(words, 8 * length), stream)
+        target = self._entries[identity][0]
+        self.launchers(target, index).kernel(VARIANTS[variant])  # Once the probe can run, later launches skip this.
+        target.platform.launch(VARIANTS[variant], index, programs, ctypes.string_at(words, 8 * length), stream)
+
+    def _reraise(self, keys: torch_private.KeySet, error: int) -> None:
+        raise ctypes.cast(error, ctypes.py_object).value
+
+    def _stream(self, keys: torch_private.KeySet, identity: int, index: int) -> int:
+        return c_int64(self._platform(identity).stream(index)).value
+
+    def _capturing(self, keys: torch_private.KeySet, identity: int) -> int:
+        return int(self._platform(identity).capturing())
+
+    def _count_capture(self, keys: torch_private.KeySet, identity: int) -> None:
+        counters.count(counters.counter_for(self._entries[identity][1].counted_as, "graph capture"))
+
+    def _write(
+        self, keys: torch_private.KeySet, identity: int, index: int, address: int, words: int, length: int
+    ) -> None:
+        self._platform(identity).write(address % 2**64, ctypes.string_at(words, 8 * length), index)
 
     def _keep(self, keys: torch_private.KeySet, identity: int, index: int, words: int, length: int) -> int:
         return self._platform(identity).keep(ctypes.string_at(words, 8 * length), index)
 
     def _reserve(self, keys: torch_private.KeySet, identity: int, index: int, size: int) -> int:
-        return self._platform(identity).reserve(size, index)
+        return c_int64(self._platform(identity).reserve(size, index)).value
 
     def _platform(self, identity: int) -> Platform:
         return self._entries[identity][0].platform

@@ -1,9 +1,8 @@
-// What bridge.py provides: settings, the driver's functions and callbacks into Python.
+// What bridge.py provides: settings, counters and callbacks into Python.
 
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/cuda/PhiloxCudaState.h>
 #include <torch/library.h>
 
 #include <atomic>
@@ -13,19 +12,10 @@
 
 namespace {
 
-// The driver's functions are null until a CUDA op is registered.
 struct Host {
   Word *counts, *nanoseconds, *timing;
   const double* landmarks;
   Word landmark_count, dtype_mask, copied_mask, cache_words, copies_per_table;
-  int (*current_stream)(int device, void** stream);
-  at::PhiloxCudaState (*philox_state)(c10::GeneratorImpl*, uint64_t increment);
-  int (*cuLaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
-  int (*cuMemcpyHtoDAsync)(Word, const void*, size_t, void*);
-  int (*cuStreamIsCapturing)(void*, int*);
-  int (*cuCtxGetCurrent)(void**);
-  int (*cuCtxPushCurrent)(void*);
-  int (*cuCtxPopCurrent)(void**);
 };
 const Host* host;
 
@@ -53,12 +43,18 @@ struct Callback {
 struct Python {
   Callback plan{"plan(int op, int signature, int length, int reply) -> ()"};
   Callback launch{"launch(int op, int variant, int device, int programs, int words, int length, int stream) -> ()"};
+  Callback reraise{"reraise(int error) -> ()"};
+  Callback stream{"stream(int op, int device) -> int"};
+  Callback capturing{"capturing(int op) -> int"};
+  Callback count_capture{"count_capture(int op) -> ()"};
+  Callback write{"write(int op, int device, int address, int words, int length) -> ()"};
   Callback keep{"keep(int op, int device, int words, int length) -> int"};
   Callback reserve{"reserve(int op, int device, int size) -> int"};
 };
 const Python* python;
 
-void check_driver(int status) { TORCH_CHECK(status == 0, "tritops: CUDA driver error ", status); }
+// While it is set, this thread's calls are the library's own, and go straight to PyTorch uncounted.
+thread_local bool bypassed = false;
 
 // Adds a call's time on the host to its counter, if Python has asked for that.
 struct Stopwatch {

@@ -1,7 +1,7 @@
 // The native executor: a boxed kernel that finds a call's plan and replays it, entering Python only on a miss.
 //
 // It knows no op. bridge.py calls this file through ctypes and is called back through the dispatcher, so it needs
-// neither Python's headers nor CUDA's. The headers beside it are parts of this one translation unit, since each further
+// neither Python's headers nor a vendor's. The headers beside it are parts of this one translation unit, since each further
 // unit would parse PyTorch's headers again while the user waits.
 //
 // No mutex is held across a call into Python, an allocator or another kernel, so none can deadlock with the GIL. Nothing
@@ -23,25 +23,41 @@ struct Lease {
   ~Lease() { home = std::move(call); }
 };
 
+// Returns the kernel to hand the call back to.
+Original refuse_capture(const Op& op, const Plan& plan, Word id) {
+  python->count_capture(id);
+  std::lock_guard lock(cache.mutex);
+  host->counts[plan.counter]--;
+  return op.original;
+}
+
 // It has no state of its own: the dispatcher swaps kernels while other threads run them.
-template <c10::DeviceType TYPE>
-void kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  Op& op = *op_table.entry(handle, TYPE == c10::kCUDA);
+void serve(Op& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   std::optional<Lease> lease(std::in_place);
   Call& call = *lease->call;
   Stopwatch stopwatch;
-  call.encode(op, torch::jit::last(*stack, op.roles.size()), TYPE);
+  call.encode(op, bypassed ? OFF : op.id.load(), torch::jit::last(*stack, op.roles.size()));
   auto [plan, original] = look_up(op, call.words, stopwatch);
   if (!plan) {
     lease.reset();
     return hand_back(op, std::move(original), keys, stack);
   }
   Replay replay{*plan, call};
-  replay.run();
+  if (!replay.run()) return hand_back(op, refuse_capture(op, *plan, call.words[0]), keys, stack);
   c10::SmallVector<c10::IValue, 4> results;
   for (const auto& wanted : plan->results) results.push_back(replay.result(wanted));
   torch::jit::drop(*stack, op.roles.size());
   for (auto& result : results) stack->push_back(std::move(result));
+}
+
+template <Word BACKEND>
+void kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  serve(*op_table.entry(handle, BACKEND), keys, stack);
+}
+
+const char* message_of(const std::exception& error) {
+  static thread_local std::string message;
+  return (message = error.what()).c_str();
 }
 
 }  // namespace
@@ -64,20 +80,30 @@ void tritops_reply(void* address, const Word* plan, Word plan_length, const Word
 
 // Returns null, or what went wrong.
 const char* tritops_install(Word id, const char* name, const char* overload, const Word* roles, Word count, bool convolves,
-                            bool copies, bool cuda) try {
+                            bool copies, Word backend) try {
   auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
   Original dropped;
   std::lock_guard lock(op_table.registering);
-  auto& entry = op_table.entry(handle, cuda);
-  if (!entry) entry = new Op{handle, Words(roles, roles + count), convolves, copies, cuda};
+  auto& entry = op_table.entry(handle, backend);
+  if (!entry) entry = new Op{handle, Words(roles, roles + count), convolves, copies, backend};
   Op& op = *(op_table.installed[id] = entry);
   op.id = id;
   if (!op.registration) dropped = register_kernel(op);
   return nullptr;
 } catch (const std::exception& error) {
-  static thread_local std::string message;
-  return (message = error.what()).c_str();
+  return message_of(error);
 }
+
+// Starts a kernel outside any plan. Returns null, or what went wrong.
+const char* tritops_launch(Kernel* kernel, Word programs, const Word* first, Word count, void* stream) try {
+  Words words(first, first + count);
+  ContextGuard guard(*kernel->device);
+  return launch_natively(*kernel, programs, words, stream) ? nullptr : "the kernel has no launcher";
+} catch (const std::exception& error) {
+  return message_of(error);
+}
+
+void tritops_bypass(bool on) { bypassed = on; }
 
 void tritops_remove(Word id) {
   std::lock_guard lock(op_table.registering);

@@ -5,6 +5,7 @@
 #include <memory>
 #include <numeric>
 
+#include "launchers.h"
 #include "table_pool.h"
 
 namespace {
@@ -12,7 +13,7 @@ namespace {
 enum Slot : Word { CONSTANT, ADDRESS, TABLE, INT64, FLOAT32, FLOAT64, RANDOM };
 
 struct Allocation { Word dtype, base, offset; Words shape, strides; };
-struct Launch { Word variant, programs, function, context, threads, shared_bytes, scratch_pointers; Words slots; };
+struct Launch { Word variant, programs; Kernel* kernel; Words slots; };
 enum ResultKind : Word { RESULT_REGISTER, RESULT_LIST, RESULT_INTEGER };
 struct Result { Word kind; Words words; };
 
@@ -52,8 +53,7 @@ struct Plan {
   Plan(Reader in, Word length) : weight(64 + length), counter(in.word()), served(in.word()), random(in.word()) {
     for (Word n = in.word(); n--;) allocations.push_back({in.word(), in.word(), in.word(), in.words(), in.words()});
     for (Word n = in.word(); n--;) weight += tables.emplace_back(Table{in.words(), in.words(), in.words(), {}}).run_words();
-    for (Word n = in.word(); n--;)
-      launches.push_back({in.word(), in.word(), in.word(), in.word(), in.word(), in.word(), in.word(), in.words()});
+    for (Word n = in.word(); n--;) launches.push_back({in.word(), in.word(), reinterpret_cast<Kernel*>(in.word()), in.words()});
     for (Word n = in.word(); n--;) results.push_back({in.word(), in.words()});
     bumps = in.words();
   }

@@ -6,7 +6,7 @@
 
 namespace {
 
-template <c10::DeviceType TYPE>
+template <Word BACKEND>
 void kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 
 constexpr char NATIVE_KERNEL[] = "tritops in C++";
@@ -15,7 +15,14 @@ struct Silence : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
-c10::DispatchKey key_of(const Op& op) { return op.cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU; }
+c10::DispatchKey key_of(const Op& op) { return BACKENDS[op.backend].key; }
+
+template <Word BACKEND = 0>
+torch::CppFunction kernel_for(Word backend) {
+  if constexpr (BACKEND + 1 < std::size(BACKENDS))
+    if (backend != BACKEND) return kernel_for<BACKEND + 1>(backend);
+  return torch::CppFunction::makeFromBoxedFunction<&kernel<BACKEND>>();
+}
 
 // Returns the kernel that was saved before. Dropping that may take the GIL, so the caller does so with no mutex held.
 [[nodiscard]] Original register_kernel(Op& op) {
@@ -30,8 +37,7 @@ c10::DispatchKey key_of(const Op& op) { return op.cuda ? c10::DispatchKey::CUDA 
   c10::WarningUtils::WarningHandlerGuard guard(&silence);
   const auto& name = op.handle.operator_name();
   auto library = std::make_unique<torch::Library>(torch::Library::IMPL, std::string(*name.getNamespace()), key_of(op), NATIVE_KERNEL, 0);
-  library->impl(c10::toString(name).c_str(), op.cuda ? torch::CppFunction::makeFromBoxedFunction<&kernel<c10::kCUDA>>()
-                                                     : torch::CppFunction::makeFromBoxedFunction<&kernel<c10::kCPU>>());
+  library->impl(c10::toString(name).c_str(), kernel_for(op.backend));
   op.registration = std::move(library);
   return original;
 }

@@ -3,35 +3,19 @@
 #pragma once
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty_strided.h>
 #include <c10/core/CPUAllocator.h>
 
 #include "plan_cache.h"
 
 namespace {
 
-// The driver launches in the thread's current context, which PyTorch switches lazily. A thread that has none keeps the
-// one that it is given here, as it would after any call of the CUDA runtime.
-struct ContextGuard {
-  void* current = nullptr;
-  explicit ContextGuard(void* context) {
-    if (context) check_driver(host->cuCtxGetCurrent(&current));
-    if (current == context) current = nullptr;
-    else check_driver(host->cuCtxPushCurrent(context));
-  }
-  ~ContextGuard() {
-    if (current) host->cuCtxPopCurrent(&current);
-  }
-};
-
-c10::Allocator* allocator_for(bool cuda) {
-  return cuda ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
-}
-
 struct Replay {
   Plan& plan;
   Call& call;
-  bool cuda = call.device_type == c10::kCUDA;
-  c10::DispatchKeySet keys{cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU};
+  c10::Device where{call.device_type, c10::DeviceIndex(call.device_type == c10::kCPU ? -1 : call.device)};
+  Word op = call.words[0];
+  const DeviceApi* device = plan.launches.empty() ? nullptr : plan.launches[0].kernel->device;
   void* stream = nullptr;
   int captured = 0;
   c10::SmallVector<at::Tensor, 6> owned;
@@ -39,47 +23,67 @@ struct Replay {
   c10::SmallVector<Word, 4> tables;
   Word random[4] = {};  // As Builder.random_state describes it.
 
-  void run() {
-    for (Word index : plan.bumps) call.tensors[index].impl->bump_version();
+  // Returns false, with nothing done, if the graph that is being captured cannot hold the plan.
+  bool run() {
     c10::OptionalDeviceGuard device_guard;
-    if (cuda) {
-      c10::Device device(c10::kCUDA, call.device);
-      if (c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice() != device) device_guard.reset_device(device);
-      check_driver(host->current_stream(call.device, &stream));
+    if (!where.is_cpu() && c10::impl::getDeviceGuardImpl(where.type())->getDevice() != where) device_guard.reset_device(where);
+    if (device) stream = current_stream(*device, where, op);
+    if (stream && !device->is_capturing && (plan.random || !plan.tables.empty())) {  // The null stream is never captured.
+      captured = python->capturing(op);
+      if (captured && (!plan.tables.empty() || device->matches_random)) return false;
     }
+    for (Word index : plan.bumps) call.tensors[index].impl->bump_version();
     for (const auto& allocation : plan.allocations) allocate(allocation);
-    if (plan.launches.empty()) return;
-    ContextGuard context_guard(reinterpret_cast<void*>(plan.launches[0].context));
-    if (cuda && stream && !plan.tables.empty())  // The default stream is never captured.
-      check_driver(host->cuStreamIsCapturing(stream, &captured));
+    if (!device) return true;
+    ContextGuard context_guard(*device);
+    if (stream && device->is_capturing && !plan.tables.empty()) check_driver(device->is_capturing(stream, &captured));
     if (plan.random) draw();
     for (auto& table : plan.tables) tables.push_back(place(table));
+    if (device->queues_work) python->stream(op, call.device);
     for (const auto& launch : plan.launches) start(launch);
+    return true;
   }
 
   void allocate(const Allocation& wanted) {
-    auto dtype = c10::ScalarType(wanted.dtype);
-    if (wanted.base < 0) {
-      owned.push_back(at::detail::empty_strided_generic(wanted.shape, wanted.strides, allocator_for(cuda), keys, dtype));
-    } else {
-      c10::Storage storage = call.tensors[wanted.base].impl->storage();
-      owned.push_back(at::detail::make_tensor_base<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype)));
-      owned.back().unsafeGetTensorImpl()->set_sizes_and_strides(wanted.shape, wanted.strides, wanted.offset);
-    }
+    owned.push_back(where.is_cpu() || where.is_cuda() ? make_directly(wanted) : make_by_plugin(wanted));
     call.tensors.emplace_back(owned.back().unsafeGetTensorImpl(), Word(owned.back().const_data_ptr()));
   }
 
-  // Take a range of Philox offsets as PyTorch's kernels do. The CPU's generator has none, and draws a seed instead.
+  at::TensorBase make_directly(const Allocation& wanted) const {
+    auto dtype = c10::ScalarType(wanted.dtype);
+    c10::DispatchKeySet keys(where.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
+    if (wanted.base < 0) {
+      auto* allocator = where.is_cuda() ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
+      return at::detail::empty_strided_generic(wanted.shape, wanted.strides, allocator, keys, dtype);
+    }
+    c10::Storage storage = call.tensors[wanted.base].impl->storage();
+    auto view = at::detail::make_tensor_base<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype));
+    view.unsafeGetTensorImpl()->set_sizes_and_strides(wanted.shape, wanted.strides, wanted.offset);
+    return view;
+  }
+
+  // A plugin may have its own classes of tensor and storage.
+  at::TensorBase make_by_plugin(const Allocation& wanted) const {
+    auto options = c10::TensorOptions(c10::ScalarType(wanted.dtype)).device(where);
+    if (wanted.base < 0) return at::empty_strided(wanted.shape, wanted.strides, options);
+    return at::empty_strided({0}, {1}, options).set_(call.tensors[wanted.base].impl->storage(), wanted.offset, wanted.shape, wanted.strides);
+  }
+
+  // Take a range of Philox offsets as PyTorch's kernels do. A generator whose offset is out of reach draws a seed instead.
   void draw() {
     auto given = call.generator ? std::optional(call.generator->toGenerator()) : std::nullopt;
-    if (!cuda) {
+    if (!device->generator || (captured && !device->philox_state)) {
       allocate({Word(c10::kLong), -1, 0, {}, {}});
       random[2] = Word(owned.back().random_(given).const_data_ptr());
       return;
     }
-    auto generator = given ? *given : at::globalContext().defaultGenerator(c10::Device(c10::kCUDA, call.device));
-    std::lock_guard lock(generator.mutex());
-    at::PhiloxCudaState philox = host->philox_state(generator.unsafeGetGeneratorImpl(), plan.random);
+    c10::GeneratorImpl* generator = given ? given->unsafeGetGeneratorImpl() : device->generator;
+    std::lock_guard lock(generator->mutex_);
+    if (!device->philox_state) {
+      random[0] = generator->current_seed(), random[1] = generator->get_offset();
+      return generator->set_offset(random[1] + plan.random);
+    }
+    at::PhiloxCudaState philox = device->philox_state(generator, plan.random);
     if (philox.captured_) {  // Each replay of the graph finds its seed and first offset in device memory.
       random[1] = philox.offset_intragraph_, random[2] = Word(philox.seed_.ptr), random[3] = Word(philox.offset_.ptr);
     } else {
@@ -119,10 +123,10 @@ struct Replay {
       }
     }
     Words content = table.content(words);
-    if (captured) return python->keep(call.words[0], call.device, content.data(), content.size());
-    auto bin = TablePool::bin({cuda, call.device}, stream, bytes_of(content).size());
-    auto copy = copies.emplace_back(new TableCopy{words, bin, table_pool.take(call.words[0], bin)});
-    upload(copy->address, bytes_of(content));
+    if (captured) return python->keep(op, call.device, content.data(), content.size());
+    auto bin = TablePool::bin({where.type(), call.device}, stream, bytes_of(content).size());
+    auto copy = copies.emplace_back(new TableCopy{words, bin, table_pool.take(op, bin)});
+    upload(copy->address, content);
     std::shared_ptr<TableCopy> evicted;
     std::lock_guard lock(cache.mutex);
     table.recent.insert(table.recent.begin(), copy);
@@ -133,24 +137,22 @@ struct Replay {
     return copy->address;
   }
 
-  void upload(Word address, std::string_view bytes) {
-    constexpr size_t PIECE = 64 << 10;  // The driver queues this much pageable memory without waiting for the stream.
-    if (!cuda) std::memcpy(reinterpret_cast<void*>(address), bytes.data(), bytes.size());
-    for (size_t at = 0; cuda && at < bytes.size(); at += PIECE)
-      check_driver(host->cuMemcpyHtoDAsync(address + at, &bytes[at], std::min(PIECE, bytes.size() - at), stream));
+  void upload(Word address, const Words& content) {
+    constexpr size_t PIECE = 64 << 10;  // NVIDIA's driver queues this much pageable memory without waiting for the stream.
+    if (!device->upload) {
+      auto restore = c10::make_scope_exit([before = std::exchange(bypassed, true)] { bypassed = before; });
+      python->write(op, call.device, address, content.data(), content.size());
+      return;
+    }
+    std::string_view bytes = bytes_of(content);
+    for (size_t at = 0; at < bytes.size(); at += PIECE)
+      check_driver(device->upload(address + at, &bytes[at], std::min(PIECE, bytes.size() - at), stream));
   }
 
   void start(const Launch& launch) {
     Words& words = evaluate(launch.slots);
-    if (!launch.function) {
-      python->launch(call.words[0], launch.variant, call.device, launch.programs, words.data(), words.size(), stream);
-      return;
-    }
-    words.resize(words.size() + launch.scratch_pointers);
-    c10::SmallVector<void*, 96> pointers;
-    for (Word& word : words) pointers.push_back(&word);  // A 32-bit parameter reads the low half.
-    check_driver(host->cuLaunchKernel(reinterpret_cast<void*>(launch.function), launch.programs, 1, 1, launch.threads, 1, 1,
-                                      launch.shared_bytes, stream, pointers.data(), nullptr));
+    if (!launch_natively(*launch.kernel, launch.programs, words, stream))
+      python->launch(op, launch.variant, call.device, launch.programs, words.data(), words.size(), stream);
   }
 
   at::Tensor tensor(Word index) const {

@@ -71,10 +71,10 @@ struct Call {
   std::vector<std::array<Word, 3>> spans;
   Words evaluated;
 
-  void encode(const Op& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType type) {
-    device_type = type, device = -1, writes = false, copies = op.copies, generator = nullptr;
+  void encode(const Op& op, Word id, c10::ArrayRef<c10::IValue> arguments) {
+    device_type = BACKENDS[op.backend].type, device = -1, writes = false, copies = op.copies, generator = nullptr;
     tensors.clear(), numbers.clear();
-    words = {op.id, 0, 0};
+    words = {id, 0, 0};
     Refusal refusal = ACCEPTED;
     for (size_t i = 0; i < arguments.size() && refusal == ACCEPTED; i++) refusal = add(arguments[i], op.roles[i]);
     if (refusal == ACCEPTED && writes) refusal = add_aliases();

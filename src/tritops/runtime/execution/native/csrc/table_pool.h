@@ -15,7 +15,7 @@ namespace {
 // block is reused only on its stream, where a new upload follows the launches that read the last one.
 struct TablePool {
   static constexpr size_t CHUNK = 2 << 20, LEAST = 256;
-  struct Device { bool cuda; Word index; auto operator<=>(const Device&) const = default; };
+  struct Device { c10::DeviceType type; Word index; auto operator<=>(const Device&) const = default; };
   struct Bin { Device device; Word stream; size_t size; auto operator<=>(const Bin&) const = default; };
   struct Unused { Word address = 0; size_t size = 0; };
 
