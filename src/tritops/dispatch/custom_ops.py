@@ -26,7 +26,11 @@ def _default() -> tuple[Target, Install] | None:
         if backend is None or backend.absence():
             return None
         platform = backends.connect(backend)
-        return Target(platform, everything=True), routes.route_for(platform)
+        return Target(platform, everything=True, launcher=routes.asked_launcher()), routes.route_for(platform)
+
+
+def _for_setting(setting: Setting) -> tuple[Target, Install]:
+    return Target(setting.target.platform, everything=True, launcher=setting.target.launcher), setting.install
 
 
 def _move(wanted: tuple[Target, Install] | None, setting: Setting | None) -> None:
@@ -45,7 +49,7 @@ def install() -> None:
     """Have the enabled backend serve them, or else the detected one."""
     if (setting := switch.current()) is _installed_for:
         return
-    wanted = (Target(setting.target.platform, everything=True), setting.install) if setting else _default()
+    wanted = _for_setting(setting) if setting else _default()
     uninterrupted(functools.partial(_move, wanted, setting))
 
 

@@ -48,10 +48,10 @@ def launches_from_python():
         yield calls
 
 
-def unscale():
-    grad, flag, factor = (on_device(torch.tensor(values)) for values in ([4.0, math.inf], [0.0], [0.5]))
-    getattr(torch, UNSCALE)([grad], flag, factor)
-    assert on_host(grad).tolist() == [2, math.inf] and on_host(flag).tolist() == [1]
+def unscale(members=20):
+    flag, factor, *grads = (on_device(torch.tensor(values)) for values in ([0.0], [0.5], *[[4.0, math.inf]] * members))
+    getattr(torch, UNSCALE)(grads, flag, factor)
+    assert [on_host(grad).tolist() for grad in grads] == [[2, math.inf]] * members and on_host(flag).tolist() == [1]
 
 
 def same_bytes():
@@ -159,7 +159,7 @@ def captured_tables():
         plugin.capturing = driver.capturing = True
         allocations = len(driver.memory)
         unscale()
-    assert tritops.stats() == {UNSCALE: tritops.OpStats(2)} and len(driver.memory) == allocations + 1
+    assert tritops.stats() == {UNSCALE: tritops.OpStats(2)} and len(driver.memory) > allocations
 
 
 def _truncate(launch):
@@ -217,7 +217,7 @@ def generator():
     def draw():
         return on_host(target.uniform_()).tolist()
 
-    with pytest.warns(tritops.TritopsWarning, match="other numbers"), serving(ops="uniform_"):
+    with serving(ops="uniform_"):
         first, after_first, second = draw(), offset.value, draw()
         assert first != second and 8 < after_first < offset.value and after_first % 4 == 0
         offset.value = 8

@@ -135,4 +135,4 @@ class Stack:
     def _acme(self, backend):
         """A port that names no driver."""
         mthreads = self._mthreads(backends.available()["mthreads"])
-        return self._renamed(dataclasses.replace(mthreads, name="acme", driver=None, specialised={}))
+        return self._renamed(dataclasses.replace(mthreads, name="acme", plugin=None, driver=None, specialised={}))
