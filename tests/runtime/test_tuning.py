@@ -78,7 +78,7 @@ def rewrite(file, old, new):
         ('"kernel": "', '"kernel": "old ', "stale"),
         ("]", "", "not whole JSON"),
         ('"gain"', '"profit"', "damaged"),
-        ('"version": 1', '"version": 2', "has version 2"),
+        ('"version": 2', '"version": 3', "has version 3"),
     ],
 )
 def test_a_stale_or_damaged_file_is_ignored_with_one_warning(file, launches, old, new, message):
@@ -104,7 +104,7 @@ def test_saving_never_destroys_a_file_that_it_cannot_read(file):
     file.write_text("precious")
     tuning.save([found])
     assert Path(f"{file}.damaged").read_text() == "precious"
-    rewrite(file, '"version": 1', '"version": 2')
+    rewrite(file, '"version": 2', '"version": 3')
     with pytest.raises(NewerFileError):
         tuning.save([found._replace(gain=9.0)])
     assert json.loads(file.read_text())["winners"][0]["gain"] == 1.5

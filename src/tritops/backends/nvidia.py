@@ -36,4 +36,6 @@ def describe(index: int) -> Device:
     return dataclasses.replace(cuda_like.describe(H100, index), philox_threads=threads)
 
 
-BACKEND = cuda_like.backend("nvidia", H100, describe=describe, left_to_vendor=SLOWER + RARELY_REPEATED, native=True)
+BACKEND = cuda_like.backend(
+    "nvidia", H100, describe=describe, left_to_vendor=SLOWER + RARELY_REPEATED, native=True, measured_on="an H100"
+)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tritops.cli import measuring, program, reporting, status
+from tritops.cli import measuring, program, reporting, status, tuning
 from tritops.cli.common import MISUSE, print_error
 from tritops.runtime.errors import UnsupportedTriton
 from tritops.runtime.process import settings
@@ -20,8 +20,10 @@ app = typer.Typer(
 app.command()(status.info)
 app.command()(status.ops)
 app.command(context_settings={"allow_interspersed_args": False})(program.run)
-for _command in (measuring.test, measuring.bench, measuring.tune, reporting.report, reporting.compare, reporting.check):
+for _command in (measuring.test, measuring.bench, tuning.tune, measuring.qualify):
     app.command()(_command)
+for _report in (reporting.report, reporting.compare, reporting.check):
+    app.command()(_report)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,7 +1,6 @@
-"""`test`, `bench` and `tune`: the commands that run ops on a device."""
+"""`test`, `bench` and `qualify`: the commands that run ops on a device."""
 
 import contextlib
-import dataclasses
 import enum
 import sys
 from collections.abc import Iterator
@@ -27,14 +26,14 @@ from tritops.cli.common import (
     show,
     show_json,
 )
-from tritops.reports.document import Cell, Document, Table
-from tritops.reports.results import Results
+from tritops.reports.results import PASSED, Results
 from tritops.reports.summary import summarise
 from tritops.runtime.process import storage
 
 if TYPE_CHECKING:
     from tritops.dispatch.switch import Setting
     from tritops.harness.cases.from_schema import Case
+    from tritops.harness.conformance.workers import Job
 
 Out = Annotated[
     Path | None, typer.Option("--out", metavar="FILE", callback=expanded, help="Keep the results here, as they come.")
@@ -44,6 +43,8 @@ Shapes = Annotated[
     typer.Option("--shapes", metavar="FILE", callback=expanded, help="YAML that maps ops to lists of shapes."),
 ]
 Dtypes = Annotated[list[str] | None, typer.Option("--dtype", help="Instead of the op's usual ones. May be repeated.")]
+Jobs = Annotated[int, typer.Option(min=1, max=256, help="Workers for each device.")]
+Timeout = Annotated[float, typer.Option(min=0.1, max=1e6, callback=finite, help="Seconds for each op.")]
 
 
 class Reference(str, enum.Enum):
@@ -81,6 +82,20 @@ def _indices(devices: str, setting: "Setting") -> list[int]:
     return [known[part] for part in wanted]
 
 
+def _check(
+    names: list[str], job: "Job", indices: list[int], timeout: float, results: Results, out: Path | None
+) -> None:
+    from tritops.harness.conformance import workers
+
+    with progress(len(names)) as step:
+        step("starting")
+        with contextlib.closing(workers.verdicts(names, job, indices, timeout)) as verdicts:
+            for verdict in verdicts:
+                results.verdicts.append(verdict)
+                results.save(out)
+                step(f"{verdict.op} {verdict.status}")
+
+
 def test(
     ops: Ops = None,
     backend: Backend = None,
@@ -88,8 +103,8 @@ def test(
     quick: Quick = False,
     reference: Annotated[Reference, typer.Option(help="Where PyTorch's answers come from.")] = Reference.device,
     devices: Annotated[str, typer.Option(help="Indices between commas, or 'all'.")] = "0",
-    jobs: Annotated[int, typer.Option(min=1, max=256, help="Workers for each device.")] = 1,
-    timeout: Annotated[float, typer.Option(min=0.1, max=1e6, callback=finite, help="Seconds for each op.")] = 900,
+    jobs: Jobs = 1,
+    timeout: Timeout = 900,
     out: Out = None,
     json: Json = False,
 ) -> None:
@@ -102,16 +117,11 @@ def test(
         names, setting = selection.names(ops or None), environment.resolve(backend, rehearse, everything=True)
         indices = _indices(devices, setting) * jobs
     job = workers.Job(backend, rehearse, quick, reference is Reference.cpu)
-    with _collecting(setting, out, json) as results, progress(len(names)) as step:
-        step("starting")
-        with contextlib.closing(workers.verdicts(names, job, indices, timeout)) as verdicts:
-            for verdict in verdicts:
-                results.verdicts.append(verdict)
-                results.save(out)
-                step(f"{verdict.op} {verdict.status}")
+    with _collecting(setting, out, json) as results:
+        _check(names, job, indices, timeout, results, out)
 
 
-def _cases(
+def cases_for(
     ops: list[str] | None, file: Path | None, dtypes: list[str] | None, setting: "Setting", quick: bool
 ) -> list["Case"]:
     from tritops.dispatch import selection
@@ -156,7 +166,7 @@ def bench(
             raise ValueError(f"--seed needs one of the suites {' and '.join(catalog.SEEDED)}")
         if chosen and timer.device != timing.accelerator():
             raise ValueError(f"the suites run on {timing.accelerator()} here, and this backend on {timer.device}")
-        cases = _cases(ops, shapes, dtype, setting, quick) if ops or shapes or not chosen else []
+        cases = cases_for(ops, shapes, dtype, setting, quick) if ops or shapes or not chosen else []
     if peer and (alone := [name for name in chosen if name not in catalog.WITH_PEERS]):
         print(f"note: no peer is timed in {', '.join(alone)}; try {', '.join(catalog.WITH_PEERS)}", file=sys.stderr)
     profiled = cases if timer.device != "cpu" else []
@@ -176,59 +186,36 @@ def bench(
                 benchmark.add_device_times(timer, case, row)
 
 
-def tune(
+def qualify(
     ops: Ops = None,
     backend: Backend = None,
     rehearse: Rehearse = False,
     quick: Quick = False,
-    shapes: Shapes = None,
-    dtype: Dtypes = None,
+    reference: Annotated[Reference, typer.Option(help="Where PyTorch's answers come from.")] = Reference.device,
+    jobs: Jobs = 1,
+    timeout: Timeout = 900,
+    out: Out = Path("tritops-report.json"),
     json: Json = False,
 ) -> None:
-    """Search tile settings on scratch tensors, and keep the winners for later runs on this kind of device."""
+    """Write one report on this device, with its versions, each op's conformance, and the speed of those that pass."""
+    from tritops.dispatch import selection
     from tritops.harness import environment
-    from tritops.harness.conformance import oracle
-    from tritops.harness.tuner import Finding, Tuner
-    from tritops.runtime.compilation import tuning
+    from tritops.harness.benchmarks import benchmark, timing
+    from tritops.harness.conformance import workers
 
     with reading_arguments():
+        names = selection.names(ops or None)
+        _, problems = environment.diagnose(backend, rehearse)
         setting = environment.resolve(backend, rehearse, everything=True)
-        cases = _cases(ops, shapes, dtype, setting, quick)
-    tuning.save([])  # A file that cannot be written says so before the search.
-    cases += [] if quick else [dataclasses.replace(case, transposed=True) for case in cases]
-    tuner, status = Tuner(setting), INTERRUPTED
-    findings: list[Finding] = []
-    errors: list[list[Cell]] = []
-    with contextlib.suppress(KeyboardInterrupt), progress(len(cases)) as step:
-        for case in cases:
-            step(f"{case.name} {case.label}")
-            try:
-                found = list(tuner.tune(case))
-            except oracle.ERRORS as error:
-                errors.append([case.name, case.label, str(error).strip().partition("\n")[0]])
-                continue
-            if found:
-                findings += found
-                tuning.save(finding.winner for finding in found)
-        status = FAILURE if errors else 0
-
-    def settings(config: tuning.Config) -> str:
-        return " ".join(f"{name}={value}" for name, value in config.items()) or "the default rules"
-
-    if json:
-        records = [{**winner._asdict(), "rejected": rejected} for winner, rejected in findings]
-        show_json({"winners": records, "errors": errors})
-    else:
-        winners: list[list[Cell]] = [
-            [winner.size_class, winner.kernel, settings(winner.config), winner.gain] for winner, _ in findings
-        ]
-        refused = [
-            [winner.size_class, settings(config), why] for winner, rejected in findings for config, why in rejected
-        ]
-        tables = [
-            Table("Winners", ("size class", "kernel", "settings", "gain"), winners),
-            Table("Rejected", ("size class", "settings", "why"), refused),
-            Table("Errors", ("op", "shape", "error"), errors),
-        ]
-        show(Document(f"Tuned {len(findings)} size classes", [f"The winners are in {tuning.path()}."], tables))
-    raise typer.Exit(status)
+    with _collecting(setting, out, json) as results:
+        results.environment |= {"problems": "; ".join(problems) or "none"}
+        job = workers.Job(backend, rehearse, quick, reference is Reference.cpu)
+        _check(names, job, [0] * jobs, timeout, results, out)
+        passed = sorted(verdict.op for verdict in results.verdicts if verdict.status == PASSED)
+        cases = [case for case in cases_for(passed, None, None, setting, quick) if case.name in passed]
+        timer = timing.Bench(setting, quick)
+        with progress(len(cases)) as step:
+            for case in cases:
+                step(f"{case.name} {case.label}")
+                results.add(benchmark.time_case(timer, case))
+                results.save(out)

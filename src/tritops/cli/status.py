@@ -30,8 +30,9 @@ def info(backend: Backend = None, json: Json = False) -> None:
 def ops(patterns: Ops = None, backend: Backend = None, json: Json = False) -> None:
     """List each op, its forms, whether it is generic, specialised or off, and which calls PyTorch runs faster."""
     from tritops import backends
-    from tritops.dispatch import selection
+    from tritops.dispatch import coverage, selection
     from tritops.ops.hand_back_rules import slower_calls
+    from tritops.runtime.compilation import tuning
     from tritops.runtime.execution.platform import Interpreter
 
     with reading_arguments():
@@ -43,7 +44,12 @@ def ops(patterns: Ops = None, backend: Backend = None, json: Json = False) -> No
     with contextlib.suppress(HandBack):  # The device is too old.
         if record:
             device = record.typical if record.absence() else record.describe(0)
-    off = Interpreter(record).left_off() if record else set()
+    off, rules = frozenset[str](), {}
+    if record and device:
+        tuned = tuning.load()
+        off, needs_proof = coverage.coverage(Interpreter(record), tuned)
+        rules = {name: tuned.rule(device, name, name in needs_proof) for name in forms}
+        off |= {name for name, rule in rules.items() if (not rule.served if rule else name in needs_proof)}
 
     def state(name: str) -> str:
         if record is None or device is None or name in off:
@@ -51,7 +57,11 @@ def ops(patterns: Ops = None, backend: Backend = None, json: Json = False) -> No
         return "specialised" if record.specialists(device, name) else "generic"
 
     def off_for(name: str) -> str | None:
-        return None if record is None or record.everything or state(name) == "off" else slower_calls(name)
+        if record is None or record.everything or state(name) == "off":
+            return None
+        rule = rules[name]
+        measured = f"all sizes but {rule}" if rule and not rule.serves_every_size else None
+        return "; ".join(filter(None, [measured, slower_calls(name)])) or None
 
     if json:
         show_json([{"op": op, "kernel": state(op), "off_for": off_for(op), "forms": forms[op]} for op in sorted(forms)])

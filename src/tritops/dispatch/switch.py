@@ -54,7 +54,7 @@ def resolve(include: Patterns, exclude: Patterns, name: str | None, everything: 
     with setup_lock:
         _import_ops()
         from tritops import backends
-        from tritops.dispatch import routes, selection
+        from tritops.dispatch import coverage, routes, selection
         from tritops.runtime.compilation import tuning
         from tritops.runtime.planning.target import Target
 
@@ -65,13 +65,17 @@ def resolve(include: Patterns, exclude: Patterns, name: str | None, everything: 
         if not rehearse and (absence := backend.absence()):
             raise RuntimeError(f"{absence}; rehearse=True runs its kernels on the device at hand")
         platform, named = backends.connect(backend, rehearse), include is not None
-        off = platform.left_off(everything, named)
+        tuned = uninterrupted(tuning.load)
+        off, needs_proof = coverage.coverage(platform, tuned, everything, named)
+        if coverage.is_cautious(platform) and not (everything or named or tuned.has_measured(backend.name)):
+            warn_once(f"tritops has not been timed on this device, {coverage.UNMEASURED}")
         target = Target(
             platform,
             everything or backend.everything,
-            uninterrupted(tuning.load),
+            tuned,
             allows_other_streams=everything or named,
             launcher=routes.asked_launcher(),
+            needs_proof=needs_proof,
         )
         return Setting(target, routes.route_for(platform), tuple(op for op in ops if op.name not in off))
 

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import datetime
 import platform
+import sys
 import warnings
 
 import torch
 import triton
 
 from tritops import backends
-from tritops.dispatch import python_route, routes, switch
+from tritops.dispatch import coverage, python_route, routes, switch
 from tritops.runtime import triton_private
+from tritops.runtime.backend import Backend
 from tritops.runtime.compilation import tuning
 from tritops.runtime.counters import OpStats, reset_stats, stats
 from tritops.runtime.device import Device
 from tritops.runtime.errors import HandBack, TritopsWarning
+from tritops.runtime.planning.rules import Rule
 from tritops.runtime.process import settings, storage
 
 NO_ACCELERATOR = "there is no accelerator here; --backend interpreter runs the kernels on the CPU"
@@ -51,6 +54,32 @@ def current_device(setting: switch.Setting) -> Device:
     return setting.target.platform.describe(_current_index(setting))
 
 
+def measured_rules(setting: switch.Setting) -> dict[str, Rule]:
+    device, target = current_device(setting), setting.target
+    rules = {op: target.tuning.rule(device, op, op in target.needs_proof) for op in target.tuning.measured(device.name)}
+    return {op: rule for op, rule in rules.items() if rule}
+
+
+def _describe_rules(setting: switch.Setting) -> str:
+    target = setting.target
+    if target.everything:
+        return "none"
+    built_in = target.platform.backend.measured_on or "an H100"
+    if measured := len(measured_rules(setting)):
+        others = "tensor lists alone are on" if coverage.is_cautious(target.platform) else f"they come from {built_in}"
+        return f"measured on this device for {measured} ops; of the others, {others}"
+    if coverage.is_cautious(target.platform):
+        return f"this device is unmeasured, {coverage.UNMEASURED}"
+    return f"measured on {built_in}"
+
+
+def _vendor_versions(backend: Backend) -> dict[str, str]:
+    found = {name: getattr(torch.version, name, None) for name in ("cuda", "hip", "xpu")}
+    if backend.plugin:
+        found[backend.plugin] = getattr(sys.modules.get(backend.plugin), "__version__", None)
+    return {name: str(version) for name, version in found.items() if version}
+
+
 def describe(setting: switch.Setting) -> dict[str, str]:
     device, target = current_device(setting), setting.target
     return {
@@ -59,8 +88,10 @@ def describe(setting: switch.Setting) -> dict[str, str]:
         "executor": "Python" if setting.install is python_route.install else "native",
         "launcher": routes.describe_launcher(setting, _current_index(setting)),
         "serving": "everything" if target.everything else "what is faster",
+        "hand-back rules": _describe_rules(setting),
         "tuned classes": str(len(target.tuning.usable(device.name))),
         **versions(),
+        **_vendor_versions(target.platform.host),
         "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
     }
 
@@ -74,19 +105,20 @@ def _try_a_kernel(setting: switch.Setting) -> None:
         raise RuntimeError("a first kernel was not served, or gave a wrong answer")
 
 
-def diagnose(backend: str | None) -> tuple[dict[str, str], list[str]]:
+def diagnose(backend: str | None, rehearse: bool = False) -> tuple[dict[str, str], list[str]]:
     """The facts, and the problems that show when a first kernel is run."""
     facts, problems = versions(), []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            setting = resolve(backend)
+            setting = resolve(backend, rehearse)
             device = current_device(setting)
             facts = describe(setting) | {"cores": str(device.cores), "architecture": device.architecture}
-            _try_a_kernel(setting)
+            _try_a_kernel(resolve(backend, rehearse, everything=True))
         except (RuntimeError, ValueError, HandBack) as error:
             problems.append(str(error))
     problems += [str(warning.message) for warning in caught if warning.category is TritopsWarning]
+    problems = [problem for problem in problems if coverage.UNMEASURED not in problem]  # It is among the facts.
     plugins = [other.plugin_trouble for other in backends.available().values() if other.plugin_is_installed]
     facts |= {
         "executor cache": str(storage.cache_folder()),

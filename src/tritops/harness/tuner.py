@@ -1,4 +1,4 @@
-"""Searches the engines' candidate settings on scratch tensors."""
+"""Searches the engines' candidate settings, and times ops against the vendor's kernels, on scratch tensors."""
 
 from __future__ import annotations
 
@@ -15,15 +15,18 @@ from tritops.harness import environment
 from tritops.harness.benchmarks import timing
 from tritops.harness.cases.from_schema import Case
 from tritops.harness.conformance import oracle
-from tritops.harness.conformance.agreement import Arguments, replicate
+from tritops.harness.conformance.agreement import Arguments, replicate, tensors_in
 from tritops.runtime.compilation import tuning
 from tritops.runtime.compilation.tuning import Config, Tunable, Winner
 from tritops.runtime.device import Device
+from tritops.runtime.dtypes import dtype_name
 from tritops.runtime.errors import TritopsWarning
+from tritops.runtime.planning import rules
 
 MIN_GAIN = 1.02  # Less than this does not repeat from one run to the next.
 SCREENING_ROUNDS = 3
 FINALISTS = 3
+WRONG_RESULT = "wrong result"
 
 
 class Choice(NamedTuple):
@@ -45,6 +48,18 @@ class _Trial(tuning.Tuning):
         choice = Choice(tunable, tuning.size_class(*traits))
         self.met[choice] = None
         return self._config if choice == self._choice else None
+
+
+class _Unruled(tuning.Tuning):
+    """The tuned tiles with no hand-back rule. It notes the built-in ones that would have applied."""
+
+    def __init__(self) -> None:
+        super().__init__(tuning.load().winners, tuning.path())
+        self.reasons: set[str] = set()
+
+    def lifts(self, device: Device, op: str, reason: str) -> bool:
+        self.reasons.add(reason)
+        return True
 
 
 class Finding(NamedTuple):
@@ -73,6 +88,21 @@ class Tuner:
                 finding = self._search(case, arguments, choice)
             yield finding
 
+    def measure(self, case: Case) -> rules.Measurement | None:
+        """None if the call is never served, or if no rule would be read."""
+        platform, unruled = self._setting.target.platform, _Unruled()
+        if platform.backend.everything:
+            return None
+        target = dataclasses.replace(self._setting.target, everything=False, tuning=unruled)
+        setting = dataclasses.replace(self._setting.only(case.name), target=target)
+        arguments = case.arguments(platform.device_type)
+        if (outcome := _against_vendor(setting, case, arguments)) is None:
+            return None
+        identity = platform.backend.name, self._device.name, rules.current_stack(), case.name
+        elements = sum(x.numel() for x in tensors_in(arguments) if x.ndim)
+        call = f"{dtype_name(case.dtype)} {case.label}"
+        return rules.Measurement(*identity, call, elements, outcome, sorted(unruled.reasons))
+
     def _search(self, case: Case, arguments: Arguments, choice: Choice) -> Finding:
         """Screen all candidates, then time the fastest correct ones again beside the rules, so that luck cannot win."""
         (tunable, size_class), work = choice, case.call(replicate(arguments))
@@ -98,13 +128,25 @@ class Tuner:
             else:
                 finalists.append((config, setting))
         sides = [side(self._under(case, _Trial())), *(side(setting) for _, setting in finalists)]
-        rules, *others = timing.race(sides, timing.ROUNDS)
+        default, *others = timing.race(sides, timing.ROUNDS)
         best, gain = {}, 1.0
         for (config, _), result in zip(finalists, others):
-            if (ratio := rules.median / result.median) > max(gain, MIN_GAIN, 1 + rules.noise + result.noise):
+            if (ratio := default.median / result.median) > max(gain, MIN_GAIN, 1 + default.noise + result.noise):
                 best, gain = dict(config), round(ratio, 3)
         identity = self._device.name, triton.__version__, tunable.name, tunable.hash, size_class
         return Finding(Winner(*identity, best, gain), rejected)
+
+
+def _against_vendor(setting: switch.Setting, case: Case, arguments: Arguments) -> str | None:
+    if fault := _fault(setting, case, arguments):
+        return rules.WRONG if fault.startswith(WRONG_RESULT) else None
+    work = case.call(replicate(arguments))
+    if isinstance(oracle.attempt(case.overload, replicate(arguments))[1], NotImplementedError):
+        return rules.WINS  # The vendor has no kernel.
+    sides = timing.Side(work), timing.Side(work, functools.partial(switch.applied, setting))
+    stock, ours = timing.race(sides, timing.ROUNDS)
+    margin, ratio = max(MIN_GAIN, 1 + stock.noise + ours.noise), stock.median / ours.median
+    return rules.WINS if ratio > margin else rules.LOSES if ratio < 1 / margin else rules.TIES
 
 
 def _fault(setting: switch.Setting, case: Case, arguments: Arguments) -> str | None:
@@ -114,5 +156,5 @@ def _fault(setting: switch.Setting, case: Case, arguments: Arguments) -> str | N
         if outcome == oracle.NO_REFERENCE:
             outcome = oracle.check(setting, case.overload, arguments, on_cpu=True)
     except AssertionError as error:
-        return f"wrong result: {' '.join(str(error).split())[:200]}"
+        return f"{WRONG_RESULT}: {' '.join(str(error).split())[:200]}"
     return None if outcome == oracle.SERVED else outcome

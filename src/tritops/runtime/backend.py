@@ -43,6 +43,7 @@ class Backend:
     automatic: bool = True  # Whether detection may pick it.
     everything: bool = False  # Whether it serves even the calls that PyTorch runs faster.
     driver: Driver | None = None  # Without one, kernels are started through Triton's launcher.
+    measured_on: str = ""  # The device on which `left_to_vendor` was found. Without one, ops wait for the tuner.
     queues_work: bool = False  # Whether the plugin holds work back until `stream` is called.
 
     @property

@@ -17,7 +17,8 @@ _ARGUMENTS = ", ".join(f"a{index}" for index in range(11))
 _PARAMETERS = _ARGUMENTS.replace("a", "long a")
 _OURS = """cuLaunchKernel cuLaunchKernelEx cuMemcpyHtoDAsync cuMemAlloc cuStreamIsCapturing cuStreamCreate
 cuStreamDestroy cuStreamSynchronize cuCtxPushCurrent cuCtxPopCurrent cuThreadExchangeStreamCaptureMode
-hipModuleLaunchKernel muLaunchKernel muCtxGetCurrent muCtxSetCurrent cnInvokeKernel cnCtxGetCurrent cnCtxSetCurrent""".split()
+hipModuleLaunchKernel muLaunchKernel muCtxGetCurrent muCtxSetCurrent cnInvokeKernel
+cnCtxGetCurrent cnCtxSetCurrent""".split()
 
 
 class Launch(NamedTuple):

@@ -1,7 +1,8 @@
-"""Tile settings that may be searched offline, and the file that keeps the winners. Only planning reads it."""
+"""Tile settings that may be searched offline, and the file of the tuner's results. Only planning reads it."""
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,9 +15,10 @@ from filelock import FileLock
 from tritops.runtime import triton_private
 from tritops.runtime.device import Device
 from tritops.runtime.errors import warn_once
+from tritops.runtime.planning.rules import WINS, Measurement, Rule, current_stack, rule_from
 from tritops.runtime.process import settings, storage
 
-FORMAT, VERSION = "tritops-tuning", 1
+FORMAT, VERSION = "tritops-tuning", 2
 
 Config = Mapping[str, int]
 TUNABLES: dict[str, Tunable] = {}
@@ -70,11 +72,18 @@ _FIELD_TYPES = (str, str, str, str, str, dict, float | int)
 
 
 class Tuning:
-    """The winners of one reading of the file."""
+    """The results in one reading of the file."""
 
-    def __init__(self, winners: Sequence[Winner] = (), path: Path | None = None) -> None:
-        self.winners, self._path = winners, path
-        self.usable = functools.cache(self._usable)
+    def __init__(
+        self, winners: Sequence[Winner] = (), path: Path | None = None, measurements: Sequence[Measurement] = ()
+    ) -> None:
+        self.winners, self._path, self.measurements = winners, path, measurements
+        self.usable, self.measured = functools.cache(self._usable), functools.cache(self._measured)
+        self._current = [each for each in measurements if each.stack == current_stack()]
+        self._rule = functools.cache(lambda device, op, needs_proof: rule_from(self.measured(device)[op], needs_proof))
+
+    def _warn_of_stale(self) -> None:
+        warn_once(f"tritops ignores the stale results in {self._path}; `tritops tune` renews them")
 
     def _usable(self, device: str) -> dict[tuple[str, str], Config]:
         """Winners of another Triton are no cause for a warning if this one has its own: environments share the file."""
@@ -82,7 +91,7 @@ class Tuning:
         mine = [winner for winner in here if winner.triton == triton.__version__]
         current = [winner for winner in mine if winner.is_current]
         if len(current) < len(mine or here):
-            warn_once(f"tritops ignores the stale results in {self._path}; `tritops tune` renews them")
+            self._warn_of_stale()
         return {(winner.kernel, winner.size_class): winner.config for winner in current}
 
     def find(self, device: Device, tunable: Tunable, traits: Sequence[object]) -> Config | None:
@@ -92,6 +101,30 @@ class Tuning:
             return usable.get((tunable.name, size_class(*traits)))
         return None
 
+    def _measured(self, device: str) -> Mapping[str, list[Measurement]]:
+        by_op = collections.defaultdict(list)
+        for each in self._current:
+            if each.device == device:
+                by_op[each.op].append(each)
+        if not by_op and any(each.device == device for each in self.measurements):
+            self._warn_of_stale()
+        return by_op
+
+    def has_measured(self, backend: str) -> bool:
+        return any(each.backend == backend for each in self._current)
+
+    def ops_that_win(self, backend: str) -> set[str]:
+        """On any of its devices, since asking which one is here would start its driver."""
+        return {each.op for each in self._current if each.backend == backend and each.outcome == WINS}
+
+    def rule(self, device: Device, op: str, needs_proof: bool = False) -> Rule | None:
+        return self._rule(device.name, op, needs_proof) if op in self.measured(device.name) else None
+
+    def lifts(self, device: Device, op: str, reason: str) -> bool:
+        """Whether the calls that a built-in rule hands back for this reason have all won on this device."""
+        rule = self.rule(device, op)
+        return rule is not None and reason in rule.lifted
+
 
 UNTUNED = Tuning()
 
@@ -100,23 +133,34 @@ def path() -> Path:
     return settings.path_variable("TRITOPS_TUNING") or storage.cache_folder() / "tuning.json"
 
 
-def read(file: Path) -> list[Winner]:
-    entries = storage.read(file, FORMAT, VERSION).get("winners")
+def _read(file: Path) -> Tuning:
+    """Version 1 had no measurements."""
+    content = storage.read(file, FORMAT, VERSION)
     try:
-        winners = [Winner(**entry) for entry in entries]  # type: ignore[union-attr]
-    except TypeError:
+        winners = [Winner(**entry) for entry in content["winners"]]
+    except (KeyError, TypeError):
         winners = None
     if winners is None or not all(all(map(isinstance, winner, _FIELD_TYPES)) for winner in winners):
         raise storage.FileError(f"{file} has a damaged list of winners")
-    return winners
+    try:
+        measurements = [Measurement(**entry) for entry in (content["measurements"] if content["version"] > 1 else ())]
+    except (KeyError, TypeError):
+        measurements = None
+    if measurements is None or not all(each.is_valid for each in measurements):
+        raise storage.FileError(f"{file} has a damaged list of measurements")
+    return Tuning(winners, file, measurements)
+
+
+def read(file: Path) -> list[Winner]:
+    return list(_read(file).winners)
 
 
 @functools.lru_cache(1)
 def _load(file: Path, *stamp: int) -> Tuning:
     try:
-        return Tuning(read(file), file)
+        return _read(file)
     except storage.FileError as error:
-        warn_once(f"tritops uses its default tiles, because {error}")
+        warn_once(f"tritops uses its default tiles and rules, because {error}")
         return UNTUNED
 
 
@@ -129,22 +173,29 @@ def load() -> Tuning:
     return _load(file, status.st_ino, status.st_mtime_ns, status.st_size)
 
 
-def save(winners: Iterable[Winner]) -> None:
+def save(winners: Iterable[Winner], measurements: Iterable[Measurement] = ()) -> None:
     """Merge into the file under a lock, dropping what is stale on these devices. A damaged file is set aside."""
     file, new = path(), list(winners)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{file}.lock"):
             try:
-                old = read(file) if file.exists() else []
+                old = _read(file) if file.exists() else UNTUNED
             except storage.NewerFileError:
                 raise
             except storage.FileError:
-                old = []
+                old = UNTUNED
                 file.replace(f"{file}.damaged")
             renewed = {winner[:2] for winner in new}
-            kept = [winner for winner in old if winner[:2] not in renewed or winner.is_current]
+            kept = [winner for winner in old.winners if winner[:2] not in renewed or winner.is_current]
             merged = {winner[:5]: winner._asdict() for winner in (*kept, *new)}
-            storage.write(file, FORMAT, VERSION, winners=[merged[key] for key in sorted(merged)])
+            timed = {each[:5]: each._asdict() for each in (*old.measurements, *measurements)}
+            content = {"winners": merged, "measurements": timed}
+            storage.write(
+                file,
+                FORMAT,
+                VERSION,
+                **{name: [found[key] for key in sorted(found)] for name, found in content.items()},
+            )
     except OSError as error:
         raise storage.FileError(f"{file} cannot be written: {error.strerror}") from None

@@ -41,16 +41,6 @@ class Platform(ABC):
         self.matched_streams = RANDOM_VALUES if host.typical.philox_threads and not self.rehearsing else frozenset()
         self.unmatched_streams = (RANDOM_VALUES | RANDOM_INDICES) - self.matched_streams
 
-    def left_off(self, everything: bool = False, named: bool = False) -> set[str]:
-        """The ATen names that are not served, given `everything` and whether the user has named the ops.
-
-        Other random numbers change a seeded program, so they must be asked for. Where PyTorch's can be matched, even
-        `everything` leaves the few ops that cannot match to PyTorch.
-        """
-        asked = named or (everything and not self.matched_streams)
-        left_to_vendor = () if everything or self.backend.everything else self.backend.left_to_vendor
-        return {*left_to_vendor, *(() if asked else self.unmatched_streams)}
-
     def _describe(self, index: int) -> Device:
         if not self.rehearsing:
             return self.host.describe(index)

@@ -150,8 +150,8 @@ class Builder:
         self._bumps: list[int] = []
 
     def slower_if(self, condition: object, reason: str) -> None:
-        """Leave to PyTorch a call that it runs faster, unless the user asked for everything."""
-        if condition and not self._everything:
+        """Leave to PyTorch a call that it runs faster, unless the user wants everything or the tuner saw us win."""
+        if condition and not self._everything and not self._tuning.lifts(self.device, self._name, reason):
             raise HandBack(f"PyTorch is faster: {reason}")
 
     def needs(self, *dtypes: torch.dtype) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tritops.runtime.compilation import limits
@@ -13,6 +13,7 @@ from tritops.runtime.execution.platform import Platform
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.plan import Plan
 from tritops.runtime.planning.signature import Decoder, Flags
+from tritops.runtime.planning.specs import Tensor
 from tritops.runtime.process.signals import raise_if_from_handler
 from tritops.runtime.registry import Op, Planner
 
@@ -25,6 +26,14 @@ def _handed_back(op: Op, refusal: HandBack) -> Plan:
     return Plan(counter_for(op.counted_as, refusal.args[0]))
 
 
+def _sizes(arguments: Sequence[object]) -> Iterator[int]:
+    for argument in arguments:
+        if isinstance(argument, list):
+            yield from _sizes(argument)
+        elif isinstance(argument, Tensor) and argument.shape:  # A scalar may have come as a number instead.
+            yield argument.numel
+
+
 @dataclass(frozen=True)
 class Target:
     """Where plans run, whether calls that PyTorch runs faster are served too, and which tiles were tuned."""
@@ -34,6 +43,7 @@ class Target:
     tuning: Tuning = UNTUNED
     allows_other_streams: bool = True  # Whether a call may draw other random numbers than PyTorch's.
     launcher: str | None = None  # The fastest that the native executor may use, if the user has named one.
+    needs_proof: frozenset[str] = frozenset()  # Ops that are served only where the tuner saw them win.
 
     def plan(self, op: Op, signature: Sequence[int]) -> Plan:
         """Whatever goes wrong here has written nothing, so PyTorch can still answer. Only a rehearsal raises."""
@@ -66,6 +76,8 @@ class Target:
     def _first_plan(self, op: Op, signature: Sequence[int]) -> Plan:
         """A specialist also declines if its kernel does not compile, as when its block is too big for the chip."""
         decoded, backend = Decoder(op, signature[2:]), self.platform.backend
+        if not self.everything:
+            self._require_speed(op, decoded, signature[1])
         if backend.specialised or backend.architectures:
             for origin, specialist in backend.specialists(self.platform.describe(signature[1]), op.name):
                 try:
@@ -74,6 +86,13 @@ class Target:
                 except (HandBack, CompileError) as refusal:
                     log.debug("%s: declined by %s, %s", op.qualified_name, origin, refusal)
         return self._plan(op, op.planner, decoded, signature)
+
+    def _require_speed(self, op: Op, decoded: Decoder, index: int) -> None:
+        needs_proof = op.name in self.needs_proof
+        if (rule := self.tuning.rule(self.platform.describe(index), op.name, needs_proof)) is None:
+            return require(not needs_proof, "it has not been timed on this device")
+        require(not rule.is_wrong, "the tuner found a wrong result on this device")
+        require(rule.serves(_sizes(decoded.arguments[: op.inputs])), "PyTorch is faster: as timed on this device")
 
     def _plan(self, op: Op, planner: Planner, decoded: Decoder, signature: Sequence[int]) -> Plan:
         inputs, outs, index = decoded.arguments[: op.inputs], decoded.arguments[op.inputs :], signature[1]
