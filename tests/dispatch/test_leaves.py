@@ -87,6 +87,7 @@ SHARED_OPS = set(selection.names(SHARED))
 # Which of these PyTorch calls depends on the device, on cuDNN and on tracing.
 CHOSEN = {"_native_batch_norm_legit", "cudnn_batch_norm", "cudnn_batch_norm_backward"}
 CHOSEN |= set(selection.names("native_batch_norm*" if ON_GPU else "native_dropout*"))
+VENDORS_OWN = {op.name for op in selection.aten_ops() if op.backends}
 WORKING = set(tritops.list_ops()) - SHARED_OPS
 
 
@@ -113,7 +114,7 @@ def test_a_name_stands_for_what_pytorch_calls(name):
     if "mv" in leaves.forward:  # Only PyTorch's own `mv` goes on to another op.
         reached = [first | second for first, second in zip(reached, dispatched(name, ["addmv_"]))]
     for called, listed in zip(reached, leaves):
-        assert set(listed) - CHOSEN <= called and called - SHARED_OPS <= set(listed)
+        assert set(listed) - CHOSEN - VENDORS_OWN <= called and called - SHARED_OPS <= set(listed)
     assert reached[0] & set(leaves.forward)
     if not ON_GPU:  # There, what PyTorch's kernels call in turn varies with the vendor's libraries.
         assert dispatched(name, WORKING - set(selection.names(name))) == (set(), set())
@@ -122,7 +123,7 @@ def test_a_name_stands_for_what_pytorch_calls(name):
 def test_the_table_hides_no_op_and_names_only_ours():
     known = set(tritops.list_ops())
     assert not [name for name in COMPOSITES if {name, f"{name}_"} & known]
-    assert {leaf for leaves in COMPOSITES.values() for leaf in leaves.forward + leaves.backward} <= known
+    assert {leaf for leaves in COMPOSITES.values() for leaf in leaves.forward + leaves.backward} <= known | VENDORS_OWN
 
 
 def test_include_and_exclude_take_these_names():

@@ -82,6 +82,15 @@ def _indices(devices: str, setting: "Setting") -> list[int]:
     return [known[part] for part in wanted]
 
 
+def _ops_and_setting(ops: list[str] | None, backend: str | None, rehearse: bool) -> tuple[list[str], "Setting"]:
+    from tritops.dispatch import selection
+    from tritops.harness import environment
+
+    selection.names(ops or None)  # A misspelt op is named even where there is no device.
+    setting = environment.resolve(backend, rehearse, everything=True)
+    return selection.names(ops or None, setting.target.platform.backend.name), setting
+
+
 def _check(
     names: list[str], job: "Job", indices: list[int], timeout: float, results: Results, out: Path | None
 ) -> None:
@@ -109,12 +118,10 @@ def test(
     json: Json = False,
 ) -> None:
     """Check ops against PyTorch. A crash or a hang is that op's result, and the rest go on."""
-    from tritops.dispatch import selection
-    from tritops.harness import environment
     from tritops.harness.conformance import workers
 
     with reading_arguments():
-        names, setting = selection.names(ops or None), environment.resolve(backend, rehearse, everything=True)
+        names, setting = _ops_and_setting(ops, backend, rehearse)
         indices = _indices(devices, setting) * jobs
     job = workers.Job(backend, rehearse, quick, reference is Reference.cpu)
     with _collecting(setting, out, json) as results:
@@ -127,9 +134,14 @@ def cases_for(
     from tritops.dispatch import selection
     from tritops.harness import environment
     from tritops.harness.cases import shapes
+    from tritops.harness.conformance import oracle
 
     user_shapes, wanted = shapes.read(file) if file else {}, [shapes.parse_dtype(name) for name in dtypes or ()]
-    names = sorted(user_shapes) if user_shapes and not ops else selection.names(ops or None)
+    platform = setting.target.platform
+    known = selection.names(ops or None, platform.backend.name)
+    names = [name for name in known if ops or not user_shapes or name in user_shapes]
+    if not (ops or user_shapes):  # A vendor's library is there to compare with only on that vendor's device.
+        names = [name for name in names if not oracle.lacks_library(name, platform.device_type)]
     device = environment.current_device(setting)
     return [case for name in names for case in shapes.choose(name, device, wanted, user_shapes, quick)]
 
@@ -198,15 +210,13 @@ def qualify(
     json: Json = False,
 ) -> None:
     """Write one report on this device, with its versions, each op's conformance, and the speed of those that pass."""
-    from tritops.dispatch import selection
     from tritops.harness import environment
     from tritops.harness.benchmarks import benchmark, timing
     from tritops.harness.conformance import workers
 
     with reading_arguments():
-        names = selection.names(ops or None)
+        names, setting = _ops_and_setting(ops, backend, rehearse)
         _, problems = environment.diagnose(backend, rehearse)
-        setting = environment.resolve(backend, rehearse, everything=True)
     with _collecting(setting, out, json) as results:
         results.environment |= {"problems": "; ".join(problems) or "none"}
         job = workers.Job(backend, rehearse, quick, reference is Reference.cpu)

@@ -39,7 +39,8 @@ def ops(patterns: Ops = None, backend: Backend = None, json: Json = False) -> No
         chosen, record = selection.select(patterns or None, None), backends.choose(backend)
     forms = collections.defaultdict(list)
     for op in chosen:
-        forms[op.name].append(op.schema.overload_name or "default")
+        if op.is_reached_on(record.name if record else ""):
+            forms[op.name].append(op.schema.overload_name or "default")
     device = None
     with contextlib.suppress(HandBack):  # The device is too old.
         if record:

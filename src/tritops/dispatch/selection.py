@@ -53,5 +53,6 @@ def select(include: Patterns, exclude: Patterns) -> list[Op]:
     return [op for op in ops if op.name in chosen]
 
 
-def names(include: Patterns) -> list[str]:
-    return sorted({op.name for op in select(include, None)})
+def names(include: Patterns, backend: str = "") -> list[str]:
+    """Those that every backend has, and this one's own."""
+    return sorted({op.name for op in select(include, None) if op.is_reached_on(backend)})

@@ -77,7 +77,8 @@ def resolve(include: Patterns, exclude: Patterns, name: str | None, everything: 
             launcher=routes.asked_launcher(),
             needs_proof=needs_proof,
         )
-        return Setting(target, routes.route_for(platform), tuple(op for op in ops if op.name not in off))
+        served = tuple(op for op in ops if op.name not in off and op.is_reached_on(backend.name))
+        return Setting(target, routes.route_for(platform), served)
 
 
 def _settle() -> None:

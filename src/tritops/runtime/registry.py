@@ -34,12 +34,16 @@ class Op:
     host_scalars: bool = False  # The planner takes a Number where the schema has a Tensor.
     checks_aliases: bool = False  # The planner checks for itself arguments that cover the same memory.
     comparable: bool = True  # The kernel that it replaces gives the same answers, so `--verify` can ask that one.
+    backends: tuple[str, ...] = ()  # If only some vendors' PyTorch reaches it, their backends' names.
     exact: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()  # Arguments that the op writes although its schema does not say so.
     continuation: Callable[..., Any] | None = None  # Makes results whose shape depends on the data.
     composite: Callable[..., None] | None = (
         None  # Hands back what continuation cannot differentiate, from real arguments.
     )
+
+    def is_reached_on(self, backend: str) -> bool:
+        return not self.backends or backend in self.backends
 
     @functools.cached_property
     def name(self) -> str:

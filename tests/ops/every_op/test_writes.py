@@ -10,7 +10,7 @@ import tritops
 from tests.support import DEVICE, fused_by_us, on, randn, served
 from tritops import fused, optim
 from tritops.compat import apex, flag_gems
-from tritops.dispatch import selection
+from tritops.dispatch import selection, switch
 from tritops.harness.cases.from_schema import Case
 from tritops.harness.cases.recipe import recipe_for
 from tritops.harness.conformance.agreement import replicate, tensors_in
@@ -27,7 +27,8 @@ def undeclared_writes(op, overload, arguments):
     args, kwargs = replicate(arguments)
     names = [argument.name for argument in op.schema.arguments]
     before, after = dict(zip(names, arguments[0])) | arguments[1], dict(zip(names, args)) | kwargs
-    with on([op.name] if overload.namespace == "aten" else []):
+    names_on = [op.name] if overload.namespace == "aten" else []
+    with switch.applied(switch.resolve(names_on, None, op.backends[0], True, True)) if op.backends else on(names_on):
         overload(*args, **kwargs)
     return [
         name
@@ -67,7 +68,7 @@ def call_every_own_op():
 
 
 def test_every_op_declares_its_writes():
-    calls = [smallest_call(name) for name in tritops.list_ops()]
+    calls = [smallest_call(name) for name in sorted({op.name for op in selection.aten_ops()})]
     own = {op.name for op in selection.custom_ops()}
     with fused_by_us(), Oracle(own, lambda overload, arguments: calls.append((overload, replicate(arguments)))):
         call_every_own_op()

@@ -44,7 +44,7 @@ def read(path: Path) -> dict[str, list[Shape]]:
                 f"{path}: {pattern!r} needs a list of shapes of 1 to 2^40 elements, as in [[1024, 768]]"
             )
         try:
-            names = selection.names([str(pattern)])
+            names = sorted({op.name for op in selection.select([str(pattern)], None)})
         except ValueError as error:
             raise storage.FileError(f"{path}: {error}") from None
         for name in names:

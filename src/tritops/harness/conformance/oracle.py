@@ -90,11 +90,18 @@ def _assert_same_side_effects(name: str, our_arguments: Arguments, stock_argumen
             expect(torch.equal(_surroundings(a).to(b.device), _surroundings(b)), "a neighbour was overwritten")
 
 
+def lacks_library(name: str, device_type: str) -> bool:
+    """Whether PyTorch's own kernel of an op is in a library that this device or this build does not have."""
+    if "cudnn_" in name or "miopen_" in name:
+        return device_type != "cuda" or ("miopen_" in name) != bool(torch.version.hip)
+    return name == "_fused_rms_norm_backward" and device_type != "cuda"
+
+
 def _lacks_kernel(name: str, tensors: list[Tensor], served: bool) -> bool:
     """The calls that we serve on purpose although PyTorch cannot."""
     if name == "_amp_foreach_non_finite_check_and_unscale_":
         return served and tensors[0].dtype is torch.bfloat16
-    return ("cudnn_" in name or name == "_fused_rms_norm_backward") and not tensors[0].is_cuda
+    return lacks_library(name, tensors[0].device.type if tensors else "")
 
 
 def check(setting: switch.Setting, overload: Overload, arguments: Arguments, on_cpu: bool = False) -> str:

@@ -32,6 +32,7 @@ def row_norm(make: Inputs) -> NamedArguments:
 @recipe(
     "cudnn_batch_norm*", shapes=IMAGES, dtypes=(torch.float16, torch.float32), entries=("nn.functional.batch_norm",)
 )
+@recipe("miopen_batch_norm*", shapes=IMAGES, entries=("nn.functional.batch_norm",))
 def batch_norm(make: Inputs) -> NamedArguments:
     channels, dtype = make.shape[1], opmath(make.dtype)
     by_channel = {name: make.terms(channels, dtype=dtype) for name in ("weight", "bias", "running_mean", "save_mean")}

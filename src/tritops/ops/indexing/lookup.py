@@ -34,6 +34,21 @@ def index_select(plan: Builder, x: Tensor, dim: int, indices: Tensor) -> Tensor:
     return result
 
 
+@op("embedding", backends=("cambricon",))
+def embedding(
+    plan: Builder, weight: Tensor, indices: Tensor, padding_index: int, scale_by_frequency: bool, sparse: bool
+) -> Tensor:
+    """Everywhere else PyTorch calls `index_select`. The last three arguments concern only the gradient."""
+    require(weight.ndim == 2 and weight.dtype in FLOATS and indices.dtype in INDEX_DTYPES)
+    require(weight.numel and indices.numel, "empty")
+    result = plan.output((*indices.shape, weight.shape[1]), weight.dtype)
+    require(result.is_contiguous(), "unsupported layout")
+    rows = result.view((indices.numel, weight.shape[1]), (weight.shape[1], 1))
+    flat = pointwise.contiguous(plan, indices).view((indices.numel,), (1,))
+    gather.read(plan, rows, weight, Selection.slices(0, flat, rows.shape))
+    return result
+
+
 @op("embedding_dense_backward")
 def embedding_backward(
     plan: Builder, grad: Tensor, indices: Tensor, rows: int, padding_index: int, scale_by_frequency: bool

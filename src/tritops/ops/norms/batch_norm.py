@@ -20,6 +20,8 @@ from tritops.runtime.planning.builder import Argument, Builder, number
 from tritops.runtime.planning.specs import Number, Shape, Tensor, dense_strides
 from tritops.runtime.registry import op
 
+CUDNN, MIOPEN = "cuDNN", "MIOpen"  # The libraries whose leaves stand in for the native ones.
+ON_ROCM = ("amd", "hygon")
 HOST_BOUND_BYTES = 8 << 20  # See `Channels.leave_resident_to_cudnn`.
 RUNNING = ("running_mean", "running_var")
 
@@ -81,16 +83,16 @@ def batch_norm_frozen_backward(grad: Tile, scale: Tile) -> Tile:
 class Channels:
     """A call's input, and its per-channel vectors as views that broadcast against it."""
 
-    def __init__(self, plan: Builder, x: Tensor, vectors: Sequence[Tensor | None], cudnn: bool) -> None:
+    def __init__(self, plan: Builder, x: Tensor, vectors: Sequence[Tensor | None], library: str | None) -> None:
         require(x.dtype in FLOATS and x.ndim >= 2)
         require(x.numel, "empty")
-        self.plan, self.x, self.compute, self.cudnn = plan, x, opmath(x.dtype), cudnn
+        self.plan, self.x, self.compute, self.library = plan, x, opmath(x.dtype), library
         given = list(filter(None, vectors))
         self.dtype = given[0].dtype if given else x.dtype
         require(all(vector.shape == x.shape[1:2] for vector in given))
         require(self.dtype in (x.dtype, self.compute) and all(v.dtype is self.dtype for v in given), "dtypes differ")
-        require(not cudnn or (self.dtype is self.compute and x.is_contiguous(suggested_order(x))))
-        require(not (cudnn and x.dtype is torch.bfloat16), "unsupported dtype")
+        require(not library or (self.dtype is self.compute and x.is_contiguous(suggested_order(x))))
+        require(not (library == CUDNN and x.dtype is torch.bfloat16), "unsupported dtype")
         self.dims = [0, *range(2, x.ndim)]
         self.count = x.numel // x.shape[1]
 
@@ -99,7 +101,7 @@ class Channels:
         time on the host outweighs that."""
         device, nbytes = self.plan.device, self.x.numel * self.x.dtype.itemsize
         fits = HOST_BOUND_BYTES < nbytes <= 2 * device.cores * device.shared_bytes // tensors
-        self.plan.slower_if(self.cudnn and fits and not self.x.is_contiguous(), "cuDNN keeps it on the chip")
+        self.plan.slower_if(self.library == CUDNN and fits and not self.x.is_contiguous(), "cuDNN keeps it on the chip")
 
     def broadcast(self, vector: Tensor) -> Tensor:
         return vector.view((1, *vector.shape, *[1] * (self.x.ndim - 2)), (0, *vector.strides, *[0] * (self.x.ndim - 2)))
@@ -112,7 +114,7 @@ class Channels:
 
     def strides(self, like: Tensor) -> Shape:
         """The result's strides, as the kernel that is replaced would choose them."""
-        if self.cudnn or self.plan.device.is_cpu:
+        if self.library or self.plan.device.is_cpu:
             return dense_strides(like.shape, suggested_order(like))
         return strides_like(like)
 
@@ -127,14 +129,14 @@ def _forward(
     training: bool,
     momentum: Number,
     eps: Number,
-    cudnn: bool = False,
+    library: str | None = None,
 ) -> list[Tensor]:
-    call = Channels(plan, x, [weight, bias, running_mean, running_variance], cudnn)
+    call = Channels(plan, x, [weight, bias, running_mean, running_variance], library)
     require((running_mean is None) == (running_variance is None) and (training or running_mean))
     require(not training or call.count > 1, "one value a channel")
     compute, is_cpu = call.compute, plan.device.is_cpu
     result = plan.output(x.shape, x.dtype, call.strides(x))
-    length = x.shape[1] if training or not (cudnn or is_cpu) else 0
+    length = x.shape[1] if training or not (library or is_cpu) else 0
     saved = [plan.output((length,), call.dtype if is_cpu else compute) for _ in range(2)]
     mean, rstd = map(call.broadcast, saved)
     running = [call.operand(running_mean, 0.0), call.operand(running_variance, 0.0)]
@@ -176,7 +178,7 @@ def cudnn_batch_norm(
     eps: Number,
 ) -> list[Tensor]:
     """cuDNN's reserve space holds nothing for a plain batch norm, so cuDNN's backward can follow this forward."""
-    results = _forward(plan, x, weight, bias, running_mean, running_variance, training, momentum, eps, cudnn=True)
+    results = _forward(plan, x, weight, bias, running_mean, running_variance, training, momentum, eps, CUDNN)
     return [*results, plan.output((0,), torch.uint8)]
 
 
@@ -193,9 +195,9 @@ def backward(
     training: bool,
     eps: Number,
     wanted: Sequence[bool],
-    cudnn: bool = False,
+    library: str | None = None,
 ) -> list[Tensor | None]:
-    call = Channels(plan, x, [weight, running_mean, running_variance], cudnn)
+    call = Channels(plan, x, [weight, running_mean, running_variance], library)
     statistics = list(filter(None, (saved_mean, saved_rstd) if training else (running_mean, running_variance)))
     require(len(statistics) == 2 and all(v.shape == x.shape[1:2] and v.dtype in FLOATS for v in statistics))
     require(grad.shape == x.shape and grad.dtype is x.dtype and (weight or not any(wanted[1:])))
@@ -233,6 +235,43 @@ def cudnn_backward(
     eps: Number,
     reserve: Tensor,
 ) -> list[Tensor | None]:
-    return backward(
-        plan, grad, x, weight, running_mean, running_variance, mean, rstd, True, eps, [True] * 3, cudnn=True
-    )
+    return backward(plan, grad, x, weight, running_mean, running_variance, mean, rstd, True, eps, [True] * 3, CUDNN)
+
+
+def _require_miopen_arguments(x: Tensor, vectors: Sequence[Tensor | None]) -> None:
+    require(x.ndim < 6 and all(vector.is_contiguous() for vector in vectors if vector))
+    require(x.dtype is not torch.float64, "unsupported dtype")
+
+
+@op("miopen_batch_norm", writes=RUNNING, backends=ON_ROCM)
+def miopen_batch_norm(
+    plan: Builder,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    training: bool,
+    momentum: Number,
+    eps: Number,
+) -> list[Tensor]:
+    """MIOpen too saves the mean and the inverse deviation, so either side's backward can follow either forward."""
+    require(bias)
+    _require_miopen_arguments(x, [weight, bias, running_mean, running_variance])
+    return _forward(plan, x, weight, bias, running_mean, running_variance, training, momentum, eps, MIOPEN)
+
+
+@op("miopen_batch_norm_backward", backends=ON_ROCM)
+def miopen_backward(
+    plan: Builder,
+    x: Tensor,
+    grad: Tensor,
+    weight: Tensor,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    mean: Tensor | None,
+    rstd: Tensor | None,
+    eps: Number,
+) -> list[Tensor | None]:
+    _require_miopen_arguments(x, [weight, mean, rstd])
+    return backward(plan, grad, x, weight, running_mean, running_variance, mean, rstd, True, eps, [True] * 3, MIOPEN)
