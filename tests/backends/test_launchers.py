@@ -17,6 +17,7 @@ SCENARIOS = {
     "contexts": "nvidia mthreads cambricon",
     "clusters": "cambricon",
     "captured_tables": "nvidia",
+    "unbuilt_launcher": "nvidia",
     "late_probe": "nvidia mthreads",
     **dict.fromkeys("hand_backs generator wrong_driver failing_driver missing_driver wrong_triton".split(), "mthreads"),
 }

@@ -291,3 +291,14 @@ def test_tune(tritops):
     [winner] = tritops.read("tuning.json")["winners"]
     assert winner["kernel"] == "flat" and winner["size_class"] in output and winner["gain"] >= 1
     assert tritops.json("info")["tuned classes"] == "1"
+
+
+def test_qualify(tritops):
+    output, report = tritops("qualify neg_ --quick"), tritops.read("tritops-report.json")
+    assert [(verdict["op"], verdict["status"]) for verdict in report["verdicts"]] == [("neg_", "passed")]
+    assert report["rows"] and all(row["served"] for row in report["rows"]) and report["complete"]
+    assert report["environment"]["problems"] == "none" and report["environment"]["launcher"] in output
+
+
+def test_another_vendors_op_is_refused(tritops):
+    assert "only the backend amd or hygon has miopen_batch_norm" in tritops("test miopen_batch_norm", 2)

@@ -26,8 +26,8 @@ NAMES = {
         _C._dynamo.eval_frame.set_code_exec_strategy _C._dynamo.eval_frame._FrameExecStrategy
         Tensor._python_dispatch Tensor._is_zerotensor amp.GradScaler._check_inf_per_device
         amp.GradScaler._check_scale_growth_tracker amp.GradScaler._found_inf_per_device amp.grad_scaler.OptState
-        _C._dispatch_library Generator._cdata _C._get_schema _C._get_cudnn_enabled _C._current_graph_task_id _C._is_fwd_grad_enabled
-        _C._autograd._top_saved_tensors_default_hooks ops.aten.neg.default._dispatch_cache
+        _C._dispatch_library _C._get_schema _C._get_cudnn_enabled _C._current_graph_task_id _C._is_fwd_grad_enabled
+        Generator._cdata _C._autograd._top_saved_tensors_default_hooks ops.aten.neg.default._dispatch_cache
         _C._autograd._prepare_profiler _C._autograd._enable_profiler _C._autograd._disable_profiler
         _C._autograd._enable_record_function _C._autograd._ProfilerResult.experimental_event_tree
         _C._autograd._KinetoEvent.linked_correlation_id _C._autograd._KinetoEvent.is_user_annotation

@@ -1,6 +1,7 @@
 """Hand-back rules that are measured on the device, and the cautious default without them."""
 
 import dataclasses
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -9,19 +10,22 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
 import tritops
-from tests.support import DEVICE, randn
-from tritops import backends
+from tests.support import BACKEND, randn
+from tritops import backends, cli
 from tritops.dispatch import coverage, switch
 from tritops.harness import environment, tuner
 from tritops.harness.benchmarks import timing
 from tritops.harness.cases.from_schema import Case
 from tritops.harness.conformance import oracle
 from tritops.runtime.compilation import tuning
-from tritops.runtime.errors import TritopsWarning
+from tritops.runtime.errors import CompileError, TritopsWarning
 from tritops.runtime.execution.platform import Interpreter
-from tritops.runtime.planning.rules import LOSES, TIES, WINS, WRONG, Measurement, current_stack, rule_from
+from tritops.runtime.planning.rules import LARGE, LOSES, SMALL, TIES, WINS, WRONG, Measurement, current_stack, rule_from
+from tritops.runtime.planning.target import Target
+from tritops.runtime.process.storage import FileError
 
 SLOWER = "PyTorch is faster: as timed on this device"
 
@@ -30,6 +34,13 @@ SLOWER = "PyTorch is faster: as timed on this device"
 def file(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITOPS_TUNING", str(tmp_path / "tuning.json"))
     return tmp_path / "tuning.json"
+
+
+@pytest.fixture
+def acme(monkeypatch):
+    """The device at hand, as an unmeasured vendor's."""
+    record = dataclasses.replace(backends.choose(BACKEND), name="acme", everything=False, measured_on="")
+    monkeypatch.setitem(backends.available(), "acme", record)
 
 
 def rehearsal(*ops, everything=False):
@@ -59,19 +70,22 @@ def test_a_rule_serves_a_measured_size_only_if_all_its_calls_did_well(points, ne
     good = (WINS,) if needs_proof else (WINS, TIES)
     for size, _ in points:
         assert rule.serves([size]) == all(outcome in good for other, outcome in points if other == size)
-    assert rule.serves([0]) == rule.serves([min(points)[0]]) and rule.serves([2**62]) == rule.serves([max(points)[0]])
+    smallest, largest = min(points)[0], max(points)[0]
+    assert rule.serves([0]) == (rule.serves([smallest]) and (smallest <= SMALL or not needs_proof))
+    assert rule.serves([2**62]) == (rule.serves([largest]) and (largest >= LARGE or not needs_proof))
 
 
 def test_between_two_sizes_the_nearer_decides_unless_the_op_needs_proof():
     points = [measured("neg", 10, LOSES), measured("neg", 1000, WINS), measured("neg", 100_000, LOSES)]
     assert str(rule_from(points, needs_proof=False)) == "101 to 10,000 elements"
-    assert str(rule_from(points, needs_proof=True)) == "1,000 to 1,000 elements"
+    assert str(rule_from(points, needs_proof=True)) == "1,000 elements"
 
 
-def test_a_built_in_rule_is_lifted_only_if_all_its_calls_win():
-    points = [measured("mm", 1, WINS, "a", "b"), measured("mm", 2, LOSES, "b"), measured("mm", 3, WINS)]
+def test_a_built_in_rule_is_lifted_only_if_all_its_calls_win_and_one_is_large():
+    points = [measured("mm", LARGE, WINS, "a", "b"), measured("mm", 2, LOSES, "b"), measured("mm", 3, WINS)]
+    points.append(measured("mm", 4, WINS, "only small"))
     rule = rule_from(points, needs_proof=True)
-    assert rule.lifted == {"a"} and rule.serves_every_size
+    assert rule.lifted == {"a"} and str(rule) == "up to 3 elements"
 
 
 def test_calls_follow_the_rule_at_sizes_that_come_from_a_generic_plan():
@@ -90,10 +104,11 @@ def test_an_op_that_is_left_to_the_vendor_needs_a_win_on_this_very_device(file):
     x = randn(2, 16, 16)
     assert outcome_of("bmm", x, x) is None
     tuning.save([], [measured("bmm", 1024, WINS, device="another")])
-    assert outcome_of("bmm", x, x) == "it has not been timed on this device"
+    with pytest.warns(TritopsWarning, match="timed on another device"):
+        assert outcome_of("bmm", x, x) == "it has not been timed on this device"
     found = tuner.Tuner(rehearsal("bmm", everything=True)).measure(Case("bmm", torch.float32, (2, 16, 16, 16)))
     assert found.elements == 1024
-    tuning.save([], [found._replace(outcome=WINS)])
+    tuning.save([], [found._replace(outcome=WINS), found._replace(outcome=WINS, call="large", elements=LARGE)])
     assert outcome_of("bmm", x, x) == "served"
 
 
@@ -112,6 +127,49 @@ def test_the_tuner_records_a_wrong_result(monkeypatch):
     assert tuner.Tuner(rehearsal("neg", everything=True)).measure(Case("neg", torch.float32, (3, 5))).outcome == WRONG
 
 
+@pytest.mark.parametrize("error", [NotImplementedError, torch.OutOfMemoryError, CompileError])
+def test_other_troubles_are_no_wrong_result(monkeypatch, error):
+    """The vendor's kernel is missing or runs out of memory, or ours does not compile."""
+
+    def fail(*arguments):
+        raise error("of a test")
+
+    measure = functools.partial(
+        tuner.Tuner(rehearsal("neg", everything=True)).measure, Case("neg", torch.float32, (3, 5))
+    )
+    if error is CompileError:
+        monkeypatch.setattr(Target, "_plan", fail)
+        with pytest.warns(TritopsWarning, match="of a test"):
+            assert measure() is None
+        return
+    attempts = iter([(None, error("of a test"))])
+    monkeypatch.setattr(oracle, "attempt", lambda *call, real=oracle.attempt: next(attempts, None) or real(*call))
+    if error is NotImplementedError:
+        assert measure().outcome == WINS
+    else:
+        with pytest.raises(error):
+            measure()
+
+
+def test_the_command_keeps_rules_and_names_a_wrong_result(monkeypatch, acme):
+    monkeypatch.setattr(tuner, "_against_vendor", lambda _, case, arguments: WRONG if case.name == "neg_" else WINS)
+    result = CliRunner().invoke(cli.app, "tune neg --backend acme --no-tiles --quick --json")
+    report = json.loads(result.stdout)
+    assert result.exit_code == 1 and {name for name, *_ in report["errors"]} == {"neg_"}
+    assert report["served"]["neg"].startswith("up to") and report["served"]["neg_"] == "none, since a result was wrong"
+    listed = json.loads(CliRunner().invoke(cli.app, "ops neg abs --backend acme --json").stdout)
+    assert [entry["op"] for entry in listed if entry["kernel"] != "off"] == ["neg"]
+    assert listed[-1]["off_for"] == "all calls: a result was wrong"
+    assert "wrong results on this device in neg_" in environment.diagnose("acme")[1][0]
+
+
+def test_a_folder_is_not_taken_for_a_damaged_file(file):
+    file.mkdir()
+    with pytest.raises(FileError, match="must be a plain file"):
+        tuning.save([])
+    assert list(file.parent.iterdir()) == [file]
+
+
 def test_an_unmeasured_vendor_gets_tensor_lists_alone():
     amd, enflame, nvidia = (Interpreter(backends.choose(name)) for name in ("amd", "enflame", "nvidia"))
     ops = {"add", "mm", "_foreach_add_", "_fused_adamw_", "_fused_rms_norm"}
@@ -124,10 +182,7 @@ def test_an_unmeasured_vendor_gets_tensor_lists_alone():
     assert ops - coverage.coverage(amd, tuned).off == {"add", "_foreach_add_", "_fused_adamw_"}
 
 
-def test_an_unmeasured_device_is_reported_and_tuning_turns_ops_on(monkeypatch):
-    here = backends.choose("nvidia" if DEVICE == "cuda" else "interpreter")
-    acme = dataclasses.replace(here, name="acme", everything=False, measured_on="")
-    monkeypatch.setitem(backends.available(), "acme", acme)
+def test_an_unmeasured_device_is_reported_and_tuning_turns_ops_on(acme):
     x = randn(7)
     with pytest.warns(TritopsWarning, match="has not been timed on this device"), tritops.enabled(backend="acme"):
         tritops.reset_stats()
@@ -152,7 +207,7 @@ def test_measurements_of_other_versions_are_ignored():
 @pytest.mark.parametrize("change", [{"elements": -1}, {"outcome": "fine"}, {"reasons": [[]]}, {"op": None}])
 def test_a_damaged_measurement_is_named(file, change):
     tuning.save([], [measured("neg", 10, LOSES)._replace(**change)])
-    with pytest.warns(TritopsWarning, match="damaged list of measurements"):
+    with pytest.warns(TritopsWarning, match=f"damaged list of measurements: see {next(iter(change))!r} in number 1"):
         assert outcome_of("neg", randn(10)) == "served"
 
 

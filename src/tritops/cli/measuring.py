@@ -53,11 +53,11 @@ class Reference(str, enum.Enum):
 
 
 @contextlib.contextmanager
-def _collecting(setting: "Setting", out: Path | None, json: bool) -> Iterator[Results]:
+def _collecting(setting: "Setting", out: Path | None, json: bool, probe: bool = True) -> Iterator[Results]:
     """Results that are saved and shown at the end, however the run ends. They decide the exit status."""
     from tritops.harness import environment
 
-    results = Results(environment.describe(setting))
+    results = Results(environment.describe(setting, probe))
     if out:
         storage.check_writable(out)
         if out.is_file():  # If this run dies early, the one before must not pass for it.
@@ -88,7 +88,16 @@ def _ops_and_setting(ops: list[str] | None, backend: str | None, rehearse: bool)
 
     selection.names(ops or None)  # A misspelt op is named even where there is no device.
     setting = environment.resolve(backend, rehearse, everything=True)
-    return selection.names(ops or None, setting.target.platform.backend.name), setting
+    return _names_on(setting, ops), setting
+
+
+def _names_on(setting: "Setting", ops: list[str] | None) -> list[str]:
+    from tritops.dispatch import selection
+
+    if not (names := selection.names(ops or None, setting.target.platform.backend.name)):
+        owners = sorted({backend for op in selection.select(ops, None) for backend in op.backends})
+        raise ValueError(f"only the backend {' or '.join(owners)} has {', '.join(ops or ())}")
+    return names
 
 
 def _check(
@@ -124,24 +133,23 @@ def test(
         names, setting = _ops_and_setting(ops, backend, rehearse)
         indices = _indices(devices, setting) * jobs
     job = workers.Job(backend, rehearse, quick, reference is Reference.cpu)
-    with _collecting(setting, out, json) as results:
+    with _collecting(setting, out, json, probe=False) as results:  # Only workers touch the device.
         _check(names, job, indices, timeout, results, out)
 
 
 def cases_for(
     ops: list[str] | None, file: Path | None, dtypes: list[str] | None, setting: "Setting", quick: bool
 ) -> list["Case"]:
-    from tritops.dispatch import selection
     from tritops.harness import environment
     from tritops.harness.cases import shapes
     from tritops.harness.conformance import oracle
 
     user_shapes, wanted = shapes.read(file) if file else {}, [shapes.parse_dtype(name) for name in dtypes or ()]
     platform = setting.target.platform
-    known = selection.names(ops or None, platform.backend.name)
+    known = _names_on(setting, ops)
     names = [name for name in known if ops or not user_shapes or name in user_shapes]
-    if not (ops or user_shapes):  # A vendor's library is there to compare with only on that vendor's device.
-        names = [name for name in names if not oracle.lacks_library(name, platform.device_type)]
+    # A vendor's library is there to compare with only on that vendor's device.
+    names = [name for name in names if not oracle.lacks_library(name, platform.device_type)]
     device = environment.current_device(setting)
     return [case for name in names for case in shapes.choose(name, device, wanted, user_shapes, quick)]
 

@@ -58,11 +58,16 @@ def ops(patterns: Ops = None, backend: Backend = None, json: Json = False) -> No
         return "specialised" if record.specialists(device, name) else "generic"
 
     def off_for(name: str) -> str | None:
-        if record is None or record.everything or state(name) == "off":
+        if record is None or record.everything or device is None:
             return None
         rule = rules[name]
-        measured = f"all sizes but {rule}" if rule and not rule.serves_every_size else None
-        return "; ".join(filter(None, [measured, slower_calls(name)])) or None
+        if state(name) == "off":
+            return None if rule is None else "all calls: a result was wrong" if rule.is_wrong else "all calls, as timed"
+        measured = f"as timed, all but calls of {rule}" if rule and not rule.serves_every_size else None
+        built_in = slower_calls(name)
+        if built_in and rule and rule.lifted:
+            built_in += f" (but it has won where the reason is: {', '.join(sorted(rule.lifted))})"
+        return "; ".join(filter(None, [measured, built_in])) or None
 
     if json:
         show_json([{"op": op, "kernel": state(op), "off_for": off_for(op), "forms": forms[op]} for op in sorted(forms)])

@@ -58,6 +58,7 @@ def tune(
     from tritops.harness.conformance import oracle
     from tritops.harness.tuner import Tuner
     from tritops.runtime.compilation import tuning
+    from tritops.runtime.planning.rules import WRONG
 
     with reading_arguments():
         setting = environment.resolve(backend, rehearse, everything=True)
@@ -68,26 +69,30 @@ def tune(
     findings: list[Finding] = []
     errors: list[list[Cell]] = []
     measured: set[str] = set()
+    platform, remarks = setting.target.platform, [f"The results are in {tuning.path()}."]
+    if not (measures := not (platform.rehearsing or platform.backend.everything)):
+        remarks.append("No op is timed against the vendor's in a rehearsal, or on a backend that serves everything.")
     with contextlib.suppress(KeyboardInterrupt), progress(len(cases)) as step:
-        # An op's measurements are saved together, since a rule from its first sizes alone would claim all the others.
+        # An op's measurements are saved together, since its first sizes alone would give another rule.
         for name in dict.fromkeys(case.name for case in cases):
             measurements: list[Measurement] = []
-            failed = False
             for case in (case for case in cases if case.name == name):
                 step(f"{case.name} {case.label}")
                 try:
                     if found := list(tuner.tune(case)) if tiles else []:
                         findings += found
                         tuning.save(finding.winner for finding in found)
-                    measurements += filter(None, [tuner.measure(case)])
+                    if measures and (measurement := tuner.measure(case)):
+                        measurements.append(measurement)
                 except oracle.ERRORS as error:
                     errors.append([case.name, case.label, str(error).strip().partition("\n")[0]])
-                    failed = True
-            if measurements and not failed:
+            errors += [[name, each.call, "its result is wrong"] for each in measurements if each.outcome == WRONG]
+            if measurements:
                 tuning.save([], measurements)
                 measured.add(name)
         status = FAILURE if errors else 0
-    rules = environment.measured_rules(environment.resolve(backend, rehearse)) if measured else {}
+    remarks += ["The search was interrupted."] * (status == INTERRUPTED)
+    rules = environment.measured_rules(environment.resolve(backend)) if measured else {}
     served = {name: str(rules[name]) for name in sorted(measured)}
     if json:
         records = [{**winner._asdict(), "rejected": rejected} for winner, rejected in findings]
@@ -99,5 +104,5 @@ def tune(
             Table("Errors", ("op", "shape", "error"), errors),
         ]
         title = f"Tuned {len(findings)} size classes and measured {len(measured)} ops"
-        show(Document(title, [f"The results are in {tuning.path()}."], tables))
+        show(Document(title, remarks, tables))
     raise typer.Exit(status)

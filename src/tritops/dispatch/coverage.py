@@ -10,7 +10,7 @@ from tritops.runtime.compilation.tuning import Tuning
 from tritops.runtime.execution.platform import Platform
 from tritops.runtime.registry import Op
 
-UNMEASURED = "so it serves only tensor lists and the ops that are named; `tritops tune` measures the others"
+UNMEASURED = "so most ops are off unless they are named; `tritops tune` measures them"
 
 
 class Coverage(NamedTuple):

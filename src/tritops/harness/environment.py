@@ -64,13 +64,11 @@ def _describe_rules(setting: switch.Setting) -> str:
     target = setting.target
     if target.everything:
         return "none"
-    built_in = target.platform.backend.measured_on or "an H100"
-    if measured := len(measured_rules(setting)):
-        others = "tensor lists alone are on" if coverage.is_cautious(target.platform) else f"they come from {built_in}"
-        return f"measured on this device for {measured} ops; of the others, {others}"
-    if coverage.is_cautious(target.platform):
-        return f"this device is unmeasured, {coverage.UNMEASURED}"
-    return f"measured on {built_in}"
+    is_cautious, origin = coverage.is_cautious(target.platform), target.platform.backend.measured_on or "an H100"
+    if count := len(measured_rules(setting)):
+        others = "most others are off" if is_cautious else f"the others' come from {origin}"
+        return f"measured on this device for {count} op{'s' * (count > 1)}; {others}"
+    return f"this device is unmeasured, {coverage.UNMEASURED}" if is_cautious else f"built in, from {origin}"
 
 
 def _vendor_versions(backend: Backend) -> dict[str, str]:
@@ -80,13 +78,14 @@ def _vendor_versions(backend: Backend) -> dict[str, str]:
     return {name: str(version) for name, version in found.items() if version}
 
 
-def describe(setting: switch.Setting) -> dict[str, str]:
+def describe(setting: switch.Setting, probe: bool = True) -> dict[str, str]:
+    """Without `probe` no kernel is run, so the launcher is not known."""
     device, target = current_device(setting), setting.target
     return {
         "backend": target.platform.backend.name,
         "device": device.name,
         "executor": "Python" if setting.install is python_route.install else "native",
-        "launcher": routes.describe_launcher(setting, _current_index(setting)),
+        "launcher": routes.describe_launcher(setting, _current_index(setting)) if probe else "not probed",
         "serving": "everything" if target.everything else "what is faster",
         "hand-back rules": _describe_rules(setting),
         "tuned classes": str(len(target.tuning.usable(device.name))),
@@ -114,6 +113,8 @@ def diagnose(backend: str | None, rehearse: bool = False) -> tuple[dict[str, str
             setting = resolve(backend, rehearse)
             device = current_device(setting)
             facts = describe(setting) | {"cores": str(device.cores), "architecture": device.architecture}
+            if wrong := sorted(op for op, rule in measured_rules(setting).items() if rule.is_wrong):
+                problems.append(f"the tuner found wrong results on this device in {', '.join(wrong)}, so they are off")
             _try_a_kernel(resolve(backend, rehearse, everything=True))
         except (RuntimeError, ValueError, HandBack) as error:
             problems.append(str(error))

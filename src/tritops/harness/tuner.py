@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 import triton
 
 from tritops.dispatch import switch
@@ -16,6 +18,8 @@ from tritops.harness.benchmarks import timing
 from tritops.harness.cases.from_schema import Case
 from tritops.harness.conformance import oracle
 from tritops.harness.conformance.agreement import Arguments, replicate, tensors_in
+from tritops.ops.recurring_shapes import without_history
+from tritops.runtime import counters
 from tritops.runtime.compilation import tuning
 from tritops.runtime.compilation.tuning import Config, Tunable, Winner
 from tritops.runtime.device import Device
@@ -89,14 +93,14 @@ class Tuner:
             yield finding
 
     def measure(self, case: Case) -> rules.Measurement | None:
-        """None if the call is never served, or if no rule would be read."""
+        """None if the call is not served, or cannot be checked."""
         platform, unruled = self._setting.target.platform, _Unruled()
-        if platform.backend.everything:
-            return None
         target = dataclasses.replace(self._setting.target, everything=False, tuning=unruled)
         setting = dataclasses.replace(self._setting.only(case.name), target=target)
         arguments = case.arguments(platform.device_type)
-        if (outcome := _against_vendor(setting, case, arguments)) is None:
+        with without_history():  # A loss on a repeated shape says nothing of the calls that are served for being new.
+            outcome = _against_vendor(setting, case, arguments)
+        if outcome is None:
             return None
         identity = platform.backend.name, self._device.name, rules.current_stack(), case.name
         elements = sum(x.numel() for x in tensors_in(arguments) if x.ndim)
@@ -137,22 +141,38 @@ class Tuner:
         return Finding(Winner(*identity, best, gain), rejected)
 
 
+def _is_served(setting: switch.Setting, work: timing.Work) -> bool:
+    counters.reset_stats()
+    with switch.applied(setting), contextlib.suppress(NotImplementedError):
+        work()
+    return any(record.served for record in counters.stats().values())
+
+
 def _against_vendor(setting: switch.Setting, case: Case, arguments: Arguments) -> str | None:
-    if fault := _fault(setting, case, arguments):
-        return rules.WRONG if fault.startswith(WRONG_RESULT) else None
+    """A lack of memory or a kernel that does not compile is no wrong result, and says nothing of other calls."""
+    stock_error = oracle.attempt(case.overload, replicate(arguments))[1]
+    vendor_lacks_it = isinstance(stock_error, NotImplementedError)
+    if isinstance(stock_error, torch.OutOfMemoryError):
+        raise stock_error
     work = case.call(replicate(arguments))
-    if isinstance(oracle.attempt(case.overload, replicate(arguments))[1], NotImplementedError):
-        return rules.WINS  # The vendor has no kernel.
+    if (stock_error and not vendor_lacks_it) or not _is_served(setting, work):
+        return None
+    if fault := _fault(setting, case, arguments, on_cpu=vendor_lacks_it):
+        if "out of memory" in fault.lower():
+            raise torch.OutOfMemoryError(fault.removeprefix(f"{WRONG_RESULT}: "))
+        return rules.WRONG if fault.startswith(WRONG_RESULT) else None
+    if vendor_lacks_it:
+        return rules.WINS
     sides = timing.Side(work), timing.Side(work, functools.partial(switch.applied, setting))
     stock, ours = timing.race(sides, timing.ROUNDS)
     margin, ratio = max(MIN_GAIN, 1 + stock.noise + ours.noise), stock.median / ours.median
     return rules.WINS if ratio > margin else rules.LOSES if ratio < 1 / margin else rules.TIES
 
 
-def _fault(setting: switch.Setting, case: Case, arguments: Arguments) -> str | None:
+def _fault(setting: switch.Setting, case: Case, arguments: Arguments, on_cpu: bool = False) -> str | None:
     """A call that this device's PyTorch lacks is checked against the CPU's kernel."""
     try:
-        outcome = oracle.check(setting, case.overload, arguments)
+        outcome = oracle.check(setting, case.overload, arguments, on_cpu)
         if outcome == oracle.NO_REFERENCE:
             outcome = oracle.check(setting, case.overload, arguments, on_cpu=True)
     except AssertionError as error:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Hashable, Iterator
 
 from tritops.runtime.planning.specs import Shape
 from tritops.runtime.process.locks import fork_safe_lock
@@ -21,3 +22,14 @@ def first_shapes(kind: Hashable, shape: Shape) -> list[Shape]:
         if shape not in first and len(first) < COUNT:
             first.append(tuple(map(int, shape)))
         return first.copy()
+
+
+@contextlib.contextmanager
+def without_history() -> Iterator[None]:
+    """Every shape is a first one again, as in a new program."""
+    global _first_shapes
+    before, _first_shapes = _first_shapes, {}
+    try:
+        yield
+    finally:
+        _first_shapes = before

@@ -128,6 +128,11 @@ def compiling(kernels: int) -> contextlib.AbstractContextManager[None]:
     return _as_overhead("kernels", kernels, "compiling")
 
 
+def waiting() -> contextlib.AbstractContextManager[None]:
+    """For another thread, which counts its own compiling."""
+    return _as_overhead("waits", 1, "waiting")
+
+
 def overhead() -> Overhead:
     return Overhead(_overhead["plans"], _overhead["planning"] / 1e9, _overhead["kernels"], _overhead["compiling"] / 1e9)
 

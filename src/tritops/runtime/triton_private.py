@@ -84,8 +84,8 @@ class Launcher(NamedTuple):
 
 def launcher(compiled: CompiledKernel) -> Launcher:
     """It loads the kernel on the current device. The three Nones are for the hooks of Triton's profiler."""
-    function = compiled.run
-    return Launcher(function, (compiled.function, compiled.packed_metadata, None, None, None))
+    compiled[1, 1, 1]  # Unlike `run`, this also loads it while another thread is doing so.
+    return Launcher(compiled.run, (compiled.function, compiled.packed_metadata, None, None, None))
 
 
 @functools.cache

@@ -209,6 +209,20 @@ def wrong_triton():
     assert tritops.stats() == {"add": tritops.OpStats(0, {"no launcher works": 1})}
 
 
+def unbuilt_launcher():
+    """As without a C compiler. The driver needs none, and nothing else can launch."""
+
+    def fail(source, metadata):
+        raise RuntimeError("there is no C compiler")
+
+    stack.triton.launcher_cls = fail
+    with serving() as describe:
+        assert on_host(x + x).tolist() == [2, 4] and describe() == "the driver"
+    with serving("triton"), pytest.warns(tritops.TritopsWarning, match="there is no C compiler"):
+        assert on_host(x + x).tolist() == [2, 4]
+    assert tritops.stats() == {"add": tritops.OpStats(1, {"no launcher works": 1})}
+
+
 def generator():
     """Numbers follow the generator's offset, which advances. Without one, and in a capture, a seed is drawn."""
     offset, target = plugin.add_generator(folder), on_device(torch.zeros(64))

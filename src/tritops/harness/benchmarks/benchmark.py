@@ -63,7 +63,10 @@ def time_or_report(bench: Bench, timed: TimedCall, method: Method) -> Row:
 
 
 def time_case(bench: Bench, case: Case) -> Row:
-    return time_or_report(bench, case.timed(bench.device), Method())
+    row = time_or_report(bench, case.timed(bench.device), Method())
+    if not (row.error or row.served or row.handed_back):
+        row.note += "It is off, so both times are PyTorch's; try --everything. "
+    return row
 
 
 def add_device_times(bench: Bench, case: Case, row: Row) -> None:

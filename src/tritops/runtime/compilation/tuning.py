@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from filelock import FileLock
 from tritops.runtime import triton_private
 from tritops.runtime.device import Device
 from tritops.runtime.errors import warn_once
-from tritops.runtime.planning.rules import WINS, Measurement, Rule, current_stack, rule_from
+from tritops.runtime.planning.rules import WINS, Measurement, Rule, current_stack, damaged_field, rule_from
 from tritops.runtime.process import settings, storage
 
 FORMAT, VERSION = "tritops-tuning", 2
@@ -111,7 +112,10 @@ class Tuning:
         return by_op
 
     def has_measured(self, backend: str) -> bool:
-        return any(each.backend == backend for each in self._current)
+        found = any(each.backend == backend for each in self._current)
+        if not found and any(each.backend == backend for each in self.measurements):
+            self._warn_of_stale()
+        return found
 
     def ops_that_win(self, backend: str) -> set[str]:
         """On any of its devices, since asking which one is here would start its driver."""
@@ -142,12 +146,13 @@ def _read(file: Path) -> Tuning:
         winners = None
     if winners is None or not all(all(map(isinstance, winner, _FIELD_TYPES)) for winner in winners):
         raise storage.FileError(f"{file} has a damaged list of winners")
-    try:
-        measurements = [Measurement(**entry) for entry in (content["measurements"] if content["version"] > 1 else ())]
-    except (KeyError, TypeError):
-        measurements = None
-    if measurements is None or not all(each.is_valid for each in measurements):
+    entries = content.get("measurements") if content["version"] > 1 else []
+    if not isinstance(entries, list):
         raise storage.FileError(f"{file} has a damaged list of measurements")
+    for number, entry in enumerate(entries, 1):
+        if field := damaged_field(entry):
+            raise storage.FileError(f"{file} has a damaged list of measurements: see {field!r} in number {number}")
+    measurements = [Measurement(**entry) for entry in entries]
     return Tuning(winners, file, measurements)
 
 
@@ -174,8 +179,10 @@ def load() -> Tuning:
 
 
 def save(winners: Iterable[Winner], measurements: Iterable[Measurement] = ()) -> None:
-    """Merge into the file under a lock, dropping what is stale on these devices. A damaged file is set aside."""
+    """Merge into the file under a lock, dropping the stale winners of these devices. A damaged file is set aside."""
     file, new = path(), list(winners)
+    if os.path.exists(file) and not file.is_file():  # A folder or a device must not be set aside.
+        raise storage.FileError(f"{file} cannot be written: the tuning file must be a plain file")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{file}.lock"):

@@ -18,7 +18,7 @@ from tritops.runtime.compilation.variants import Variant
 from tritops.runtime.device import Device
 from tritops.runtime.driver import AbiMismatch, Driver, Handle, address_of, require_plain_launch
 from tritops.runtime.errors import CompileError
-from tritops.runtime.execution import platform
+from tritops.runtime.execution.platform import Accelerator
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
@@ -107,7 +107,7 @@ def is_miscompiled(ptx: str) -> bool:
     return any(word in unpacked and not products.isdisjoint(parts) for word, *parts in combined)
 
 
-class Cuda(platform.Accelerator):
+class Cuda(Accelerator):
     keeps_tables = True
 
     def __init__(self, host: Backend, rehearsed: Backend | None = None) -> None:
@@ -123,9 +123,6 @@ class Cuda(platform.Accelerator):
         """NVIDIA's compiler needs no device. Other vendors' may open one."""
         with self.guard(index):
             return None if self.rehearsing else triton_private.current_target()
-
-    def fastest_launcher(self, asked: str | None) -> str:
-        return asked or platform.DRIVER
 
     def check_native(self) -> None:
         _native_functions()

@@ -67,7 +67,7 @@ class Platform(ABC):
 
     def fastest_launcher(self, asked: str | None) -> str:
         """The first to be probed, given the one that the user has asked for."""
-        return asked if asked in (PYTHON, TRITON) else DRIVER if self.host.driver else TRITON
+        return asked if asked in (PYTHON, TRITON) else DRIVER if self.host.driver or self.host.native else TRITON
 
     def check_native(self) -> None:
         """Raise OSError or AttributeError if `native_functions` could not be found. It must not start the driver."""

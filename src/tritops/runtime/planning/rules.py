@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,6 +14,8 @@ import triton
 from tritops.runtime.process import settings
 
 WINS, TIES, LOSES, WRONG = OUTCOMES = "wins", "ties", "loses", "wrong"
+SMALL = 1 << 16  # Up to this many elements a call takes the host's time, so it stands for all smaller ones.
+LARGE = 1 << 25  # From this many it fills any device, so it stands for all larger ones.
 
 
 @functools.cache
@@ -32,14 +34,22 @@ class Measurement(NamedTuple):
     outcome: str
     reasons: list[str]  # Those of the built-in rules that would have handed it back.
 
-    @property
-    def is_valid(self) -> bool:
-        is_typed = all(map(isinstance, self, (str, str, str, str, str, int, str, list)))
-        return is_typed and self.outcome in OUTCOMES and self.elements >= 0 and all(map(_is_text, self.reasons))
+
+_TYPES = dict(zip(Measurement._fields, (str, str, str, str, str, int, str, list)))
 
 
-def _is_text(value: object) -> bool:
-    return isinstance(value, str)
+def damaged_field(entry: Any) -> str | None:
+    """The first field of a stored measurement that is missing, unknown or impossible."""
+    fields = entry if isinstance(entry, dict) else {}
+    for name in (*_TYPES, *fields):
+        if name not in _TYPES or type(fields.get(name)) is not _TYPES[name]:
+            return name
+    possible = {
+        "elements": entry["elements"] >= 0,
+        "outcome": entry["outcome"] in OUTCOMES,
+        "reasons": all(isinstance(reason, str) for reason in entry["reasons"]),
+    }
+    return next((name for name, holds in possible.items() if not holds), None)
 
 
 class Span(NamedTuple):
@@ -74,31 +84,39 @@ class Rule(NamedTuple):
 def _in_words(span: Span) -> str:
     if span.most is None:
         return f"{span.least:,} elements or more" if span.least else "all"
+    if span.least == span.most:
+        return f"{span.most:,} elements"
     return f"{span.least:,} to {span.most:,} elements" if span.least else f"up to {span.most:,} elements"
 
 
 def rule_from(measurements: Sequence[Measurement], needs_proof: bool) -> Rule:
-    """A size counts as the worst of its calls, and the smallest and largest sizes stand for all beyond them.
+    """A size counts as the worst of its calls.
 
     An op that `needs_proof` is served between two sizes only if it wins at both. Any other is served wherever it does
-    not lose at the nearer one.
+    not lose at the size that is nearest by ratio.
     """
     if any(each.outcome == WRONG for each in measurements):
         return Rule((), frozenset(), is_wrong=True)
     confirmed = {reason for each in measurements if each.outcome != WINS for reason in each.reasons}
-    lifted = frozenset(reason for each in measurements for reason in each.reasons) - confirmed
+    lifted = frozenset(reason for each in measurements if each.elements >= LARGE for reason in each.reasons) - confirmed
     reached = [each for each in measurements if lifted.issuperset(each.reasons)]
     if not reached:
         return Rule(() if needs_proof else (Span(0, None),), lifted)
     bad = {each.elements for each in reached if each.outcome == LOSES or (needs_proof and each.outcome == TIES)}
     sizes, spans = sorted({each.elements for each in reached}), []
-    for is_bad, run in itertools.groupby(range(len(sizes)), lambda at: sizes[at] in bad):
-        if is_bad:
-            continue
-        first, *_, last = [*run] * 2
-        least, most = sizes[first], sizes[last]
-        if not needs_proof:
-            least = math.isqrt(sizes[first - 1] * least) + 1
-            most = math.isqrt(most * sizes[(last + 1) % len(sizes)])
-        spans.append(Span(least if first else 0, most if last + 1 < len(sizes) else None))
+    for is_bad, run in itertools.groupby(sizes, bad.__contains__):
+        if not is_bad:
+            good = list(run)
+            spans.append(_widened(good[0], good[-1], sizes, needs_proof))
     return Rule(tuple(spans), lifted)
+
+
+def _widened(least: int, most: int, sizes: Sequence[int], needs_proof: bool) -> Span:
+    """The span of some neighbouring good sizes, with the unmeasured ones that they stand for."""
+    below = max((size for size in sizes if size < least), default=None)
+    above = min((size for size in sizes if size > most), default=None)
+    if needs_proof:
+        return Span(0 if below is None and least <= SMALL else least, None if above is None and most >= LARGE else most)
+    return Span(
+        0 if below is None else math.isqrt(below * least) + 1, None if above is None else math.isqrt(most * above)
+    )

@@ -88,8 +88,10 @@ class Target:
         return self._plan(op, op.planner, decoded, signature)
 
     def _require_speed(self, op: Op, decoded: Decoder, index: int) -> None:
-        needs_proof = op.name in self.needs_proof
-        if (rule := self.tuning.rule(self.platform.describe(index), op.name, needs_proof)) is None:
+        device, needs_proof = self.platform.describe(index), op.name in self.needs_proof
+        if (rule := self.tuning.rule(device, op.name, needs_proof)) is None:
+            if needs_proof and not self.tuning.measured(device.name):
+                warn_once(f"tritops has been timed on another device than the {device.name}; run `tritops tune` here")
             return require(not needs_proof, "it has not been timed on this device")
         require(not rule.is_wrong, "the tuner found a wrong result on this device")
         require(rule.serves(_sizes(decoded.arguments[: op.inputs])), "PyTorch is faster: as timed on this device")

@@ -109,7 +109,8 @@ class Native:
             )
 
         plan, family = self._families(target).find(op, signature)
-        if plan.launches and (choice := self.launchers(target, signature[1]).choice()) and not choice.launcher:
+        plans = [plan, *(generic.template for generic in (family.plans if family else ()))]
+        if any(each.launches for each in plans) and self.launchers(target, signature[1]).none_works():
             plan, family = Plan(counters.counter_for(op.counted_as, "no launcher works")), None
         exact, generic = array("q", flatten(plan)), family.flatten(flatten) if family else array("q")
         self._library.tritops_reply(reply, *exact.buffer_info(), *generic.buffer_info())
@@ -126,7 +127,10 @@ class Native:
         stream: int,
     ) -> None:
         target = self._entries[identity][0]
-        self.launchers(target, index).kernel(VARIANTS[variant])  # Once the probe can run, later launches skip this.
+        launchers = self.launchers(target, index)
+        if launchers.none_works():  # The plan was made before the probe could run.
+            raise RuntimeError(f"tritops cannot launch kernels here: its launcher is {launchers.choice()}")
+        launchers.kernel(VARIANTS[variant])  # Once the probe can run, later launches skip this.
         target.platform.launch(VARIANTS[variant], index, programs, ctypes.string_at(words, 8 * length), stream)
 
     def _reraise(self, keys: torch_private.KeySet, error: int) -> None:

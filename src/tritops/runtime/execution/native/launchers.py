@@ -43,11 +43,11 @@ class _Kernel(ctypes.Structure):
 
 
 class Choice(NamedTuple):
-    launcher: str | None  # None if even Triton's own launch gives the probe wrong arguments.
+    launcher: str | None  # None if no launcher can be trusted.
     failures: tuple[str, ...] = ()  # Why each faster one is not used.
 
     def __str__(self) -> str:
-        chosen = _DESCRIPTIONS[self.launcher] if self.launcher else "nothing, and leaves every call to PyTorch"
+        chosen = _DESCRIPTIONS[self.launcher] if self.launcher else "none, and leaves every call to PyTorch"
         return f"{chosen}, because {' and '.join(self.failures)}" if self.failures else chosen
 
 
@@ -82,11 +82,15 @@ class Launchers:
     def choice(self) -> Choice | None:
         """None while the probe cannot run. Its own thread keeps it out of the caller's modes and memory pools."""
         if self._choice is None and not self._is_capturing():
-            with counters.compiling(0), contextlib.suppress(torch.OutOfMemoryError):
+            with counters.waiting(), contextlib.suppress(torch.OutOfMemoryError):
                 self._choice = off_this_thread(self._choose)
                 if self._choice.failures:
-                    warn_once(f"tritops launches kernels through {self._choice}")
+                    warn_once(f"tritops has changed its launcher to {self._choice}")
         return self._choice
+
+    def none_works(self) -> bool:
+        choice = self.choice()
+        return choice is not None and choice.launcher is None
 
     def kernel(self, variant: Variant) -> int:
         """The address of its `struct Kernel`."""
@@ -122,23 +126,23 @@ class Launchers:
         kernel.launcher = LAUNCHERS.index(launcher or PYTHON)
 
     def _choose(self) -> Choice:
+        """The probe knows the right bytes, so the driver can be proven even where Triton's launcher cannot be built."""
         platform, index = self._platform, self._index
-        probe = Probe(platform, index)
+        probe, failures = Probe(platform, index), []
         with _bypassed(self._library), platform.outside_capture(index):
             try:
                 if not probe.arrives_intact(functools.partial(platform.launch, probe.variant, index)):
                     return Choice(None, ("Triton passes a probe kernel wrong arguments",))
+                self._triton_failure, slowest = self._failure(probe, TRITON), PYTHON
             except Exception as error:
-                return Choice(PYTHON, (f"Triton cannot run a probe kernel ({_describe(error)})",))
-            self._triton_failure = self._failure(probe, TRITON)
-            failures = []
+                self._triton_failure, slowest = f"Triton cannot run a probe kernel ({_describe(error)})", None
             if self._fastest == DRIVER:
                 if not (failure := self._failure(probe, DRIVER)):
                     return Choice(DRIVER)
                 failures.append(failure)
-        return (
-            Choice(PYTHON, (*failures, self._triton_failure)) if self._triton_failure else Choice(TRITON, (*failures,))
-        )
+        if self._triton_failure:
+            return Choice(slowest, (*failures, self._triton_failure))
+        return Choice(TRITON, tuple(failures))
 
     def _failure(self, probe: Probe, launcher: str) -> str | None:
         """The probe has a device record of its own, so that a driver that fails leaves nothing behind."""
