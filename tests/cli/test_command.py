@@ -100,7 +100,8 @@ def test_ops(tritops):
     assert [found[name]["kernel"] for name in ("threshold", "mm", "abs")] == ["specialised", "off", "generic"]
     assert set(found["mm"]["forms"]) == {"default", "out"}
     [product] = tritops.json("ops mm --backend nvidia")
-    assert product["kernel"] == "generic" and "unaligned" in product["off_for"] and not found["abs"]["off_for"]
+    assert product["kernel"] == "generic" and "unaligned" in product["off_for"]
+    assert "tritops tune" in found["abs"]["off_for"] and not tritops.json("ops abs --backend nvidia")[0]["off_for"]
     assert [entry["op"] for entry in tritops.json("ops softmax")] == ["_softmax", "_softmax_backward_data"]
 
 

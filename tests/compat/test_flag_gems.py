@@ -9,6 +9,7 @@ from torch.nn import functional as F
 import tritops
 from tests.support import BACKEND, DEVICE, fused_by_us, randn
 from tritops.compat import flag_gems
+from tritops.dispatch import selection
 
 
 @pytest.fixture(autouse=True)
@@ -129,7 +130,7 @@ def test_names_map_to_our_ops(name, ours, monkeypatch):
 
 
 def test_every_spelling_has_kernels():
-    known = set(tritops.list_ops())
+    known = {op.name for op in selection.aten_ops()}
     assert not [name for name, leaves in flag_gems._LEAVES.items() if not leaves or not set(leaves) <= known]
 
 

@@ -158,7 +158,7 @@ def test_the_command_keeps_rules_and_names_a_wrong_result(monkeypatch, acme):
     assert result.exit_code == 1 and {name for name, *_ in report["errors"]} == {"neg_"}
     assert report["served"]["neg"].startswith("up to") and report["served"]["neg_"] == "none, since a result was wrong"
     listed = json.loads(CliRunner().invoke(cli.app, "ops neg abs --backend acme --json").stdout)
-    assert [entry["op"] for entry in listed if entry["kernel"] != "off"] == ["neg"]
+    assert [entry["op"] for entry in listed if not entry["off_for"].startswith("all calls")] == ["neg"]
     assert listed[-1]["off_for"] == "all calls: a result was wrong"
     assert "wrong results on this device in neg_" in environment.diagnose("acme")[1][0]
 

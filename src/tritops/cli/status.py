@@ -45,12 +45,14 @@ def ops(patterns: Ops = None, backend: Backend = None, json: Json = False) -> No
     with contextlib.suppress(HandBack):  # The device is too old.
         if record:
             device = record.typical if record.absence() else record.describe(0)
-    off, rules = frozenset[str](), {}
+    off, waiting, rules = set[str](), set[str](), {}
     if record and device:
-        tuned = tuning.load()
-        off, needs_proof = coverage.coverage(Interpreter(record), tuned)
+        platform, tuned = Interpreter(record), tuning.load()
+        needs_proof = coverage.coverage(platform, tuned).needs_proof
         rules = {name: tuned.rule(device, name, name in needs_proof) for name in forms}
-        off |= {name for name, rule in rules.items() if (not rule.served if rule else name in needs_proof)}
+        waiting = {name for name, rule in rules.items() if rule is None and name in needs_proof}
+        off = {name for name, rule in rules.items() if rule and not rule.served} | platform.unmatched_streams
+        off |= coverage.coverage(platform, tuned, named=True).off | waiting.intersection(record.left_to_vendor)
 
     def state(name: str) -> str:
         if record is None or device is None or name in off:
@@ -63,6 +65,8 @@ def ops(patterns: Ops = None, backend: Backend = None, json: Json = False) -> No
         rule = rules[name]
         if state(name) == "off":
             return None if rule is None else "all calls: a result was wrong" if rule.is_wrong else "all calls, as timed"
+        if name in waiting:
+            return "all calls, until it is named or `tritops tune` has timed it"
         measured = f"as timed, all but calls of {rule}" if rule and not rule.serves_every_size else None
         built_in = slower_calls(name)
         if built_in and rule and rule.lifted:
