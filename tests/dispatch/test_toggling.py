@@ -194,7 +194,9 @@ def test_ctrl_c_in_the_interpreter_reaches_the_program_and_restores_the_language
     assert step > 500
 
 
-def test_switching_inside_a_compiled_function(monkeypatch):
+@pytest.mark.parametrize("launcher", ["driver", "triton"])
+def test_switching_inside_a_compiled_function(monkeypatch, launcher):
+    monkeypatch.setenv("TRITOPS_LAUNCH", launcher)
     monkeypatch.setenv("TRITOPS_BACKEND", BACKEND)
 
     def blocks(x):

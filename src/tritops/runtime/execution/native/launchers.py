@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import inspect
 from collections.abc import Iterator
 from ctypes import c_int64, c_void_p
 from typing import NamedTuple
@@ -121,6 +122,8 @@ class Launchers:
                 setattr(kernel, field, value)
         elif launcher == TRITON:
             function, fixed = self._platform.triton_launcher(variant, self._index)
+            for entry in filter(inspect.isfunction, (function, type(function).__call__)):
+                torch_private.hide_from_compiler(entry)
             self._referenced += (function, arguments := Arguments(variant, fixed))
             kernel.triton_launcher, kernel.triton_arguments = id(function), arguments.pairs.buffer_info()[0]
         kernel.launcher = LAUNCHERS.index(launcher or PYTHON)
