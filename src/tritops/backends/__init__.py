@@ -7,14 +7,13 @@ from importlib import metadata
 from tritops.backends import amd, ascend, cambricon, enflame, hygon, intel, interpreter, metax, mthreads, nvidia, thead
 from tritops.runtime.backend import Backend
 from tritops.runtime.device import Device
-from tritops.runtime.driver import Driver
 from tritops.runtime.errors import warn_once
 from tritops.runtime.execution.cuda import Cuda
 from tritops.runtime.execution.platform import Accelerator, Interpreter, Platform
 from tritops.runtime.process import settings
 from tritops.runtime.process.signals import raise_if_from_handler
 
-__all__ = ["Backend", "Device", "Driver", "available", "choose", "connect", "detect"]
+__all__ = ["Backend", "Device", "available", "choose", "connect", "detect"]
 
 ENTRY_POINTS = "tritops.backends"
 # In the order of detection. The plugins come first, since Cambricon's can pose as CUDA.

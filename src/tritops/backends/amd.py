@@ -9,7 +9,7 @@ from tritops.backends import cuda_like
 from tritops.engines.elementwise import multi_tensor
 from tritops.runtime.compilation.variants import Variant
 from tritops.runtime.device import Device
-from tritops.runtime.driver import SCRATCH_POINTERS, AbiMismatch, Driver, Handle
+from tritops.runtime.driver import SCRATCH_POINTERS, AbiMismatch, Declared, Driver, Handle, require_parameters
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import VECTOR_BYTES
 from tritops.runtime.registry import Planner
@@ -28,11 +28,10 @@ def verified_abi(variant: Variant, compiled: CompiledKernel, index: int) -> Hand
     """Check the arguments that the kernel's metadata lists against ours. The runtime fills in the hidden ones."""
     assembly = compiled.asm["amdgcn"]
     listed = re.findall(r"\.size:\s+(\d+)\s+\.value_kind:\s+(by_value|global_buffer)", assembly)
-    found = [(int(size), kind == "global_buffer") for size, kind in listed]
-    ours = [(4 if word.type in ("i32", "fp32") else 8, word.type[0] == "*") for word in variant.words]
-    threads = re.search(r"\.max_flat_workgroup_size:\s+(\d+)", assembly)
-    if not threads or not any(found == ours + [(8, True)] * scratch for scratch in range(SCRATCH_POINTERS + 1)):
-        raise AbiMismatch("its parameters are not the declared ones")
+    found = [Declared(int(size), kind == "global_buffer") for size, kind in listed]
+    require_parameters(variant, found, range(SCRATCH_POINTERS + 1))
+    if (threads := re.search(r"\.max_flat_workgroup_size:\s+(\d+)", assembly)) is None:
+        raise AbiMismatch("its metadata states no thread count")
     return Handle(threads=int(threads[1]), shared_bytes=compiled.metadata.shared)
 
 

@@ -52,6 +52,9 @@ class Reference(str, enum.Enum):
     cpu = "cpu"
 
 
+ReferenceOption = Annotated[Reference, typer.Option(help="Where PyTorch's answers come from.")]
+
+
 @contextlib.contextmanager
 def _collecting(setting: "Setting", out: Path | None, json: bool, probe: bool = True) -> Iterator[Results]:
     """Results that are saved and shown at the end, however the run ends. They decide the exit status."""
@@ -119,7 +122,7 @@ def test(
     backend: Backend = None,
     rehearse: Rehearse = False,
     quick: Quick = False,
-    reference: Annotated[Reference, typer.Option(help="Where PyTorch's answers come from.")] = Reference.device,
+    reference: ReferenceOption = Reference.device,
     devices: Annotated[str, typer.Option(help="Indices between commas, or 'all'.")] = "0",
     jobs: Jobs = 1,
     timeout: Timeout = 900,
@@ -211,7 +214,7 @@ def qualify(
     backend: Backend = None,
     rehearse: Rehearse = False,
     quick: Quick = False,
-    reference: Annotated[Reference, typer.Option(help="Where PyTorch's answers come from.")] = Reference.device,
+    reference: ReferenceOption = Reference.device,
     jobs: Jobs = 1,
     timeout: Timeout = 900,
     out: Out = Path("tritops-report.json"),

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import itertools
+import operator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -65,18 +67,20 @@ def tune(
         cases = cases_for(ops, shapes, dtype, setting, quick)
     tuning.save([])  # A file that cannot be written says so before the search.
     cases += [] if quick else [dataclasses.replace(case, transposed=True) for case in cases]
+    cases.sort(key=(by_name := operator.attrgetter("name")))
     tuner, status = Tuner(setting), INTERRUPTED
     findings: list[Finding] = []
     errors: list[list[Cell]] = []
     measured: set[str] = set()
     platform, remarks = setting.target.platform, [f"The results are in {tuning.path()}."]
-    if not (measures := not (platform.rehearsing or platform.backend.everything)):
+    measures = not (platform.rehearsing or platform.backend.everything)
+    if not measures:
         remarks.append("No op is timed against the vendor's in a rehearsal, or on a backend that serves everything.")
     with contextlib.suppress(KeyboardInterrupt), progress(len(cases)) as step:
         # An op's measurements are saved together, since its first sizes alone would give another rule.
-        for name in dict.fromkeys(case.name for case in cases):
+        for name, of_op in itertools.groupby(cases, by_name):
             measurements: list[Measurement] = []
-            for case in (case for case in cases if case.name == name):
+            for case in of_op:
                 step(f"{case.name} {case.label}")
                 try:
                     if found := list(tuner.tune(case)) if tiles else []:

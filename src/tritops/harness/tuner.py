@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -76,8 +76,8 @@ class Tuner:
         self._setting, self._device = setting, environment.current_device(setting)
         self._done: set[Choice] = set()
 
-    def _under(self, case: Case, trial: _Trial) -> switch.Setting:
-        target = dataclasses.replace(self._setting.target, tuning=trial)
+    def _under(self, case: Case, trial: tuning.Tuning, **changes: Any) -> switch.Setting:
+        target = dataclasses.replace(self._setting.target, tuning=trial, **changes)
         return dataclasses.replace(self._setting.only(case.name), target=target)
 
     def tune(self, case: Case) -> Iterator[Finding]:
@@ -95,8 +95,7 @@ class Tuner:
     def measure(self, case: Case) -> rules.Measurement | None:
         """None if the call is not served, or cannot be checked."""
         platform, unruled = self._setting.target.platform, _Unruled()
-        target = dataclasses.replace(self._setting.target, everything=False, tuning=unruled)
-        setting = dataclasses.replace(self._setting.only(case.name), target=target)
+        setting = self._under(case, unruled, everything=False)
         arguments = case.arguments(platform.device_type)
         with without_history():  # A loss on a repeated shape says nothing of the calls that are served for being new.
             outcome = _against_vendor(setting, case, arguments)

@@ -39,7 +39,7 @@ class Backend:
     left_to_vendor: tuple[str, ...] = ()  # ATen names that are served only with `everything=True`.
     specialised: Specialists = field(default_factory=dict)
     architectures: Mapping[str, Specialists] = field(default_factory=dict)
-    native: bool = False  # Whether its memory, streams and capture are NVIDIA's or the CPU's, and so need no Python.
+    native: bool = False  # Whether NVIDIA's driver API serves its streams, tables and capture. A CPU ignores it.
     automatic: bool = True  # Whether detection may pick it.
     everything: bool = False  # Whether it serves even the calls that PyTorch runs faster.
     driver: Driver | None = None  # Without one, kernels are started through Triton's launcher.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -38,6 +38,20 @@ def require_plain_launch(compiled: CompiledKernel) -> None:
         raise AbiMismatch("it needs scratch memory")
     if metadata.get("num_ctas", 1) != 1 or any(value for key, value in metadata.items() if key.startswith("launch_")):
         raise AbiMismatch("it needs launch attributes")
+
+
+class Declared(NamedTuple):
+    """One of a kernel's parameters, as its assembly lists it."""
+
+    size: int  # In bytes.
+    is_pointer: bool
+
+
+def require_parameters(variant: Variant, found: Sequence[Declared], scratch_counts: Iterable[int]) -> None:
+    """They must be the variant's words, and then one of these numbers of scratch pointers."""
+    ours = [Declared(4 if word.type in ("i32", "fp32") else 8, word.type[0] == "*") for word in variant.words]
+    if not any(list(found) == ours + [Declared(8, True)] * count for count in scratch_counts):
+        raise AbiMismatch("its parameters are not the declared ones")
 
 
 def block_of_warps(variant: Variant, compiled: CompiledKernel, index: int) -> Handle:

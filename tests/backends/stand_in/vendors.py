@@ -68,12 +68,10 @@ class Stack:
         self.driver.binaries[_address(compiled.kernel)] = variant, compiled
         fields = compiled.metadata._asdict() | {"promote_shared": self.promotes_shared}
         compiled.metadata = collections.namedtuple("Metadata", fields)(**fields)
-        if self.backend.name == "cambricon":
-            compiled.packed_metadata = compiled.metadata.num_warps, self.promotes_shared
 
     def _load_binary(self, name, binary, shared_bytes, index):
         self.driver.CtxSetCurrent(CONTEXT)
-        return (1, self.driver.load(_address(binary)), 0, 0, 1024)[: 4 + (RELEASE >= (3, 4))]
+        return 1, self.driver.load(_address(binary)), 0, 0, 1024
 
     def _renamed(self, backend):
         """The record on the stand-in's device type, since this build of torch has no CUDA."""

@@ -178,6 +178,12 @@ def load() -> Tuning:
     return _load(file, status.st_ino, status.st_mtime_ns, status.st_size)
 
 
+def _latest(results: Iterable[Winner | Measurement]) -> list[dict[str, object]]:
+    """The first five fields of either kind say what was timed. The last result for each is kept, in their order."""
+    latest = {result[:5]: result._asdict() for result in results}
+    return [latest[key] for key in sorted(latest)]
+
+
 def save(winners: Iterable[Winner], measurements: Iterable[Measurement] = ()) -> None:
     """Merge into the file under a lock, dropping the stale winners of these devices. A damaged file is set aside."""
     file, new = path(), list(winners)
@@ -195,14 +201,7 @@ def save(winners: Iterable[Winner], measurements: Iterable[Measurement] = ()) ->
                 file.replace(f"{file}.damaged")
             renewed = {winner[:2] for winner in new}
             kept = [winner for winner in old.winners if winner[:2] not in renewed or winner.is_current]
-            merged = {winner[:5]: winner._asdict() for winner in (*kept, *new)}
-            timed = {each[:5]: each._asdict() for each in (*old.measurements, *measurements)}
-            content = {"winners": merged, "measurements": timed}
-            storage.write(
-                file,
-                FORMAT,
-                VERSION,
-                **{name: [found[key] for key in sorted(found)] for name, found in content.items()},
-            )
+            timed = *old.measurements, *measurements
+            storage.write(file, FORMAT, VERSION, winners=_latest((*kept, *new)), measurements=_latest(timed))
     except OSError as error:
         raise storage.FileError(f"{file} cannot be written: {error.strerror}") from None

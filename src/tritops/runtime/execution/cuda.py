@@ -16,7 +16,15 @@ from tritops.runtime import triton_private
 from tritops.runtime.backend import Backend
 from tritops.runtime.compilation.variants import Variant
 from tritops.runtime.device import Device
-from tritops.runtime.driver import AbiMismatch, Driver, Handle, address_of, require_plain_launch
+from tritops.runtime.driver import (
+    AbiMismatch,
+    Declared,
+    Driver,
+    Handle,
+    address_of,
+    require_parameters,
+    require_plain_launch,
+)
 from tritops.runtime.errors import CompileError
 from tritops.runtime.execution.platform import Accelerator
 
@@ -90,11 +98,9 @@ def verified_abi(variant: Variant, compiled: triton_private.CompiledKernel) -> H
     entry = re.search(r"\.entry\s+\w+\((.*?)\)\s*\.reqntid\s+(\d+)(?:, 1, 1)?\s*\n", compiled.asm["ptx"], re.DOTALL)
     if entry is None:
         raise AbiMismatch("its entry point states no thread count")
-    found = [(int(bits), bool(ptr)) for bits, ptr in re.findall(r"\.param\s+\.[a-z](\d+)(\s+\.ptr)?", entry[1])]
-    ours = [(32 if word.type in ("i32", "fp32") else 64, word.type[0] == "*") for word in variant.words]
+    listed = re.findall(r"\.param\s+\.[a-z](\d+)(\s+\.ptr)?", entry[1])
     scratch = sum(key.endswith("scratch_size") for key in metadata)
-    if found != ours + [(64, True)] * scratch:
-        raise AbiMismatch("its parameters are not the declared ones")
+    require_parameters(variant, [Declared(int(bits) // 8, bool(pointer)) for bits, pointer in listed], [scratch])
     return Handle(threads=int(entry[2]), shared_bytes=metadata["shared"], scratch_pointers=scratch)
 
 

@@ -78,7 +78,7 @@ class Platform(ABC):
         return {}
 
     def driver_functions(self, index: int) -> dict[str, int]:
-        """Those that launching through the driver needs. Triton has just launched a kernel from this thread."""
+        """Those that launching through the driver needs. The context is this thread's, where Triton left it."""
         raise AbiMismatch("there is no driver")
 
     def handle(self, variant: Variant, index: int) -> Handle:
@@ -112,9 +112,9 @@ class Platform(ABC):
     def write(self, address: int, data: bytes, index: int) -> None:
         """Copy into reserved memory, in the order of the current stream and without waiting."""
 
-    @abstractmethod
     def download(self, tensor: torch.Tensor) -> bytes:
         """A contiguous tensor's bytes, once the current stream has written them."""
+        return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
     def upload(self, data: bytes, index: int) -> torch.Tensor:
         """A copy of `data` on the device, in no pool of the user's, ordered on the current stream without waiting."""
@@ -146,9 +146,6 @@ class Interpreter(Platform):
 
     def write(self, address: int, data: bytes, index: int) -> None:
         ctypes.memmove(address, data, len(data))
-
-    def download(self, tensor: torch.Tensor) -> bytes:
-        return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
 class Accelerator(Platform):
@@ -252,7 +249,7 @@ class Accelerator(Platform):
     def download(self, tensor: torch.Tensor) -> bytes:
         copy = tensor.to("cpu", non_blocking=True)
         self._wait()
-        return ctypes.string_at(copy.data_ptr(), copy.nbytes)
+        return super().download(copy)
 
     def _wait(self) -> None:
         """For the current stream, by an event, which `set_sync_debug_mode` does not lay at the user's door."""
