@@ -1,5 +1,6 @@
 import collections
 import functools
+import gc
 import os
 
 import pytest
@@ -54,6 +55,9 @@ def _clean_slate(monkeypatch):
     tritops.reset_stats()
     yield
     tritops.disable()
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        gc.collect()
+        torch.cuda.empty_cache()  # The other workers share the device.
 
 
 def pytest_terminal_summary(terminalreporter):
