@@ -55,9 +55,13 @@ def _clean_slate(monkeypatch):
     tritops.reset_stats()
     yield
     tritops.disable()
+
+
+def pytest_runtest_logfinish():
+    """The other workers share the device. By now whatever a test put in place of `torch.cuda` has gone."""
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
         gc.collect()
-        torch.cuda.empty_cache()  # The other workers share the device.
+        torch.cuda.empty_cache()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -71,9 +71,9 @@ def tritops(tmp_path, capfd):
     yield Command(tmp_path, capfd)
     backends.available.cache_clear()
     for name, module in list(sys.modules.items()):
-        if name in ("folder", "liger_kernel") or str(getattr(module, "__dict__", {}).get("__file__")).startswith(
-            str(tmp_path)
-        ):
+        if name in ("folder", "liger_kernel.transformers") or str(
+            getattr(module, "__dict__", {}).get("__file__")
+        ).startswith(str(tmp_path)):
             del sys.modules[name]
 
 
@@ -133,7 +133,8 @@ def test_missing_ops(tritops):
         ("run --json planted.py planted.py", "planted.py is an input"),
     ],
 )
-def test_misuse_is_one_line(tritops, line, message):
+def test_misuse_is_one_line(tritops, line, message, monkeypatch):
+    monkeypatch.setitem(sys.modules, "liger_kernel", None)  # As if it were not installed.
     [said] = [
         line
         for line in tritops.here(line, 2).splitlines()
@@ -246,6 +247,7 @@ def test_a_rehearsal_against_the_cpu(tritops):
 def test_bench_with_own_shapes_and_peers_then_compare(tritops):
     tritops.write("shapes.yaml", "_softmax: [[4, 64], [2, 3, 8]]\nadaptive_max_pool3d: [[9]]")
     tritops.write("flag_gems.py", "from contextlib import nullcontext as use_gems")
+    tritops.write("liger_kernel/__init__.py", "")  # So it comes before one that is installed.
     tritops.write("liger_kernel/transformers/functional.py", "def liger_softmax(x): raise OSError('no driver')")
     tritops("bench --shapes shapes.yaml --dtype FP16 --quick --peer flaggems --peer liger --out a.json", 1)
     results = tritops.read("a.json")

@@ -44,8 +44,9 @@ def test_e8m0_scales_of_every_amax(dtype):
     inverse = torch.empty_like(amax, dtype=dtype)
     with fused_by_us("apex_e8m0_scales_"):
         apply(te.multi_tensor_compute_scale_inv_e8m0, None, [[amax], [inverse]])
-    exponent = (amax.float() * tensor(1 / 448)).double().log2().ceil() + 127
-    assert torch.equal(inverse.view(torch.uint8), exponent.clamp(0, 254).nan_to_num(255).byte())
+    ratio = (amax.float() * tensor(1 / 448)).double().cpu()  # CUDA's logarithm of a power of two need not be whole.
+    exponent = (ratio.log2().ceil() + 127).clamp(0, 254).nan_to_num(255)
+    torch.testing.assert_close(inverse.view(torch.uint8).cpu(), exponent.byte())
 
 
 def encoded(x, dtype):

@@ -183,14 +183,18 @@ def test_work_is_done_where_no_thread_can_start(monkeypatch):
 
 
 def test_ctrl_c_in_the_interpreter_reaches_the_program_and_restores_the_language():
-    x, stock = torch.ones(2), dict(vars(tl.tensor))
+    def attributes():
+        """Triton puts back an inherited one as the class's own, and Python makes `__annotations__` when it is read."""
+        return {name: inspect.getattr_static(tl.tensor, name) for name in dir(tl.tensor) if name != "__annotations__"}
+
+    x, stock = torch.ones(2), attributes()
     with tritops.enabled("neg", backend="interpreter"):
         x.neg()
         for step in itertools.count(0, 23):
             with contextlib.suppress(KeyboardInterrupt), interrupted_at(step, [interpreter.__file__]):
                 x.neg()
                 break
-            assert vars(tl.tensor) == stock
+            assert attributes() == stock
     assert step > 500
 
 

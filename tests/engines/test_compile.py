@@ -291,11 +291,11 @@ def test_a_kernel_with_another_abi_goes_through_tritons_launcher(monkeypatch):
     def mismatch(variant, compiled):
         raise cuda.AbiMismatch("of a test")
 
-    monkeypatch.setattr(cuda, "verified_abi", mismatch)
     monkeypatch.setenv("TRITOPS_NATIVE", "1")
+    monkeypatch.setenv("TRITOPS_LAUNCH", "driver")
     x = torch.ones(3, 2, dtype=torch.int16, device=DEVICE)
-    with (
-        pytest.warns(tritops.TritopsWarning, match="through Triton's launcher"),
-        tritops.enabled("fmax", backend="nvidia", rehearse=True),
-    ):
-        assert torch.fmax(x, x.new_full((2,), 7, dtype=torch.int8)).tolist() == [[7, 7]] * 3
+    with tritops.enabled("fmax", backend="nvidia", rehearse=True):
+        torch.fmax(x, x)  # The launcher passes its probe.
+        monkeypatch.setattr(cuda, "verified_abi", mismatch)
+        with pytest.warns(tritops.TritopsWarning, match="through Triton's launcher"):
+            assert torch.fmax(x, x.new_full((2,), 7, dtype=torch.int8)).tolist() == [[7, 7]] * 3

@@ -16,6 +16,7 @@ from tests.support import DEVICE, assert_values, examples, randn, served, tensor
 aten, FP32 = torch.ops.aten, st.just(torch.float32)
 ELSEWHERE = dict.fromkeys(("_upsample_bicubic2d_aa", "_upsample_bicubic2d_aa_backward", "range"), "ops/test_spatial.py")
 GPU_ONLY = {"cudnn_grid_sampler", "cudnn_grid_sampler_backward"}
+ELSEWHERE |= dict.fromkeys(GPU_ONLY, "ops/test_spatial.py")
 
 
 def large_calls(empty):
@@ -78,6 +79,19 @@ def test_grid_sampling(data, rank, padding, align_corners):
     forward, backward = pair(f"grid_sampler_{rank}d")
     assert_quickly_served(forward, x, grid, *mode)
     assert_quickly_served(backward, gradient_for(data, forward(x, grid, *mode)), x, grid, *mode, [True, True])
+
+
+@pytest.mark.gpu
+def test_the_grid_sampling_that_goes_to_cudnn():
+    image, grid, grad = randn(2, 3, 9, 7).requires_grad_(), randn(2, 5, 4, 2).requires_grad_(), randn(2, 3, 5, 4)
+
+    def both_passes():
+        result = F.grid_sample(image, grid, align_corners=True)
+        return result, *torch.autograd.grad(result, (image, grid), grad)
+
+    with served("cudnn_grid_sampler", "cudnn_grid_sampler_backward"):
+        ours = both_passes()
+    torch.testing.assert_close(ours, both_passes())
 
 
 @pytest.mark.parametrize("padding, expected", [("zeros", [0, 0, 1.5]), ("border", [2, 1, 1.5])])

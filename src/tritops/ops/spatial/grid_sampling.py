@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 
+import torch
+
 from tritops.engines.pooling import grid_sample
 from tritops.engines.pooling.grid_sample import Mode
 from tritops.runtime.dtypes import FLOATS
@@ -67,9 +69,11 @@ for _rank in (2, 3):
 
 @op("cudnn_grid_sampler")
 def cudnn_sample(plan: Builder, x: Tensor, grid: Tensor) -> Tensor:
+    require(x.dtype is not torch.bfloat16, "unsupported dtype")
     return sample(2, plan, x, grid, *CUDNN_MODE)
 
 
 @op("cudnn_grid_sampler_backward")
 def cudnn_sample_backward(plan: Builder, x: Tensor, grid: Tensor, grad: Tensor) -> tuple[Tensor | None, Tensor]:
+    require(x.dtype is not torch.bfloat16, "unsupported dtype")
     return sample_backward(2, plan, grad, x, grid, *CUDNN_MODE, [True, True])
