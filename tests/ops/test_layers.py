@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from math import inf, nan
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from tests.engines.test_properties import any_dtype, assert_served, broadcast_vi
 from tests.oracle import check
 from tests.support import DEVICE, ON_GPU, assert_accurate, assert_values, on, plan_for, randn, served, tensor
 from tritops import backends
+from tritops.engines.indexing import padding
 from tritops.engines.layout import SMALL, channels_last
 from tritops.engines.pooling import interpolation
 from tritops.runtime.triton_private import GPUTarget, compile_variant
@@ -175,13 +177,21 @@ def test_a_large_pool_moves_nothing_between_threads(layout, access):
 
 
 @settings(max_examples=20)
-@given(st.data(), shapes(1), st.sampled_from([0, 1, 2.5]))
-def test_padding(data, shape, value):
+@given(st.data(), shapes(1), st.sampled_from([0, 1, 2.5]), st.sampled_from([0, padding.MEDIUM]))
+def test_padding(data, shape, value, medium):
     amounts = st.sampled_from([0, 0, 1, 3, 8, -1])
     pads = [data.draw(amounts) for _ in range(2 * data.draw(st.integers(1, len(shape))))]
     assume(all(size + min(a, 0) + min(b, 0) > 0 for size, a, b in zip(shape[::-1], pads[::2], pads[1::2])))
     assume(math.prod(size + a + b for size, a, b in zip(shape[::-1], pads[::2] + [0] * 5, pads[1::2] + [0] * 5)) < 2e5)
-    assert_served(aten.constant_pad_nd.default, data.draw(views(shape, any_dtype)), pads, value)
+    with mock.patch.object(padding, "MEDIUM", medium):
+        assert_served(aten.constant_pad_nd.default, data.draw(views(shape, any_dtype)), pads, value)
+
+
+def test_a_mask_of_any_length_is_padded_by_one_kernel():
+    calls = [
+        (aten.constant_pad_nd.default, torch.empty(2, n, n, device=DEVICE), [0, 8 - n % 8]) for n in range(200, 216)
+    ]
+    assert len({launch.variant for call in calls for launch in plan_on_h100(*call).launches}) == 1
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tests.engines.targets import build, variants_for
 from tests.support import DEVICE, examples, fused_by_us, plan_for, randn, served, setting
 from tritops import backends
 from tritops.dispatch import custom_ops, python_route, switch
-from tritops.engines.gemm import matvec
+from tritops.engines.gemm import matmul, matvec
 from tritops.harness.conformance.verify import Verifier
 
 aten, row_linear = torch.ops.aten, torch.ops.tritops.row_linear.default
@@ -178,7 +178,8 @@ def test_the_measured_range_is_ours_by_default():
         assert by_default(empty(1, depth), empty(outputs, depth)) == ["matvec"]
 
 
-def test_cublas_keeps_the_rest():
+def test_cublas_keeps_the_rest(monkeypatch):
+    monkeypatch.setattr(matmul, "FEW_ROWS_BYTES", 0)  # Small layers are ours by another rule.
     x, weight = empty(1, 2048), empty(1024, 2048)
     for outputs, depth in (256, 1024), (512, 4096), (4096, 512), (8192, 32768), (1024, 2044):
         assert not by_default(empty(1, depth), empty(outputs, depth))

@@ -23,6 +23,7 @@ def large_calls(empty):
         (aten.mm.default, square.double(), square.double()),
         (aten.mm.default, tall.t(), tall),
         (aten.mm.default, tall, empty(256, 1001)),
+        (aten.mm.default, square[:2], square.t()),
         (aten.mv.default, tall, tall[0]),
     ]
 
@@ -59,6 +60,18 @@ def test_a_long_sum_uses_split_k(dtype, launches):
     with served("addmm", real_tiles=True):
         assert_product(torch.addmm(bias, a, b), (product + bias, size), 4099)
     assert [launch.variant.name for launch in launches] == ["matmul", "reduce"] and launches[0].programs > 4
+
+
+@settings(max_examples=12)
+@given(st.sampled_from([torch.float32, torch.bfloat16]), st.integers(1, 8), sides, st.sampled_from([8, 264, 1024]))
+def test_a_small_linear_layer_with_few_rows_is_one_reduction(dtype, m, n, k):
+    a, weight, bias = randn(m, k, dtype=dtype), randn(n, k, dtype=dtype), randn(n, dtype=dtype)
+    product, size = reference(a, weight.t())
+    with served("addmm", real_tiles=True):
+        assert_product(torch.addmm(bias, a, weight.t()), (product + bias, size + bias.abs()), k)
+    nvidia = backends.choose("nvidia")
+    plan = plan_for(nvidia, nvidia.typical, aten.mm.default, a, weight.t(), everything=False)
+    assert [launch.variant.name for launch in plan.launches] == ["reduce"]
 
 
 def test_a_narrow_layer_is_ours_from_its_fourth_length(monkeypatch):

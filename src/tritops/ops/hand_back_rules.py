@@ -17,7 +17,8 @@ _TIMED = """
 # In words, the calls that planners hand back with `slower_if`. The tests fail for an op that is missing here.
 _CALLS = {
     "*mm *mm_ *mv *mv_ *dot": (
-        "all but large half-precision ones that are unaligned or have one row, and narrow fp32 ones of changing length"
+        "all but small linear layers with few rows, large half-precision ones that are unaligned or have one row, and "
+        "narrow fp32 ones of changing length"
     ),
     "cudnn_batch_norm*": "channels last, where cuDNN keeps the batch on the chip",
     "*cudnn_attention*": "shapes that are likely to recur",

@@ -47,10 +47,10 @@ def _narrow_layer(problem: GemmShape, dtype: torch.dtype) -> tuple[Hashable, Sha
 
 
 def _leave_to_cublas(plan: Builder, result: Tensor, a: Tensor, b: Tensor) -> None:
-    """cuBLAS keeps all but three kinds of product: narrow ones of changing length, for which it would take longer to
-    choose a kernel than to run it, large half-precision ones whose rows are not aligned to 16 bytes, and those of a
-    half-precision weight with one vector."""
-    if matmul.matvec_operands(a, b):
+    """cuBLAS keeps all but four kinds of product: small ones with few rows and narrow ones of changing length, for
+    which it would take longer to choose a kernel than to run it, large half-precision ones whose rows are not aligned
+    to 16 bytes, and those of a half-precision weight with one vector."""
+    if matmul.matvec_operands(a, b) or matmul.has_few_rows(a, b):
         return None
     problem = GemmShape.of(result.shape, a.shape)
     if layer := _narrow_layer(problem, a.dtype):

@@ -1,4 +1,4 @@
-"""Batched GEMM on matrices with any strides. A product with a vector goes to matvec.py or the reduce engine."""
+"""Batched GEMM on matrices with any strides. A product with few vectors goes to matvec.py or the reduce engine."""
 
 from __future__ import annotations
 
@@ -49,6 +49,8 @@ GROUP_M = 16  # Rows of tiles whose operands fit the L2 cache together.
 MIN_BUSY = 0.7  # With this share of the cores busy, larger tiles gain more than the idle cores lose.
 PAD_COLUMNS = 512  # Of a tile of `pad_rows`.
 PAD_REUSE = 128  # An operand whose elements are used fewer times than this is read as it lies.
+FEW_ROWS = 8
+FEW_ROWS_BYTES = 16 << 20  # Of a weight, counted once for each row. The cache yields so many while a launch is made.
 
 
 class MatrixShape(NamedTuple):
@@ -223,6 +225,15 @@ def matvec_operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor] | None:
     return (x, weight) if matvec.is_fast(*weight.shape) and matvec.can_read(x) and matvec.can_read(weight) else None
 
 
+def has_few_rows(a: Tensor, b: Tensor) -> bool:
+    """Whether `a @ b` is a linear layer with so little work that each row may read the weight for itself."""
+    if a.shape[BATCH] != 1 or a.shape[ROWS] > FEW_ROWS or a.dtype is torch.float64:
+        return False
+    in_vectors = all(alignment(x) * x.dtype.itemsize == VECTOR_BYTES for x in (a, b))
+    is_linear = a.strides[COLUMNS] == b.strides[ROWS] == 1 and in_vectors
+    return is_linear and a.shape[ROWS] * b.numel * b.dtype.itemsize <= FEW_ROWS_BYTES
+
+
 def product(plan: Builder, result: Tensor, a: Tensor, b: Tensor, epilogue: Epilogue = NO_EPILOGUE) -> None:
     """Write `a @ b`, after the epilogue, to `result`. Every tensor is a batch of matrices."""
     batch, m, n, k = problem = GemmShape.of(result.shape, a.shape)
@@ -234,6 +245,10 @@ def product(plan: Builder, result: Tensor, a: Tensor, b: Tensor, epilogue: Epilo
         # Both become (batch, k, m, n), with a one for the side that they lack. The matrix goes before the vector.
         inputs = [a.permute((BATCH, COLUMNS, ROWS)).unsqueeze(3), b.unsqueeze(2)]
         return sum_along_k(plan, result, inputs[::-1] if n > 1 else inputs, 1, epilogue)
+    if has_few_rows(a, b):
+        shape, weight = (batch, k, m, n), b.unsqueeze(2)
+        inputs = [weight.view(shape, weight.broadcast_strides(shape)), a.permute((BATCH, COLUMNS, ROWS)).unsqueeze(3)]
+        return sum_along_k(plan, result, inputs, 1, epilogue)
     tf32, small = plan.flags.tf32 and a.dtype is torch.float32, max(a.numel, b.numel, result.numel) <= SMALL
     block, warps, stages, splits = config_for(plan, problem, result.dtype, tf32)
     if not small:

@@ -30,6 +30,7 @@ from tritops.runtime.planning.specs import Number, Tensor
 
 WARPS = 4
 PER_THREAD = 8  # Enough single elements in flight to cover memory's latency. Whole vectors come at least in pairs.
+MEDIUM = 1 << 22  # Up to here rows that are padded to any length share one kernel, since a compile costs more.
 
 
 class Source(NamedTuple):
@@ -125,8 +126,9 @@ def apply(plan: Builder, result: Tensor, source: Tensor, starts: Sequence[int], 
     inner, outer, strides = dimensions[0], dimensions[-1], [dimension.stride for dimension in dimensions]
     # A vector must be aligned in both tensors, and lie wholly inside the source or wholly outside it.
     aligned = gcd(source.alignment // source.dtype.itemsize, inner.size, inner.start, inner.length, *strides[1:])
-    vector = 1 if small or inner.stride != 1 else aligned
-    slabs = 1 if small or vector > 1 or len(dimensions) == 1 else gcd(outer.size, PER_THREAD)
+    is_plain = small or (inner.is_padded and result.numel <= MEDIUM)
+    vector = 1 if is_plain or inner.stride != 1 else aligned
+    slabs = 1 if is_plain or vector > 1 or len(dimensions) == 1 else gcd(outer.size, PER_THREAD)
     block, wide = plan.device.block(WARPS, max(2 * vector, PER_THREAD) // slabs), needs_wide(result, source)
     # Any non-zero number is true, however small.
     value_dtype = torch.float64 if source.dtype is torch.bool and value.kind is float else opmath(source.dtype)
