@@ -68,6 +68,18 @@ def test_rows_too_few_or_too_long_are_reduced_and_then_mapped(shape, dim):
         assert_served(aten._softmax.default, x, dim, False)
 
 
+@pytest.mark.parametrize(
+    "shape, dtype, kernel",
+    [((515, 2120), torch.bfloat16, "streaming"), ((17, 2048), torch.bfloat16, "resident")],
+    ids=str,
+)
+def test_softmax_down_many_columns(shape, dtype, kernel):
+    x = randn(*shape, dtype=dtype)
+    x[: shape[0] // 2, 5] = -math.inf
+    assert kernels(aten._softmax.default, x, 0, False) == [kernel]
+    assert_served(aten._softmax.default, x, 0, False)
+
+
 def test_an_infinite_score_spoils_its_whole_row_where_one_lane_reduces_it(monkeypatch):
     monkeypatch.setattr(reduce, "_tiling", lambda *_: reduce._Tiling(rows=128, columns=1, loads=8, warps=4, programs=1))
     x = randn(4099, 9)
@@ -100,4 +112,5 @@ def test_equal_values_have_no_variance_and_zeros_keep_their_sign(shape, dim):
 
 
 def large_calls(empty):
-    return [(aten.cat.default, [empty(999, 33), empty(999, 4)], 1), (aten._softmax.default, empty(9999, 33), 0, False)]
+    softmaxes = [(aten._softmax.default, empty(*shape), 0, False) for shape in ((9999, 33), (768, 4096))]
+    return [(aten.cat.default, [empty(999, 33), empty(999, 4)], 1), *softmaxes]

@@ -30,6 +30,7 @@ from tritops.engines.language import (
 from tritops.engines.layout import ceil_div, power_of_two
 from tritops.engines.reduction.combiners import Combiner, combine_states, pairwise
 from tritops.engines.reduction.matrix import (
+    SHORT_RUN,
     Body,
     Extents,
     Matrix,
@@ -240,10 +241,13 @@ def _row_major_tiling(plan: Builder, matrix: Matrix, combiner: Combiner, in_vect
         loads *= 2
     loads = min(loads, power_of_two(matrix.width))
     if in_vectors:
-        most = max(matrix.row_block() // (2 * matrix.vector), 1)  # A step along a row still takes whole sectors.
+        sectors = 2 if matrix.row_block() * matrix.itemsize > LINE else 1  # That a load along a row still takes.
+        most = max(matrix.row_block() // (2 * sectors * matrix.vector), 1)
         loads = min(loads, most)
         # With rows enough, few threads share each, since combining their states costs as much as several steps.
         steps = min(STEPS, most // loads) if matrix.height >= programs else 1
+    elif MIN_PEELED_WIDTH // 4 < matrix.width <= MIN_PEELED_WIDTH and matrix.height >= programs:
+        steps = STEPS if len(combiner.dtypes) > 1 else STEPS // 2  # Then no two warps share a row.
     if matrix.width >= LONG_ROW and device.cores <= matrix.height <= programs // 2:  # Larger programs spare a split.
         warps *= 2 if matrix.height > programs // 4 else 4
         programs = device.cores
@@ -260,18 +264,37 @@ def _column_major_tiling(plan: Builder, matrix: Matrix, combiner: Combiner, of_p
     if not matrix.column_major:
         loads = min(loads, max(matrix.row_block() // (2 * matrix.vector), 1))
     per_thread = max(matrix.vector if matrix.vectorized else 2, MIN_PER_THREAD // loads)
-    # Short rows get narrow tiles, which give enough programs without a second launch.
-    line = MIN_LINE if of_partials or matrix.width <= SHORT_ROW else LINE
+    # Short rows get narrow tiles, which give enough programs without a second launch. If they are not very short, a
+    # line for each core is enough too.
+    is_short = matrix.width <= SHORT_ROW
+    fills_cores = matrix.vectorized and matrix.height * matrix.itemsize >= LINE * device.cores
+    stays_whole = is_short and fills_cores and matrix.width > SHORT_ROW // 2
+    line = MIN_LINE if of_partials or (is_short and not stays_whole) else LINE
     rows, columns = matrix.tile(device.block(warps, per_thread), programs, line, loads)
-    if not of_partials and rows <= (one_warp := device.block(1, per_thread)):
-        # Warps that share a row combine their states through shared memory, which takes long beside little work.
-        if matrix.tiles(rows) >= programs:
-            combining_dominates = matrix.width <= SHORT_ROW // 2
-        else:  # The rows will be split, which leaves each program a short part.
-            combining_dominates = len(combiner.dtypes) > 1 and matrix.vectorized
-        if combiner.counts_terms or combining_dominates:
-            return _Tiling(rows, one_warp // rows, loads, 1, min(2 * programs, device.grid))
-    return _Tiling(rows, columns, loads, warps, programs)
+    tiling = _Tiling(rows, columns, loads, warps, programs)
+    if of_partials or columns == 1:
+        return tiling
+    if by_warp := _one_warp_tiling(plan, matrix, combiner, tiling, device.block(1, per_thread)):
+        return by_warp
+    return tiling._replace(loads=2 * loads, programs=1) if stays_whole and matrix.tiles(rows) < programs else tiling
+
+
+def _one_warp_tiling(plan: Builder, matrix: Matrix, combiner: Combiner, other: _Tiling, area: int) -> _Tiling | None:
+    """Unless the `other` is better. Warps that share a row combine their states through shared memory, which takes
+    long beside little work. Small programs can also be split in numbers that fill the chip more evenly."""
+    rows, tiles, has_parts = other.rows, matrix.tiles(other.rows), len(combiner.dtypes) > 1
+    in_lines = matrix.height * matrix.itemsize >= LINE and not (matrix.padded and matrix.run <= SHORT_RUN)
+    is_long = matrix.width > SHORT_ROW and not (matrix.vectorized and 4 * tiles >= 3 * other.programs)
+    # Too few tiles will be split, which leaves each program a short part.
+    combining_dominates = matrix.width <= SHORT_ROW // 2 if tiles >= other.programs else has_parts and matrix.vectorized
+    if in_lines and (rows > area or is_long):
+        rows = min(area, power_of_two(matrix.height))
+    elif rows > area or not (combiner.counts_terms or combining_dominates):
+        return None
+    if matrix.vectorized:
+        rows = min(rows, matrix.tile(area, 3 * other.programs, LINE, STEPS * other.loads)[0])
+    programs = other.programs * (2 if has_parts and (matrix.vectorized or not is_long) else WARPS)
+    return _Tiling(rows, area // rows, other.loads, 1, min(programs, plan.device.grid))
 
 
 def _tiling(plan: Builder, matrix: Matrix, combiner: Combiner, peel: bool, of_partials: bool) -> _Tiling:

@@ -38,6 +38,8 @@ REDUCE_ONLY_RESIDENT = 4096  # With no tile to write there is no second pass, an
 ONE_WARP_WIDTH = 1024  # Single elements would spread even a short row over all warps, at a barrier for each statistic.
 CACHED_ROW_BYTES = 1 << 18  # One such row for each core just stays in the L2 cache.
 MAP_LINE = 256  # Bytes that a column-major tile of `map_tiles` takes in one run.
+ROWS_ACROSS = 32  # That a column-major tile should take side by side. With fewer, memory is read in short runs.
+CACHED_COLUMNS = 2048  # Up to this width such tiles stay in the L2 cache for their second reading.
 SUMS_PER_THREAD = 8  # Twice this where a row needs it.
 SUMS_THREADS_PER_CORE = 512
 SUMS_STAGES = 4  # Rows that are on their way into shared memory while one is worked on.
@@ -153,6 +155,13 @@ def _least_rows(matrix: Matrix) -> int:
     return min(32 // matrix.itemsize, power_of_two(matrix.run)) if matrix.column_major else 1
 
 
+def _streams_across(plan: Builder, matrix: Matrix) -> bool:
+    """Whether column-major rows are better read twice, in wide runs, than held in narrow ones or split."""
+    shortest = CACHED_COLUMNS // (4 if matrix.vectorized else 2)
+    is_wide = matrix.column_major and matrix.run > SHORT_RUN and 2 * matrix.tiles(ROWS_ACROSS) >= plan.device.cores
+    return is_wide and shortest < matrix.width <= CACHED_COLUMNS
+
+
 class _Tiling(NamedTuple):
     rows: int
     columns: int
@@ -165,8 +174,8 @@ def _resident_tiling(plan: Builder, matrix: Matrix, columns: int, registers: int
     if matrix.small:
         rows = max(device.block(MIN_WARPS, 4) // columns, 1)
         return _Tiling(rows, columns, _warps(rows * columns, device.lanes * 4))
-    if not matrix.vectorized and columns <= SHORT_RUN and matrix.column_major and matrix.run <= SHORT_RUN:
-        plan.prefer(RESIDENT, per_thread=8)
+    if not matrix.vectorized and columns <= SHORT_RUN and matrix.column_major:
+        plan.prefer(RESIDENT, per_thread=max(columns, 4))
     elif matrix.column_major and columns >= 128 and sources == 1:
         plan.prefer(RESIDENT, per_thread=32)
     per_thread, min_warps = plan.choose(RESIDENT, *matrix.traits())
@@ -175,6 +184,8 @@ def _resident_tiling(plan: Builder, matrix: Matrix, columns: int, registers: int
         # A thread has whole rows to itself, and waits for no other.
         rows = min(device.block(min_warps, max(vector, per_thread // columns)), device.max_block // columns)
         return _Tiling(rows, columns, min_warps)
+    if matrix.column_major and matrix.vectorized and matrix.run >= ROWS_ACROSS and columns * sources * registers <= 64:
+        return _Tiling(max(device.block(1, 2 * per_thread) // columns, ROWS_ACROSS), columns, warps=1)
     if not (matrix.vectorized or matrix.column_major) and device.lanes < columns <= ONE_WARP_WIDTH:
         return _Tiling(max(device.block(1, per_thread) // columns, 1), columns, warps=1)
     most = device.block(RESIDENT_WARPS, 2 * PER_THREAD // registers)
@@ -206,7 +217,11 @@ def apply(plan: Builder, op: RowOp, outputs: Outputs, inputs: Sequence[Input], *
     peel = len(dims) == 1 and matrix.width > UNALIGNED_RESIDENT and matrix.can_peel(sources + targets)
     # At a width of one, an input for each row has the full shape, and only a tile as narrow keeps its results columns.
     columns = 1 if matrix.width == 1 and outputs[op.tile_outputs :] else matrix.row_block()
-    if columns * _least_rows(matrix) <= (most if targets else min(most, REDUCE_ONLY_RESIDENT)) and not peel:
+    if len(dims) == len(sources) == registers == 1 and targets and _streams_across(plan, matrix):
+        warps = 8 if matrix.tiles(ROWS_ACROSS) > device.cores else 16
+        tiling = _Tiling(ROWS_ACROSS, device.block(warps, 2 * PER_THREAD) // ROWS_ACROSS, warps)
+        chosen, switches = streaming, {"PEEL": 0, "WRITES_TILES": True}
+    elif columns * _least_rows(matrix) <= (most if targets else min(most, REDUCE_ONLY_RESIDENT)) and not peel:
         tiling, chosen, switches = _resident_tiling(plan, matrix, columns, registers, len(sources)), resident, {}
     elif op.may_split and (matrix.column_major or len(dims) > 1 or _has_few_long_rows(matrix, device.cores)):
         return _reduce_then_map(plan, op, outputs, inputs, dims)

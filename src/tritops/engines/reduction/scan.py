@@ -146,7 +146,7 @@ def _preferred(matrix: Matrix, device: Device) -> dict[str, int]:
     """Single elements are scanned across threads, so fewer threads are better, and best is a row for each."""
     if matrix.column_major:
         if matrix.padded and matrix.run <= SHORT_RUN:
-            return {"per_thread": 8}
+            return {"per_thread": 4 if matrix.width <= SHORT_RUN else 8}
         in_word_vectors = matrix.vectorized and matrix.itemsize >= 4
         return {} if in_word_vectors else {"warps": 1, "per_thread": 32}
     if matrix.vectorized:
@@ -170,7 +170,8 @@ def _tiling(plan: Builder, matrix: Matrix, registers: int) -> _Tiling:
     # Only loads of four bytes and more can be prefetched. Without that it takes more programs to cover the latency.
     prefetches = matrix.column_major and (matrix.vectorized or matrix.itemsize >= 4)
     line = 128 if matrix.height * matrix.itemsize < 32 * device.cores else 32
-    rows, columns = matrix.tile(area, device.cores * (2 if prefetches else 8), line)
+    per_core = (2 if matrix.itemsize >= 4 else 4) if prefetches else 8
+    rows, columns = matrix.tile(area, device.cores * per_core, line)
     if matrix.column_major:
         columns = max(columns, min(matrix.row_block(), MIN_COLUMNS))
         rows = area // columns

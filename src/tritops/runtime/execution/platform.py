@@ -21,6 +21,7 @@ from tritops.runtime.device import Device
 from tritops.runtime.driver import AbiMismatch, Handle, loaded_library, require_plain_launch
 from tritops.runtime.errors import CompileError
 from tritops.runtime.execution import interpreter
+from tritops.runtime.process.garbage import without_collection
 from tritops.runtime.process.signals import in_new_thread, off_this_thread, uninterrupted
 from tritops.runtime.triton_private import CompiledKernel, Launcher
 
@@ -173,7 +174,8 @@ class Accelerator(Platform):
         lanes = self.describe(index).lanes
         warps = {variant: min(max(variant.warps * lanes // real.lanes, 1), real.max_warps) for variant in variants}
         guard = functools.partial(self.guard, index)
-        with guard():
+        # The compiler's objects would age into the oldest generation, and bring on a full collection in a later step.
+        with guard(), without_collection():
             kernels = triton_private.compile_variants(warps, triton_private.current_target(), self.host.math, guard)
         for variant, compiled in zip(variants, kernels):
             if triton_private.written_at(compiled) >= began and self.compile_target(index):

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import inspect
 import threading
 import warnings
@@ -18,6 +17,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from tritops.runtime import torch_private
+from tritops.runtime.process.garbage import without_collection
 
 Result = TypeVar("Result")
 
@@ -49,18 +49,6 @@ def graph_class(device: torch.device) -> Any:
 
 def _if_taken(function: Callable[..., Any], **options: object) -> dict[str, object]:
     return {name: value for name, value in options.items() if name in inspect.signature(function).parameters}
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """The garbage collector may destroy another graph, which a capture does not allow."""
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collects:
-            gc.enable()
 
 
 class Pool:
@@ -98,7 +86,8 @@ class Pool:
         """The function's result has memory in the pool, but no values. Its own exceptions pass."""
         with torch.inference_mode(False):
             graph = graph_class(self.device)()
-        with _capture_lock, _without_collection(), self._on_capturing_stream():
+        # The garbage collector may destroy another graph, which a capture does not allow.
+        with _capture_lock, without_collection(), self._on_capturing_stream():
             try:
                 self._begin(graph, self._handle)
                 probe = torch.empty(1, device=self.device).data_ptr()  # An open `MemPool` may take precedence.
