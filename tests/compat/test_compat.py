@@ -237,6 +237,19 @@ def test_megatron_saves_and_loads_an_fp32_parameter_among_half_ones():
     assert_values(torch.cat(params), [0.75, 0.75])
 
 
+@pytest.mark.parametrize("kind", [apex.FusedAdam, te.FusedAdam])
+def test_megatron_allocates_state_by_loading_unwritten_memory_before_the_first_step(kind):
+    param = tensor([1])
+    optimizer, unwritten = kind([param], 0.125), {"exp_avg": tensor([9]), "exp_avg_sq": tensor([-9])}
+    optimizer.load_state_dict({"state": {0: unwritten}, "param_groups": optimizer.state_dict()["param_groups"]})
+    for moment in optimizer.state[param].values():
+        moment.zero_()
+    param.grad = tensor([1])
+    optimizer.step()
+    assert_values(param, [0.875])
+    assert optimizer.param_groups[0]["step"] == 1
+
+
 def test_megatrons_arguments_for_a_captured_optimizer():
     param = tensor([1])
     optimizer = te.FusedAdam([param], 0.1, capturable=True, store_param_remainders=True)

@@ -135,10 +135,12 @@ class Adam(Base, Unscaling):
         return state
 
     def state_dict(self) -> Checkpoint:
-        """Each group also says how its weights decay, so that Adam can go on from it."""
+        """Groups also say how their weights decay, so that Adam can go on from them, and count from 0."""
         checkpoint = super().state_dict()
         for group in checkpoint["param_groups"]:
             group[checkpoints.DECOUPLED] = bool(self.adam_w_mode)
+            if self._counts_steps_of(group):
+                group.setdefault("step", 0)  # Megatron-LM loads a new optimizer's groups with unwritten moments.
         return checkpoint
 
     def _counts_steps_of(self, group: Group) -> bool:
