@@ -14,7 +14,7 @@ from torch import nn
 
 from tests.optim import optim_support
 from tests.optim.optim_support import kernels
-from tests.support import DEVICE
+from tests.support import DEVICE, on
 from tritops import TritopsWarning, optim
 from tritops.compat import apex
 from tritops.compat import transformer_engine as te
@@ -448,3 +448,18 @@ def test_a_later_group_on_two_devices_is_refused_before_anything_is_written(kind
     with pytest.raises(RuntimeError, match="one device"):
         optimizer.step()
     assert torch.equal(first, ones(DEVICE)) and not optimizer.state
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("kind", [apex.FusedAdam, te.FusedAdam, apex.FusedSGD])
+@pytest.mark.parametrize(
+    "dtype, count, cause", [(torch.float64, 1, r"not torch\.float64"), (torch.float32, 2, "twice")]
+)
+def test_a_later_groups_wrong_or_repeated_parameter_is_refused_before_any_write(kind, dtype, count, cause):
+    first, later = ones(DEVICE), ones(DEVICE).detach().to(dtype)
+    optimizer = kind([{"params": [first]}, {"params": [later] * count}], lr=0.1)
+    first.grad, later.grad = torch.ones_like(first), torch.ones_like(later)
+    with on([]), pytest.raises(RuntimeError) as error:
+        optimizer.step()
+    assert torch.equal(first, ones(DEVICE)) and not optimizer.state
+    assert not any("step" in group for group in optimizer.param_groups) and error.match(cause)

@@ -11,14 +11,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from tritops.compat import amp_c, multi_tensor
-from tritops.compat.optimizers import MASTER, MOMENTS, Base, new_flag, scaling
-from tritops.ops.optim.apex.lists import DTYPES
+from tritops.compat.optimizers import MASTER, MOMENTS, Base, Pairs, new_flag, scaling
 from tritops.optim import checkpoints, shards
 from tritops.optim.checkpoints import Checkpoint, Group, State
 from tritops.optim.stepping import Closure
 from tritops.optim.trainers import Unscaling
-
-Pairs = list[tuple[Tensor, Tensor]]  # Parameters with their gradients.
 
 
 class _Optimizer(Base):
@@ -43,19 +40,11 @@ class _Optimizer(Base):
             checkpoints.step_count(group["step"])
         return super()._restore_group(group)
 
-    def _begin_step(self, closure: Closure) -> tuple[Any, list[Pairs]]:
-        loss, groups = super()._begin_step(closure)
-        params = [param for param, _ in chain.from_iterable(groups)]
-        name = type(self).__name__
-        if unsupported := {param.dtype for param in params} - DTYPES:
-            raise RuntimeError(f"{name} supports float32, float16 and bfloat16, not {unsupported.pop()}")
-        if len(devices := {str(param.device) for param in params}) > 1:
-            raise RuntimeError(f"{name} needs its parameters on one device, not on {sorted(devices)}")
-        if len(set(map(id, params))) < len(params):
-            raise RuntimeError(f"{name} was given a parameter twice")
-        if any(map(shards.is_distributed, params)):
-            raise RuntimeError(f"{name} does not support DTensors: use tritops.optim")
-        return loss, groups
+    def _check_groups(self, groups: list[Pairs]) -> None:
+        pairs = list(chain.from_iterable(groups))
+        self._check_pairs(pairs, "all its parameters")
+        if any(shards.is_distributed(param) for param, _ in pairs):
+            raise RuntimeError(f"{type(self).__name__} does not support DTensors: use tritops.optim")
 
     def _lists(self, pairs: Pairs) -> list[list[Tensor]]:
         """The gradients, the parameters and each moment, which starts as zeros."""
@@ -280,7 +269,7 @@ class FusedNovoGrad(_Optimizer):
                 group["exp_avg_sq"] = [x.to(group["params"][0].device, torch.float32) for x in group["exp_avg_sq"]]
 
     @staticmethod
-    def _check(group: Group, parts: list[Pairs]) -> None:
+    def _check_norms(group: Group, parts: list[Pairs]) -> None:
         if group["norm_type"] not in (0, 2):
             raise RuntimeError(f"norm_type must be 0 (infinity) or 2, not {group['norm_type']}")
         if "exp_avg_sq" in group and (kept := list(map(len, group["exp_avg_sq"]))) != (given := list(map(len, parts))):
@@ -301,7 +290,7 @@ class FusedNovoGrad(_Optimizer):
         loss, groups = self._begin_step(closure)
         split = list(map(_by_precision, groups))
         for group, parts in zip(self.param_groups, split):
-            self._check(group, parts)
+            self._check_norms(group, parts)
         for group, parts in zip(self.param_groups, split):
             group["step"] = group.get("step", 0) + 1
             settings = _settings(group, self.moment_mode, group["norm_type"])

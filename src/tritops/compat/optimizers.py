@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT, required
 
 from tritops.compat import multi_tensor
 from tritops.ops.optim.apex import ListError
+from tritops.ops.optim.apex.lists import DTYPES
 from tritops.optim import checkpoints, shards
 from tritops.optim.checkpoints import Checkpoint, Group, State
 from tritops.optim.stepping import Closure
@@ -22,6 +23,8 @@ from tritops.runtime.dtypes import HALVES
 
 MASTER = "master_param"
 MOMENTS = ("exp_avg", "exp_avg_sq")
+
+Pairs = list[tuple[Tensor, Tensor]]  # Parameters with their gradients.
 
 
 class Base(torch.optim.Optimizer):
@@ -52,8 +55,8 @@ class Base(torch.optim.Optimizer):
     def _restore_group(self, group: Group) -> Group:
         return dict(group)
 
-    def _begin_step(self, closure: Closure) -> tuple[Any, list[list[tuple[Tensor, Tensor]]]]:
-        """The closure's loss, and each group's parameters with their gradients."""
+    def _begin_step(self, closure: Closure) -> tuple[Any, list[Pairs]]:
+        """The closure's loss, and each group's parameters with their gradients, once all have been checked."""
         with torch.enable_grad():
             loss = closure() if closure else None
         name = "decoupled_grad" if self.use_decoupled_grad else "grad"
@@ -61,12 +64,24 @@ class Base(torch.optim.Optimizer):
             [(param, grad) for param in group["params"] if (grad := getattr(param, name, None)) is not None]
             for group in self.param_groups
         ]
-        if any(grad.is_sparse for pairs in groups for _, grad in pairs):
-            raise RuntimeError(f"{type(self).__name__} does not support sparse gradients")
-        for pairs in groups:
-            if len(devices := {param.device for param, _ in pairs}) > 1:
-                raise ListError(f"a group's parameters must be on one device, not on {sorted(map(str, devices))}")
+        self._check_groups(groups)
         return loss, groups
+
+    def _check_groups(self, groups: list[Pairs]) -> None:
+        """The ops would refuse the same, but only after earlier groups had been written."""
+        for pairs in groups:
+            self._check_pairs(pairs, "a group's parameters")
+
+    def _check_pairs(self, pairs: Pairs, what: str) -> None:
+        name, tensors = type(self).__name__, list(chain.from_iterable(pairs))
+        if any(grad.layout is not torch.strided for _, grad in pairs):
+            raise RuntimeError(f"{name} does not support sparse gradients")
+        if unsupported := {tensor.dtype for tensor in tensors} - DTYPES:
+            raise ListError(f"{name} supports float32, float16 and bfloat16, not {unsupported.pop()}")
+        if len(devices := {tensor.device for tensor in tensors}) > 1:
+            raise ListError(f"{name} needs {what} on one device, not on {sorted(map(str, devices))}")
+        if len({id(param) for param, _ in pairs}) < len(pairs):
+            raise ListError(f"{name} was given a parameter twice")
 
 
 def _columns(members: list[list[Tensor]]) -> list[list[Tensor]]:
