@@ -20,7 +20,7 @@ TEXT = torch.tensor(list("".join(f"{a} times {b} is {a * b}. " for a in range(30
 VOCABULARY, LENGTH, BATCH = 256, 16, 4
 
 
-def build(distributed_optimizer: bool) -> tuple:
+def build(distributed_optimizer: bool, precision_aware: bool) -> tuple:
     """Megatron looks for Apex and TransformerEngine as it is imported, so that waits until now."""
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
@@ -39,14 +39,16 @@ def build(distributed_optimizer: bool) -> tuple:
     )
     gpt = Float16Module(config, GPTModel(config, get_gpt_layer_local_spec(), VOCABULARY, LENGTH).cuda())
     sharding = {"use_distributed_optimizer": distributed_optimizer}
-    model = DistributedDataParallel(config, DistributedDataParallelConfig(**sharding), gpt)
+    buffers = DistributedDataParallelConfig(grad_reduce_in_fp32=precision_aware, **sharding)
+    model = DistributedDataParallel(config, buffers, gpt)
     scaling = {"initial_loss_scale": 2.0**18, "hysteresis": 1}  # So high that the first steps overflow.
-    settings = OptimizerConfig(lr=3e-3, weight_decay=0.1, clip_grad=1.0, **scaling, **sharding, **fp16)
+    precision = fp16 | {"use_precision_aware_optimizer": precision_aware}
+    settings = OptimizerConfig(lr=3e-3, weight_decay=0.1, clip_grad=1.0, **scaling, **sharding, **precision)
     return model, get_megatron_optimizer(settings, [model])
 
 
-def train(steps: int, checkpoint: Path | None, distributed_optimizer: bool) -> None:
-    (model, optimizer), done = build(distributed_optimizer), 0
+def train(steps: int, checkpoint: Path | None, distributed_optimizer: bool, precision_aware: bool) -> None:
+    (model, optimizer), done = build(distributed_optimizer, precision_aware), 0
     inner = type(optimizer.optimizer)
     print(f"Megatron steps with {inner.__module__}.{inner.__name__}")
     if checkpoint and (checkpoint / "state.pt").exists():
@@ -87,6 +89,7 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path, help="a folder to resume from, if it has a run, and to save to")
     parser.add_argument("--provide", nargs="*", choices=libraries, default=libraries, help="what tritops stands in for")
     parser.add_argument("--distributed-optimizer", action="store_true", help="use Megatron's sharded optimizer")
+    parser.add_argument("--precision-aware", action="store_true", help="and have FusedAdam keep the master weights")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("Megatron-Core needs a GPU")
@@ -95,7 +98,7 @@ def main() -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")  # There is only this process.
     with tempfile.TemporaryDirectory() as folder:
         dist.init_process_group("nccl", f"file://{folder}/rendezvous", rank=0, world_size=1)
-        train(options.steps, options.checkpoint, options.distributed_optimizer)
+        train(options.steps, options.checkpoint, options.distributed_optimizer, options.precision_aware)
         dist.destroy_process_group()
 
 

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import io
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -80,6 +81,15 @@ def test_only_the_named_libraries_are_provided():
     with pytest.raises(ValueError, match="not for 'deepspeed'"):
         tritops.compat.install("apex", "deepspeed")
     assert tritops.compat.install("amp_C") == ["amp_C"] and importlib.util.find_spec("apex") is None
+
+
+@pytest.mark.parametrize("known, expected", [(None, "0.0.0"), ("2.5", "2.5")])
+def test_megatron_gets_a_version_to_compare_if_it_has_none(known, expected, monkeypatch):
+    tritops.compat.install()
+    monkeypatch.setitem(sys.modules, "megatron.core.utils", utils := SimpleNamespace(_te_version=known, PkgVersion=str))
+    from transformer_engine.pytorch.optimizers import FusedAdam
+
+    assert FusedAdam is our_engine.FusedAdam and utils._te_version == expected
 
 
 def test_frameworks_see_no_transformer_engine(request):

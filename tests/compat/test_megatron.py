@@ -11,6 +11,7 @@ from tests.support import ON_GPU, finish, start
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "megatron_gpt.py"
 SAVED, STEPS = 6, 12
+PRECISION_AWARE = "--precision-aware"  # Which the fallback lacks.
 
 
 class Run(NamedTuple):
@@ -34,17 +35,18 @@ def train(steps, *options):
     [
         (["apex", "amp_C", "transformer_engine"], "transformer_engine", ["--distributed-optimizer"]),
         (["apex", "amp_C", "transformer_engine"], "transformer_engine", []),
+        (["transformer_engine", "apex"], "transformer_engine", ["--distributed-optimizer", PRECISION_AWARE]),
         (["apex", "amp_C"], "apex", ["--distributed-optimizer"]),
         (["apex", "amp_C"], "apex", []),
     ],
-    ids=["all-distributed", "all", "apex-distributed", "apex"],
+    ids=["all-distributed", "all", "precision-aware", "apex-distributed", "apex"],
 )
 def test_a_resumed_run_tracks_the_torch_fallback(provided, module, options, tmp_path, request):
     full = request.config.getoption("--full")
     if not full and request.node.callspec.id != "all-distributed":
         pytest.skip("needs --full")
     ours = *options, "--provide", *provided
-    fallback = train(STEPS, *options, "--provide")
+    fallback = train(STEPS, *(option for option in options if option != PRECISION_AWARE), "--provide")
     before, after = (train(steps, "--checkpoint", tmp_path, *ours) for steps in (SAVED, STEPS))
     assert fallback.optimizer == "torch.optim.adamw.AdamW" and not fallback.served
     assert before.optimizer == f"tritops.compat.{module}.FusedAdam"

@@ -7,11 +7,14 @@ import sys
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 from tritops.compat import amp_c, apex, normalization, transformer_engine
 from tritops.optim import clip_grad_norm_
 
 Contents = Mapping[str, object]
+
+_ENGINE_OPTIMIZERS = "transformer_engine.pytorch.optimizers"
 
 
 def _pick(source: ModuleType, *names: str) -> Contents:
@@ -47,12 +50,26 @@ def _apex() -> dict[str, Contents]:
     }
 
 
+class _EngineOptimizers(ModuleType):
+    """Megatron-Core 0.16 takes a `FusedAdam` as proof that TransformerEngine has a version, and compares it with None.
+
+    So when that class is imported, Megatron gets the version 0 that its later releases give to a missing library.
+    """
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "FusedAdam":
+            megatron: Any = sys.modules.get("megatron.core.utils")
+            if getattr(megatron, "_te_version", "") is None and hasattr(megatron, "PkgVersion"):
+                megatron._te_version = megatron.PkgVersion("0.0.0")
+        return super().__getattribute__(name)
+
+
 def _transformer_engine() -> dict[str, Contents]:
     """Its parent packages stay missing, since frameworks take `import transformer_engine` as proof of its layers.
 
     Python needs no parent to answer `from a.b.c import name` with a module that is already in `sys.modules`.
     """
-    path = "transformer_engine.pytorch.optimizers"
+    path = _ENGINE_OPTIMIZERS
     return {
         path: _pick(transformer_engine),
         f"{path}.fused_adam": _pick(transformer_engine, "FusedAdam"),
@@ -76,6 +93,8 @@ def _provide(path: str, contents: Contents) -> None:
     if path not in _provided:
         module = importlib.util.module_from_spec(ModuleSpec(path, None, origin="tritops.compat", is_package=True))
         vars(module).update(contents)
+        if path == _ENGINE_OPTIMIZERS:
+            module.__class__ = _EngineOptimizers
         parent, _, name = path.rpartition(".")
         if parent in _provided:
             setattr(_provided[parent], name, module)
