@@ -250,6 +250,15 @@ def test_megatron_allocates_state_by_loading_unwritten_memory_before_the_first_s
     assert optimizer.param_groups[0]["step"] == 1
 
 
+def test_a_decoupled_gradient_of_another_size_is_refused_before_any_write():
+    first, later = tensor([1]), tensor([1])
+    optimizer = te.FusedAdam([{"params": [first]}, {"params": [later]}], 0.1, use_decoupled_grad=True)
+    first.decoupled_grad, later.decoupled_grad = tensor([1]), tensor([1, 1])
+    with pytest.raises(RuntimeError, match="decoupled_grad has 2"):
+        optimizer.step()
+    assert first == 1 and not optimizer.state
+
+
 def test_megatrons_arguments_for_a_captured_optimizer():
     param = tensor([1])
     optimizer = te.FusedAdam([param], 0.1, capturable=True, store_param_remainders=True)

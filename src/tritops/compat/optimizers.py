@@ -82,6 +82,9 @@ class Base(torch.optim.Optimizer):
             raise ListError(f"{name} needs {what} on one device, not on {sorted(map(str, devices))}")
         if len({id(param) for param, _ in pairs}) < len(pairs):
             raise ListError(f"{name} was given a parameter twice")
+        for param, grad in pairs if self.use_decoupled_grad else ():  # PyTorch checks the size of a `grad`.
+            if (size := shards.unwrap(param).numel()) != (given := shards.unwrap(grad).numel()):
+                raise ListError(f"a parameter has {size} elements, but its decoupled_grad has {given}")
 
 
 def _columns(members: list[list[Tensor]]) -> list[list[Tensor]]:
