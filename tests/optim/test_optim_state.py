@@ -463,3 +463,22 @@ def test_a_later_groups_wrong_or_repeated_parameter_is_refused_before_any_write(
         optimizer.step()
     assert torch.equal(first, ones(DEVICE)) and not optimizer.state
     assert not any("step" in group for group in optimizer.param_groups) and error.match(cause)
+
+
+@pytest.mark.parametrize(
+    "kind, key, value",
+    [
+        (optim.Adam, "betas", (0.9,)),
+        (optim.Lamb, "betas", (0.9, None)),
+        (optim.Lion, "betas", 0.9),
+        (optim.Muon, "ns_coefficients", (1, 2, None)),
+    ],
+)
+def test_a_later_groups_bad_coefficients_are_refused_before_any_write(kind, key, value):
+    first, later = (torch.ones(2, 2, device=DEVICE) for _ in range(2))
+    optimizer = kind([{"params": [first]}, {"params": [later]}], lr=0.1)
+    optimizer.param_groups[1][key] = value
+    first.grad, later.grad = torch.ones_like(first), torch.ones_like(later)
+    with pytest.raises((TypeError, ValueError), match=f"{key} must be"):
+        optimizer.step()
+    assert torch.equal(first, torch.ones_like(first)) and not optimizer.state

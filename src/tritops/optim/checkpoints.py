@@ -59,11 +59,17 @@ def step_count(saved: object) -> float:
     return _number(saved, "step count")
 
 
+def are_numbers(values: Any, count: int) -> bool:
+    return hasattr(values, "__len__") and len(values) == count and all(hasattr(x, "__float__") for x in values)
+
+
 def check_numbers(group: Group, settings: Collection[str]) -> None:
     """For a live group, so it reads no value, which may be on the device."""
     for key in _MINIMUMS.keys() & settings:
         if not hasattr(group[key], "__float__"):
             raise TypeError(f"a group's {key} must be a number, not {group[key]!r}")
+    if "betas" in settings and not are_numbers(group["betas"], 2):
+        raise TypeError(f"a group's betas must be two numbers, not {group['betas']!r}")
 
 
 def _check_settings(group: Group, settings: Collection[str]) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tritops.optim import shards
 from tritops.optim.base import Fused
-from tritops.optim.checkpoints import Group, State
+from tritops.optim.checkpoints import Group, State, are_numbers
 from tritops.optim.optimizers import newton_schulz
 from tritops.optim.stepping import Lists, StepInputs
 from tritops.runtime import torch_private
@@ -80,7 +80,7 @@ def _sharded(stacks: list[Tensor], owners: list[Any]) -> list[Tensor]:
 def _check_settings(group: Group) -> None:
     if not isinstance(steps := group["ns_steps"], int) or steps >= 100:
         raise ValueError(f"ns_steps must be an integer less than 100, not {steps!r}")
-    if not hasattr(coefficients := group["ns_coefficients"], "__len__") or len(coefficients) != 3:
+    if not are_numbers(coefficients := group["ns_coefficients"], 3):
         raise ValueError(f"ns_coefficients must be exactly 3 values, not {coefficients!r}")
 
 
