@@ -38,9 +38,9 @@ def interleaved(x):
     return torch.empty_permuted(x.shape, channels_last(x.ndim), dtype=x.dtype, device=x.device).copy_(x)
 
 
-def assert_quickly_served(*call):
+def assert_quickly_served(*call, **named):
     """The interpreter's own tiles still split a large call, into an eighth as many programs as a GPU's."""
-    assert check(*call) == "served"
+    assert check(*call, **named) == "served"
 
 
 def plan_on_h100(overload, *args):

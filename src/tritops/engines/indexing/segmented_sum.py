@@ -9,12 +9,14 @@ This gives an embedding's gradient, and deterministic_scatter.py is built from t
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
 from tritops.engines.indexing.gather import checked
-from tritops.engines.language import Kernel, Pointer, Scalar, Tuple, kernel, program_id, store, widen
+from tritops.engines.language import Kernel, Mask, Pointer, Scalar, Tile, Tuple, kernel, program_id, store, widen
 from tritops.engines.layout import ceil_div, power_of_two
 from tritops.runtime.dtypes import opmath
 from tritops.runtime.errors import require
@@ -57,9 +59,29 @@ def launch_sort(plan: Builder, sort: Kernel, order: Tensor, second_result: Tenso
     plan.launch(sort, ceil_div(count, RANK_ROWS), order, second_result, keys, count, ROWS=RANK_ROWS, COLUMNS=columns)
 
 
+class SharedRows(NamedTuple):
+    """For terms that are multiples of fewer rows. Both have an entry for each position."""
+
+    rows: Pointer
+    factors: Pointer
+
+
+@triton.jit
+def _load_shared(terms: Pointer, shared: SharedRows, position: Tile, column: Tile, width: Scalar, mask: Mask) -> Tile:
+    row, factor = tl.load(shared.rows + position, mask, other=0), tl.load(shared.factors + position, mask, other=0)
+    return widen(tl.load(terms + row.to(tl.int64) * width + column, mask & (column < width), other=0)) * factor
+
+
 @kernel
 def chunk_sums(
-    pid: Scalar, partials: Pointer, terms: Pointer, order: Pointer, keys: Pointer, width: Scalar, COLUMNS: tl.constexpr
+    pid: Scalar,
+    partials: Pointer,
+    terms: Pointer,
+    order: Pointer,
+    keys: Pointer,
+    width: Scalar,
+    shared: SharedRows,
+    COLUMNS: tl.constexpr,
 ) -> None:
     """A program takes some columns of one chunk. If the chunk lies inside a segment, it reads and sums them once."""
     chunk = (program_id(pid) // tl.cdiv(width, COLUMNS)).to(tl.int64)
@@ -67,7 +89,10 @@ def chunk_sums(
     order += chunk * CHUNK
     if tl.load(keys + tl.load(order)) == tl.load(keys + tl.load(order + CHUNK - 1)):
         position = tl.load(order + tl.arange(0, CHUNK)).to(tl.int64)[:, None]
-        tile = tl.load(terms + position * width + column[None, :], column[None, :] < width)
+        if shared is None:
+            tile = tl.load(terms + position * width + column[None, :], column[None, :] < width)
+        else:
+            tile = _load_shared(terms, shared, position, column[None, :], width, position >= 0)
         tl.store(partials + chunk * width + column, tl.sum(widen(tile), 0), column < width)
 
 
@@ -76,11 +101,13 @@ def _columns(plan: Builder, terms: Tensor, width: int) -> int:
     return min(max(power_of_two(width), 32), plan.device.block(4, 4 * vector) // CHUNK.value)
 
 
-def sum_chunks(plan: Builder, terms: Tensor, order: Tensor, keys: Tensor, chunks: int) -> Tensor:
+def sum_chunks(
+    plan: Builder, terms: Tensor, order: Tensor, keys: Tensor, chunks: int, shared: SharedRows | None = None
+) -> Tensor:
     """The partial sums of the first `chunks` chunks. Those that cross the end of a segment are left unwritten."""
-    width = terms.numel // keys.numel
+    width = terms.shape[1] if shared else terms.numel // keys.numel
     partials, columns = plan.empty((chunks, width), opmath(terms.dtype)), _columns(plan, terms, width)
-    arguments = partials, terms, order, keys, integer(width, VECTOR_BYTES // terms.dtype.itemsize)
+    arguments = partials, terms, order, keys, integer(width, VECTOR_BYTES // terms.dtype.itemsize), shared
     plan.launch(chunk_sums, chunks * ceil_div(width, columns), *arguments, COLUMNS=columns)
     return partials
 
@@ -138,6 +165,7 @@ def embedding_sums(
     count: Scalar,
     rows: Scalar,
     width: Scalar,
+    shared: SharedRows,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -156,7 +184,10 @@ def embedding_sums(
     for k in range(tl.max(remaining)):
         rank = start + k + tl.where(start + k >= first_chunk * CHUNK, chunks * CHUNK, 0)  # Skips the whole chunks.
         position = tl.load(order + rank, k < remaining, other=0).to(tl.int64)
-        total += widen(tl.load(grad + position * width + column, (k < remaining) & (column < width), other=0))
+        if shared is None:
+            total += widen(tl.load(grad + position * width + column, (k < remaining) & (column < width), other=0))
+        else:
+            total += _load_shared(grad, shared, position, column, width, k < remaining)
     for done in range(0, tl.max(chunks), 4):
         for j in tl.static_range(4):  # Four loads in flight.
             partial = partials + (first_chunk + done + j).to(tl.int64) * width + column
@@ -164,23 +195,39 @@ def embedding_sums(
     store(result + row.to(tl.int64) * width + column, total, (row < rows) & (column < width))
 
 
-def sum_by_index(plan: Builder, result: Tensor, grad: Tensor, indices: Tensor, padding_index: int) -> None:
-    """`result[i]` is the sum of `grad[p]` over all p where `indices[p] == i != padding_index`. All are contiguous."""
-    (rows, width), count, device = result.shape, indices.numel, plan.device
+def keys_of(plan: Builder, indices: Tensor, rows: int, padding_index: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The keys of contiguous indices, room for their order, and an empty segment for each key."""
+    count, block = indices.numel, plan.device.block(4, 4)
     plan.needs(torch.int64)
     require(2 * rows < INT32_LIMIT and count < INT32_LIMIT, "too many rows")
-    plan.slower_if(count > MAX_INDICES, "many indices")
-    plan.slower_if(count <= MIN_INDICES, "few indices")
-
     keys, order = plan.empty((count,), torch.int32), plan.empty((count,), torch.int32)
     segments = plan.empty((rows + 1, 2), torch.int32)
-    block, vector = device.block(4, 4), VECTOR_BYTES // grad.dtype.itemsize
     programs = ceil_div(max(count, segments.numel), block)
     plan.launch(embedding_keys, programs, keys, segments, indices, count, rows, padding_index, BLOCK=block)
-    launch_sort(plan, embedding_sort, order, segments, keys)
+    return keys, order, segments
 
-    partials, columns = sum_chunks(plan, grad, order, keys, count // CHUNK.value), _columns(plan, grad, width)
-    height = device.block(SUM_WARPS, vector) // columns
-    arguments = result, grad, partials, order, segments, count, rows, integer(width, vector)
+
+def sum_segments(
+    plan: Builder,
+    result: Tensor,
+    grad: Tensor,
+    keys: Tensor,
+    order: Tensor,
+    segments: Tensor,
+    shared: SharedRows | None = None,
+) -> None:
+    (rows, width), count, vector = result.shape, keys.numel, VECTOR_BYTES // grad.dtype.itemsize
+    partials, columns = sum_chunks(plan, grad, order, keys, count // CHUNK.value, shared), _columns(plan, grad, width)
+    height = plan.device.block(SUM_WARPS, vector) // columns
+    arguments = result, grad, partials, order, segments, count, rows, integer(width, vector), shared
     programs = ceil_div(rows, height) * ceil_div(width, columns)
     plan.launch(embedding_sums, programs, *arguments, warps=SUM_WARPS, ROWS=height, COLUMNS=columns)
+
+
+def sum_by_index(plan: Builder, result: Tensor, grad: Tensor, indices: Tensor, padding_index: int) -> None:
+    """`result[i]` is the sum of `grad[p]` over all p where `indices[p] == i != padding_index`. All are contiguous."""
+    keys, order, segments = keys_of(plan, indices, result.shape[0], padding_index)
+    plan.slower_if(keys.numel > MAX_INDICES, "many indices")
+    plan.slower_if(keys.numel <= MIN_INDICES, "few indices")
+    launch_sort(plan, embedding_sort, order, segments, keys)
+    sum_segments(plan, result, grad, keys, order, segments)

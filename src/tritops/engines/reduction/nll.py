@@ -37,7 +37,7 @@ class Targets(NamedTuple):
 
 
 @triton.jit
-def _load_targets(targets: Targets, row: Tile, dtype: tl.constexpr) -> Tuple:
+def load_targets(targets: Targets, row: Tile, dtype: tl.constexpr) -> Tuple:
     """Each row's class, its weight, and whether it is valid, which an ignored row is not."""
     target = tl.load(targets.labels.data + row * targets.labels.stride, row < targets.rows, other=0)
     valid = checked(target, targets.classes, (row < targets.rows) & (target != targets.ignore_index))
@@ -62,7 +62,7 @@ def nll_loss(
     weights = losses
     for start in range(tl.program_id(0) * BLOCK, targets.rows, tl.num_programs(0) * BLOCK):
         row = start + tl.arange(0, BLOCK).to(tl.int64)
-        target, weight, valid = _load_targets(targets, row, loss.dtype.element_ty)
+        target, weight, valid = load_targets(targets, row, loss.dtype.element_ty)
         log_probability = widen(tl.load(x.data + row * x.row_stride + target * x.class_stride, valid))
         term = tl.where(valid, -log_probability * weight, 0)
         if REDUCTION == NONE:
@@ -83,7 +83,7 @@ def nll_loss_backward(
 ) -> None:
     """A program takes one block of rows, and writes one element in each. Only a mean has a `total_weight`."""
     row = program_id(pid).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    target, weight, valid = _load_targets(targets, row, result.dtype.element_ty)
+    target, weight, valid = load_targets(targets, row, result.dtype.element_ty)
     grad_loss = widen(tl.load(grad.data + row * grad.stride, valid))
     if total_weight is not None:
         grad_loss = grad_loss / widen(tl.load(total_weight))

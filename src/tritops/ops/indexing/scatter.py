@@ -121,7 +121,18 @@ def scatter_reduce(
     _check_bool(plan, x, REDUCTIONS[reduce])
     if reduce == "sum":
         _hand_back_elementwise_sums(plan, indices)
-    selection, used = _select(x, dim, indices, source)
+    reduce_into(plan, result, x, *_select(x, dim, indices, source), reduce, include_self)
+
+
+def reduce_into(
+    plan: Builder,
+    result: Tensor,
+    x: Tensor,
+    selection: Selection,
+    used: Tensor | Number,
+    reduce: str,
+    include_self: bool,
+) -> None:
     totals = plan.empty(x.shape, torch.float32) if reduce == "mean" and x.dtype in HALVES else result
     scatter.write(plan, totals, x, selection, used, REDUCTIONS[reduce], include_self=include_self)
     if reduce == "mean":
@@ -130,15 +141,19 @@ def scatter_reduce(
         pointwise.apply(plan, pointwise.typed(mean, 2, opmath(x.dtype)), [result], [totals, counts])
 
 
+def select_slices(x: Tensor, dim: int, indices: Tensor, source: Tensor | None) -> Selection:
+    """The slices of `x` that a list of indices names. The source must have one for each."""
+    shape = (*x.shape[:dim], indices.numel, *x.shape[dim + 1 :])
+    require(indices.ndim <= 1)
+    require(not source or (source.dtype is x.dtype and source.ndim == x.ndim and at_least_1d(source).shape == shape))
+    return Selection.slices(dim, indices, shape)
+
+
 @scatter_op("index_add")
 def index_add(
     plan: Builder, result: Tensor, x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Number
 ) -> None:
-    shape = (*x.shape[:dim], indices.numel, *x.shape[dim + 1 :])
-    require(
-        indices.ndim <= 1 and source.dtype is x.dtype and source.ndim == x.ndim and at_least_1d(source).shape == shape
-    )
+    selection = select_slices(x, dim, indices, source)
     require(alpha.fits(x.dtype) and (x.dtype in FLOATS or alpha.kind is not float), "scalar out of range")
     require(x.dtype is not torch.bool or alpha.within(0, 1), "scalar out of range")
-    selection = Selection.slices(dim, indices, shape)
     scatter.write(plan, result, x, selection, source, "sum", alpha=None if alpha.equals(1) else alpha)

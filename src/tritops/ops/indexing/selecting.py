@@ -84,7 +84,7 @@ def masked_select(plan: Builder, x: Tensor, mask: Tensor) -> list[Tensor]:
     return [x, mask, compaction.count(plan, is_nonzero, mask)]
 
 
-def _finish_unique(steps: Steps, planned: Planned, *arguments: object) -> tuple[torch.Tensor, ...]:
+def finish_unique(steps: Steps, planned: Planned, *arguments: object) -> tuple[torch.Tensor, ...]:
     """As on CUDA, the results keep storage for every element. `_unique` lacks the last argument and the counts."""
     require(not steps.outs, "out= is not supported")
     values, inverse, counts, ends = planned
@@ -92,7 +92,7 @@ def _finish_unique(steps: Steps, planned: Planned, *arguments: object) -> tuple[
     return (values.resize_(count), inverse, counts.resize_(min(count, len(counts))))[: len(arguments) - 1]
 
 
-@op("_unique", "_unique2", continuation=_finish_unique)
+@op("_unique", "_unique2", continuation=finish_unique)
 def unique(
     plan: Builder, x: Tensor, is_sorted: bool, return_inverse: bool, return_counts: bool = False
 ) -> list[Tensor]:

@@ -119,7 +119,7 @@ class Channels:
         return strides_like(like)
 
 
-def _forward(
+def forward(
     plan: Builder,
     x: Tensor,
     weight: Tensor | None,
@@ -155,14 +155,14 @@ def _forward(
     return [result, *saved]
 
 
-op("native_batch_norm", "_native_batch_norm_legit", writes=RUNNING)(_forward)
+op("native_batch_norm", "_native_batch_norm_legit", writes=RUNNING)(forward)
 
 
 @op("_native_batch_norm_legit.no_stats")
 def without_running(
     plan: Builder, x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: Number, eps: Number
 ) -> list[Tensor]:
-    return _forward(plan, x, weight, bias, None, None, training, momentum, eps)
+    return forward(plan, x, weight, bias, None, None, training, momentum, eps)
 
 
 @op("cudnn_batch_norm", writes=RUNNING)
@@ -178,7 +178,7 @@ def cudnn_batch_norm(
     eps: Number,
 ) -> list[Tensor]:
     """cuDNN's reserve space holds nothing for a plain batch norm, so cuDNN's backward can follow this forward."""
-    results = _forward(plan, x, weight, bias, running_mean, running_variance, training, momentum, eps, CUDNN)
+    results = forward(plan, x, weight, bias, running_mean, running_variance, training, momentum, eps, CUDNN)
     return [*results, plan.output((0,), torch.uint8)]
 
 
@@ -258,7 +258,7 @@ def miopen_batch_norm(
     """MIOpen too saves the mean and the inverse deviation, so either side's backward can follow either forward."""
     require(bias)
     _require_miopen_arguments(x, [weight, bias, running_mean, running_variance])
-    return _forward(plan, x, weight, bias, running_mean, running_variance, training, momentum, eps, MIOPEN)
+    return forward(plan, x, weight, bias, running_mean, running_variance, training, momentum, eps, MIOPEN)
 
 
 @op("miopen_batch_norm_backward", backends=ON_ROCM)

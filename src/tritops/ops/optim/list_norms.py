@@ -21,8 +21,13 @@ from tritops.runtime.registry import op
 ORDERS: dict[float, Order] = {1: "1", 2: "2", math.inf: "inf"}
 
 
-def _reduce_each(plan: Builder, tensors: Sequence[Tensor], order: Order, dtype: torch.dtype | None) -> list[Tensor]:
-    """The results of one dtype share a new buffer, since thousands of allocations would cost more than the kernels."""
+def reduce_each(
+    plan: Builder, tensors: Sequence[Tensor], order: Order, dtype: torch.dtype | None, finish: Order | None = None
+) -> list[Tensor]:
+    """The results of one dtype share a new buffer, since thousands of allocations would cost more than the kernels.
+
+    `finish` is the norm to take of each member's partial results, if not that of `order`.
+    """
     require(tensors and all(tensor.dtype in FLOATS for tensor in tensors), "unsupported dtype")
     require(order in ("1", "2") or all(tensor.numel for tensor in tensors))
     plan.slower_if(not all(tensor.is_dense() for tensor in tensors), "members with gaps")
@@ -35,7 +40,7 @@ def _reduce_each(plan: Builder, tensors: Sequence[Tensor], order: Order, dtype: 
         partials = plan.empty((first[-1],), opmath(norms.dtype))
         epilogue = Epilogue(store_partial, (partials, order))
         multi_tensor.apply(plan, typed(norm_term, 2, partials.dtype, order), [], [members, 1.0], epilogue)
-        list_norms.finish(plan, norms, partials, first, order)
+        list_norms.finish(plan, norms, partials, first, finish or order)
         results |= {index: plan.detach(norms.view((), (), position)) for position, index in enumerate(group)}
     return [results[index] for index in range(len(tensors))]
 
@@ -44,9 +49,9 @@ def _reduce_each(plan: Builder, tensors: Sequence[Tensor], order: Order, dtype: 
 def foreach_norm(plan: Builder, tensors: list[Tensor], order: Number, dtype: torch.dtype | None) -> list[Tensor]:
     names = [name for value, name in ORDERS.items() if order.equals(value)]
     require(names and order.kind is not bool, "unsupported order")
-    return _reduce_each(plan, tensors, names[0], dtype)
+    return reduce_each(plan, tensors, names[0], dtype)
 
 
 @op("_foreach_max")
 def foreach_max(plan: Builder, tensors: list[Tensor]) -> list[Tensor]:
-    return _reduce_each(plan, tensors, "max", None)
+    return reduce_each(plan, tensors, "max", None)

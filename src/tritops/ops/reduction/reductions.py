@@ -50,7 +50,7 @@ class Over:
         return results if len(results) > 1 else results[0]
 
 
-def _dtypes_of_total(plan: Builder, x: Tensor, dtype: torch.dtype | None) -> tuple[torch.dtype, torch.dtype]:
+def dtypes_of_total(plan: Builder, x: Tensor, dtype: torch.dtype | None) -> tuple[torch.dtype, torch.dtype]:
     """The result's dtype for a sum or a product, and the dtype to accumulate in."""
     dtype = dtype or (plan.outs[0].dtype if plan.outs else x.dtype if x.dtype in FLOATS else torch.int64)
     require(dtype in NUMERIC, "unsupported dtype")
@@ -60,7 +60,7 @@ def _dtypes_of_total(plan: Builder, x: Tensor, dtype: torch.dtype | None) -> tup
 def _total(
     combiner: Combiner, plan: Builder, x: Tensor, dims: Dims, keepdim: bool, dtype: torch.dtype | None
 ) -> Results:
-    dtype, compute = _dtypes_of_total(plan, x, dtype)
+    dtype, compute = dtypes_of_total(plan, x, dtype)
     return Over(plan, x, dims, keepdim).reduce(Reduction(combiner, compute, through=dtype), dtype)
 
 
@@ -75,7 +75,7 @@ op("prod.dim_int")(functools.partial(_total, combiners.PRODUCT))
 
 
 @triton.jit
-def _average(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
+def average(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
     """The extra is the number of terms."""
     return (divide(state[0], extras[0]),)
 
@@ -90,7 +90,7 @@ def mean(plan: Builder, x: Tensor, dims: Dims, keepdim: bool, dtype: torch.dtype
     dtype = dtype or x.dtype
     require(dtype in FLOATS)
     over, compute = Over(plan, x, dims, keepdim), opmath(dtype)
-    reduction = Reduction(combiners.SUM, compute, _average, through=dtype)
+    reduction = Reduction(combiners.SUM, compute, average, through=dtype)
     return over.reduce(reduction, dtype, extras=[number(over.count, compute)])
 
 
@@ -159,7 +159,7 @@ class NormOptions(NamedTuple):
 
 
 @triton.jit
-def _power(values: Tuple, extras: Tuple, options: NormOptions) -> Tile:
+def norm_term(values: Tuple, extras: Tuple, options: NormOptions) -> Tile:
     if options.ORDER == "2":
         term = values[0] * values[0]
     elif options.ORDER == "0":
@@ -172,13 +172,22 @@ def _power(values: Tuple, extras: Tuple, options: NormOptions) -> Tile:
 
 
 @triton.jit
-def _root(state: Tuple, extras: Tuple, options: NormOptions) -> Tuple:
+def norm_root(state: Tuple, extras: Tuple, options: NormOptions) -> Tuple:
     norm = state[0]
     if options.ORDER == "2":
         norm = square_root(norm)
     elif options.ORDER == "p":
         norm = libdevice.pow(norm, 1 / extras[0])
     return (norm,)
+
+
+def norm_reduction(order: Number, compute: torch.dtype, of_one: bool = False) -> Reduction:
+    """Its first extra is the order."""
+    kind = next((str(known) for known in (0, 1, 2, math.inf, -math.inf) if order.equals(known)), "p")
+    if of_one and kind != "0":
+        kind = "1"  # The magnitude itself, which squaring could overflow.
+    combiner = {"inf": combiners.MAXIMUM, "-inf": combiners.MINIMUM}.get(kind, combiners.SUM)
+    return Reduction(combiner, compute, norm_root, norm_term, NormOptions(kind))
 
 
 @op("linalg_vector_norm")
@@ -188,12 +197,7 @@ def vector_norm(
     dtype = dtype or x.dtype
     require(x.dtype in FLOATS and torch.promote_types(x.dtype, dtype) is dtype and not order.is_nan)
     over, compute = Over(plan, x, dims, keepdim), opmath(dtype)
-    kind = next((str(known) for known in (0, 1, 2, math.inf, -math.inf) if order.equals(known)), "p")
-    if over.count == 1 and kind != "0":
-        kind = "1"  # The magnitude itself, which squaring could overflow.
-    combiner = {"inf": combiners.MAXIMUM, "-inf": combiners.MINIMUM}.get(kind, combiners.SUM)
-    reduction = Reduction(combiner, compute, _root, _power, NormOptions(kind))
-    return over.reduce(reduction, dtype, extras=[number(order, compute)])
+    return over.reduce(norm_reduction(order, compute, over.count == 1), dtype, extras=[number(order, compute)])
 
 
 def _scan(combiner: Combiner, plan: Builder, x: Tensor, dim: int, compute: torch.dtype, *results: Tensor) -> Results:
@@ -204,14 +208,14 @@ def _scan(combiner: Combiner, plan: Builder, x: Tensor, dim: int, compute: torch
 
 
 def _scan_total(combiner: Combiner, plan: Builder, x: Tensor, dim: int, dtype: torch.dtype | None) -> Results:
-    dtype, compute = _dtypes_of_total(plan, x, dtype)
+    dtype, compute = dtypes_of_total(plan, x, dtype)
     return _scan(combiner, plan, x, dim, compute, plan.output(x.shape, dtype))
 
 
 def _scan_total_in_place(combiner: Combiner, plan: Builder, x: Tensor, dim: int, dtype: torch.dtype | None) -> Results:
     require(dtype in (None, x.dtype))
     require(not x.may_overlap_itself(), "output overlaps itself")
-    _, compute = _dtypes_of_total(plan, x, x.dtype)
+    _, compute = dtypes_of_total(plan, x, x.dtype)
     return _scan(combiner, plan, x, dim, compute, x)
 
 
