@@ -127,6 +127,10 @@ PLANTED = [
     ("sequences", "tril_indices", (zeros,)),
     ("grid_sample", "grid_sampler_2d", MOVES),
     ("grid_sample", "grid_sampler_2d_backward", MOVES),
+    ("bags", "_embedding_bag", COMPUTES),
+    ("bags", "_embedding_bag_per_sample_weights_backward", MOVES),
+    ("histogram", "histc", (zeros, dropped_tail)),
+    ("search", "bucketize", (zeros, dropped_tail)),
 ]
 # In bf16 the CPU's own accumulator is no wider, or a tree of positive terms loses less than the result's last place.
 ONLY_IN_FP32 = (

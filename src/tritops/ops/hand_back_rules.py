@@ -33,6 +33,12 @@ _CALLS = {
     "cumsum* cumprod*": "one very long row",
     "nonzero masked_select": "few elements",
     "embedding_dense_backward": "very few or very many indices",
+    "kthvalue *median mode": "many elements in long rows",
+    "_logcumsumexp repeat_interleave *segment_reduce*": "one very long row",
+    "_embedding_bag*backward": "very many indices, and sparse narrow writes for a maximum",
+    "index_copy* index_reduce* put_ embedding_renorm_": "large products, large writes in order, sparse narrow writes",
+    "_foreach_powsum": "members with gaps",
+    "_addmm_activation": "as for addmm",
     "scatter* index_add* *index_put*": "large products, large sums by element or in order, sparse narrow writes",
 }
 

@@ -13,7 +13,20 @@ import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.language import Function, Mask, Pointer, Scalar, Tile, Tuple, kernel, program_id, unravel, widen
+from tritops.engines.indexing.gather import assert_in_bounds
+from tritops.engines.language import (
+    Function,
+    Mask,
+    Pointer,
+    Scalar,
+    Tile,
+    Tuple,
+    kernel,
+    offset_of,
+    program_id,
+    unravel,
+    widen,
+)
 from tritops.engines.layout import SMALL, ceil_div, needs_wide
 from tritops.engines.reduction import combiners, scan
 from tritops.runtime.planning.builder import INT32_LIMIT, Argument, Builder, integer, pointer
@@ -57,13 +70,44 @@ def write_coordinates(
         tl.store(operands.result + dim * height + destination, coordinates[len(coordinates) - 1 - dim], selected)
 
 
+class BoundedOperands(NamedTuple):
+    result: Pointer  # A matrix with a row for each of the first selected elements.
+    height: Scalar
+    strides: Tuple
+    sizes: Tuple  # As in `CoordinateOperands`.
+
+
+@triton.jit
+def write_first_coordinates(
+    operands: BoundedOperands, position: Tile, destination: Tile, selected: Mask, mask: Mask
+) -> None:
+    coordinates = unravel(position, operands.sizes)
+    for dim in tl.static_range(len(coordinates)):
+        address = operands.result + offset_of((destination.to(tl.int64), tl.full((), dim, tl.int64)), operands.strides)
+        tl.store(address, coordinates[len(coordinates) - 1 - dim], selected & (destination < operands.height))
+
+
+class SpreadOperands(NamedTuple):
+    result: Pointer
+    source: Pointer
+    available: Scalar  # The source's elements.
+
+
+@triton.jit
+def spread_values(operands: SpreadOperands, position: Tile, destination: Tile, selected: Mask, mask: Mask) -> None:
+    """The inverse of `write_values`."""
+    taken = selected & (destination < operands.available)
+    tl.store(operands.result + position, tl.load(operands.source + destination, taken), taken)
+    assert_in_bounds(taken, selected)
+
+
 class UniqueOperands(NamedTuple):
     """The source is sorted. The pointers are None where `torch.unique` is not asked for counts or for the inverse."""
 
     elements: ValueOperands
     starts: Pointer | None  # Gets the position at which each run starts.
     inverse: Pointer | None  # Gets the number of each element's run, at the position that it had before the sort.
-    order: Pointer | None  # Holds those positions.
+    order: Pointer | None  # Holds those positions, unless the source needed no sort.
 
 
 @triton.jit
@@ -71,7 +115,9 @@ def write_unique(operands: UniqueOperands, position: Tile, destination: Tile, se
     write_values(operands.elements, position, destination, selected, mask)
     if operands.starts is not None:
         tl.store(operands.starts + destination, position, selected)
-    if operands.inverse is not None:
+    if operands.inverse is not None and operands.order is None:
+        tl.store(operands.inverse + position, destination, mask)
+    elif operands.inverse is not None:
         tl.store(operands.inverse + tl.load(operands.order + position, mask, other=0), destination, mask)
 
 

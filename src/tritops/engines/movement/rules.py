@@ -88,3 +88,27 @@ def lattice_points(element: Tile, term: Scalar, mask: Mask, axis: Lattice) -> Tu
     terms = tl.minimum(position // axis.long_step + 1, axis.long_count) - first
     rest = position - (first + term) * axis.long_step
     return (first + term, rest // axis.short_step), mask & (term < terms) & (rest % axis.short_step == 0), terms
+
+
+class Pairs(NamedTuple):
+    """The pairs (i, j) with i < j < `size`, numbered in row-major order."""
+
+    size: Scalar
+
+
+@triton.jit
+def number_of_pair(position: Tile, mask: Mask, axis: Pairs) -> Tuple:
+    """From a position in a symmetric square. The diagonal has no pairs."""
+    row, column = position // axis.size, position % axis.size
+    i, j = tl.minimum(row, column), tl.maximum(row, column)
+    return (i * axis.size - i * (i + 1) // 2 + j - i - 1,), mask & (i != j)
+
+
+@triton.jit
+def pair_of_number(number: Tile, mask: Mask, axis: Pairs) -> Tuple:
+    """Counted from the end, the rows have 1, 2, 3... pairs. A root in fp32 finds the row to within one."""
+    size = axis.size.to(number.dtype)
+    later = tl.maximum(size * (size - 1) // 2 - 1 - number, 0)
+    rows = (tl.sqrt(2 * later.to(tl.float32) + 0.25) - 0.5).to(number.dtype)
+    rows += ((rows + 1) * (rows + 2) // 2 <= later).to(rows.dtype) - (rows * (rows + 1) // 2 > later).to(rows.dtype)
+    return (size - 2 - rows, size - 1 - (later - rows * (rows + 1) // 2)), mask

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from tritops.engines.language import INFINITY, Function, Mask, Scalar, Tile, Tuple, is_finite, larger, smaller
 
@@ -82,6 +83,15 @@ def _cumsum(state: Tuple) -> Tuple:
 
 
 SUM = Combiner(_add, identity=_zero, update=_add_term, reduce_tile=_sum_tile, scan_tile=_cumsum)
+
+
+@triton.jit
+def _masked_sum_tile(term: Tile, mask: Mask, count: Scalar) -> Tuple:
+    return _sum_tile(tl.where(mask, term, 0), mask, count)
+
+
+# For the row engine, with a term that is not zero where it is masked.
+MASKED_SUM = Combiner(_add, reduce_tile=_masked_sum_tile)
 
 
 @triton.jit
@@ -162,6 +172,34 @@ def _smaller_term(state: Tuple, term: Tile, position: Tile, seen: Scalar) -> Tup
 
 MAXIMUM = Combiner(larger, identity=_lowest, update=_larger_term)
 MINIMUM = Combiner(smaller, identity=_highest, update=_smaller_term)
+
+
+@triton.jit
+def _no_extremes(zeros: Tile) -> Tuple:
+    return _highest(zeros)[0], _lowest(zeros)[0]
+
+
+@triton.jit
+def _combine_extremes(low_a: Tile, high_a: Tile, low_b: Tile, high_b: Tile) -> Tuple:
+    return smaller(low_a, low_b), larger(high_a, high_b)
+
+
+@triton.jit
+def _extremes_term(state: Tuple, term: Tile, position: Tile, seen: Scalar) -> Tuple:
+    return _combine_extremes(*state, term, term)
+
+
+# The state is the minimum and the maximum.
+EXTREMES = Combiner(_combine_extremes, (None, None), identity=_no_extremes, update=_extremes_term)
+
+
+@triton.jit
+def _log_add_exp(a: Tile, b: Tile) -> Tile:
+    low, high = smaller(a, b), larger(a, b)
+    return tl.where(tl.abs(high) == INFINITY, high, high + libdevice.log1p(libdevice.exp(low - high)))
+
+
+LOG_SUM_EXP = Combiner(_log_add_exp, identity=_lowest)
 
 
 # Position 0 is right for the identity too: it wins only if every value, the first included, is the worst there is.

@@ -30,7 +30,11 @@ from tritops.runtime.registry import OPS
 
 SERVED, RAISED, NO_REFERENCE = "served", "raised", "no reference"
 BAD_DATA = "index out of bounds", "invalid probabilities"  # Only a kernel finds these, so the messages differ.
-FORGETS_VERSION = ("_foreach_zero_", "_foreach_lerp_")  # On CUDA, PyTorch writes without advancing the counter.
+# On CUDA, PyTorch writes without advancing the counter.
+FORGETS_VERSION = ("_foreach_zero_", "_foreach_lerp_", "split_with_sizes_copy")
+ONLY_ON_CUDA = """_fused_rms_norm_backward _conv_depthwise2d conv_depthwise3d batch_norm_stats batch_norm_elemt
+    batch_norm_gather_stats batch_norm_gather_stats_with_counts batch_norm_backward_reduce
+    batch_norm_backward_elemt""".split()
 
 
 def attempt(function: Callable[..., object], arguments: Arguments) -> tuple[object, Exception | None]:
@@ -94,7 +98,7 @@ def lacks_library(name: str, device_type: str) -> bool:
     """Whether PyTorch's own kernel of an op is in a library that this device or this build does not have."""
     if "cudnn_" in name or "miopen_" in name:
         return device_type != "cuda" or ("miopen_" in name) != bool(torch.version.hip)
-    return name == "_fused_rms_norm_backward" and device_type != "cuda"
+    return name in ONLY_ON_CUDA and device_type != "cuda"
 
 
 def _lacks_kernel(name: str, tensors: list[Tensor], served: bool) -> bool:

@@ -25,3 +25,20 @@ def unscale(make: Inputs) -> NamedArguments:
 def update_scale(make: Inputs) -> NamedArguments:
     tracker = {"growth_tracker": make.single(0, torch.int32), "growth_interval": 1}
     return {"self": make.single(8), "found_inf": make.single(0), **tracker}
+
+
+# The number of tensors, the chunks, and each tensor's sides.
+SHARDS = Shapes(((3, 2, 5, 3), (5, 4, 70, 128)), ((8, 8, 64, 64), (16, 8, 4096, 1024)))
+
+
+@recipe("_chunk_cat", shapes=SHARDS)
+def chunk_cat(make: Inputs) -> NamedArguments:
+    count, chunks, *sides = make.shape
+    return {"tensors": [make.values(*sides) for _ in range(count)], "dim": 0, "num_chunks": chunks}
+
+
+@recipe("split_with_sizes_copy", shapes=SHARDS)
+def split_with_sizes_copy(make: Inputs) -> NamedArguments:
+    count, chunks, height, width = make.shape
+    size = height * width // chunks
+    return {"self": make.values(chunks, count * size), "split_sizes": [size] * count, "dim": 1}

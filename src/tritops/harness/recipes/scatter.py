@@ -11,6 +11,7 @@ from tritops.harness.conformance.agreement import Run
 MATRICES = Shapes(((3, 5), (72, 512), (5, 7001)), ((32, 128), (4096, 1024), (16384, 4096)))
 # A third dimension stands for a batch of sequences, whose gradients are added to a table's rows.
 ASSIGNED = Shapes(((3, 5), (4, 20, 512), (72, 512)), ((32, 128), (16384, 4096), (8, 1024, 768)))
+SLICES = Shapes(MATRICES.checked[:2], MATRICES.timed)
 TRIANGLES = Shapes(MATRICES.checked, ((128, 128), (8192, 8192), (96, 1023, 1023)))
 MIRRORED = Shapes(MATRICES.checked, ((32, 128), (16384, 4096), (256, 3, 224, 224)))
 
@@ -64,6 +65,38 @@ def index_put(make: Inputs) -> NamedArguments:
     *tokens, width = make.shape
     table = make.values(math.prod(tokens), width)
     return {"self": table, "indices": [make.indices(len(table), *tokens)], "accumulate": len(tokens) > 1}
+
+
+def _reconcile_index_copy(ours: Run, stock: Run) -> Run:
+    (x, dim, index, source), _ = stock.arguments
+    if not (x.numel() and index.numel()) or torch.are_deterministic_algorithms_enabled():
+        return stock
+    return _same_winners(ours, stock, _numbered(x).index_select(dim, index.flatten()), source)
+
+
+def _reconcile_put(ours: Run, stock: Run) -> Run:
+    (x, index, source, *flags), options = stock.arguments
+    if options.get("accumulate", flags and flags[0]):
+        return stock
+    return _same_winners(ours, stock, index.flatten() % x.numel(), source.flatten())
+
+
+@recipe("index_copy", "index_copy_", shapes=SLICES, reconcile=_reconcile_index_copy)
+@recipe("index_reduce", "index_reduce_", shapes=SLICES)
+@recipe("index_fill_", shapes=SLICES, overload="int_Scalar")
+def slices(make: Inputs) -> NamedArguments:
+    return {**rows(make), "reduce": "amax"}
+
+
+@recipe("take", shapes=SLICES)
+@recipe("put_", shapes=SLICES, reconcile=_reconcile_put)
+def flat(make: Inputs) -> NamedArguments:
+    return {"index": make.indices(math.prod(make.shape), *make.shape)}
+
+
+@recipe("embedding_renorm_", shapes=SLICES, entries=("nn.functional.embedding",))
+def embedding_renorm(make: Inputs) -> NamedArguments:
+    return {"indices": make.indices(make.shape[0], make.shape[0]), "max_norm": 1.5, "norm_type": 2.0}
 
 
 add("triu", "triu_", "tril", "tril_", shapes=TRIANGLES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -106,3 +107,61 @@ def cumprod(make: Inputs) -> NamedArguments:
 add("prod", fit=lambda make: cumprod(make) if make.varied else {})
 add("masked_select", shapes=MASKS)
 add("cummax", "cummin", shapes=CUMULATIVE)
+
+
+RANKED = Shapes(((3, 5), (70, 64), (2, 2500)), ((32, 128), (4096, 1024), (64, 50257)))
+
+
+def _any_holder(dim_at: int, ours: Run, stock: Run, commonest: bool = False) -> Run:
+    """An index may be any that holds its value. A mode on CUDA may also be any of the `commonest` values."""
+    (x, *_), _ = stock.arguments
+    if isinstance(ours.result, Tensor) or not (x.ndim and x.numel()):
+        return stock
+    dim = _argument(stock, dim_at, "dim", -1)
+    values, indices, theirs = (
+        each.to(x.device).view_as(x.narrow(dim, 0, 1)) for each in (*ours.result, stock.result[0])
+    )
+    expect(((indices >= 0) & (indices < x.shape[dim])).all(), "an index is out of range")
+    expect(_same(x.gather(dim, indices), values), "an index is not that of its value")
+    if commonest and not x.is_cpu:
+        expect((x == values).sum(dim).equal((x == theirs).sum(dim)), "another value is commoner")
+        stock.result[0].data.copy_(ours.result[0])
+    stock.result[1].data.copy_(ours.result[1])  # It has a separate version counter.
+    return stock
+
+
+@recipe("kthvalue", shapes=RANKED, reconcile=functools.partial(_any_holder, 2))
+@recipe("median", "nanmedian", shapes=RANKED, reconcile=functools.partial(_any_holder, 1))
+@recipe("mode", shapes=RANKED, reconcile=functools.partial(_any_holder, 1, commonest=True))
+def order_statistic(make: Inputs) -> NamedArguments:
+    x = make.indices(make.shape[-1] // 2, *make.shape).to(make.dtype) if make.name == "mode" else _scores(make)
+    return {"self": x, "k": make.shape[-1] // 3 + 1}
+
+
+@recipe("searchsorted", "bucketize", shapes=MASKS)
+def searchsorted(make: Inputs) -> NamedArguments:
+    boundaries = make.terms(255).sort().values
+    return {"self": make.terms(*make.shape), "sorted_sequence": boundaries, "boundaries": boundaries}
+
+
+@recipe("unique_consecutive", shapes=MASKS, dtypes=(torch.int64, torch.float32))
+def unique_consecutive(make: Inputs) -> NamedArguments:
+    return {
+        "self": make.indices(2, *make.shape).to(make.dtype),
+        "return_inverse": True,
+        "return_counts": True,
+        "dim": None,
+    }
+
+
+@recipe("nonzero_static", shapes=MASKS, dtypes=(torch.bool, torch.float32))
+def nonzero_static(make: Inputs) -> NamedArguments:
+    return {**nonzero(make), "size": math.prod(make.shape) // 2}
+
+
+@recipe("repeat_interleave", shapes=Shapes(((5,), (9000,)), ((4096,), (1 << 22,))), dtypes=(torch.int64, torch.int32))
+def repeat_interleave(make: Inputs) -> NamedArguments:
+    return {"repeats": make.indices(9, *make.shape).to(make.dtype)}
+
+
+add("masked_scatter_", shapes=MASKS)
