@@ -131,6 +131,10 @@ PLANTED = [
     ("bags", "_embedding_bag_per_sample_weights_backward", MOVES),
     ("histogram", "histc", (zeros, dropped_tail)),
     ("search", "bucketize", (zeros, dropped_tail)),
+    ("pixel_nll", "nll_loss2d_forward", MOVES),
+    ("pixel_nll", "nll_loss2d_backward", MOVES),
+    ("label_margins", "multilabel_margin_loss_forward", MOVES),
+    ("label_margins", "multilabel_margin_loss_backward", (zeros, dropped_tail)),
 ]
 # In bf16 the CPU's own accumulator is no wider, or a tree of positive terms loses less than the result's last place.
 ONLY_IN_FP32 = (

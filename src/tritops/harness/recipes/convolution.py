@@ -7,8 +7,9 @@ import torch
 
 from tritops.engines.gemm.implicit_gemm import MIN_TF32_WORK
 from tritops.engines.layout import channels_last
-from tritops.harness.cases.recipe import Inputs, NamedArguments, Shapes, recipe
+from tritops.harness.cases.recipe import Inputs, NamedArguments, Shapes, add, recipe
 from tritops.harness.conformance.agreement import Arguments
+from tritops.harness.recipes.products import allows_tf32
 from tritops.runtime import torch_private
 
 CONTIGUOUS, CHANNELS_LAST = 1, 2
@@ -67,3 +68,22 @@ def layer(make: Inputs) -> NamedArguments:
         "groups": groups,
         "output_mask": [True, True, False],
     }
+
+
+def _contiguous_layers(name: str) -> Shapes:
+    """With as many channels out as in, so that a transposed one takes the same weight."""
+    rank, is_depthwise = 3 if "3d" in name else 2, "depthwise" in name
+
+    def shape(batch: int, channels: int, side: int) -> tuple[int, ...]:
+        return batch, channels, channels, channels if is_depthwise else 1, 3, 2, CONTIGUOUS, *[side] * rank
+
+    return Shapes((shape(2, 4, 7),), (shape(1, 16, 16), shape(16, 64, 56 if rank == 2 else 24)))
+
+
+def direct_layer(make: Inputs) -> NamedArguments:
+    arguments = layer(make)
+    return arguments | {"self": arguments["input"], "kernel_size": list(arguments["weight"].shape[2:])}
+
+
+for _pattern in ("*slow_conv*2d*", "slow_conv*3d", "_conv_depthwise2d", "conv_depthwise3d"):
+    add(_pattern, fit=direct_layer, shapes=_contiguous_layers(_pattern), transposes=False, tf32=allows_tf32)

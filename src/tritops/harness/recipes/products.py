@@ -29,6 +29,28 @@ def matrices(make: Inputs) -> NamedArguments:
     return {"self": addend, "mat1": a, "mat2": b, "batch1": a, "batch2": b}
 
 
+@recipe("addbmm", "addbmm_", shapes=BATCHES._replace(checked=((2, 5, 7, 3), (3, 40, 72, 50))), tf32=allows_tf32)
+def summed_batch(make: Inputs) -> NamedArguments:
+    return matrices(make) | {"self": make.values(*make.shape[1:3])}
+
+
+def _cancelled_gelu(arguments: Arguments, result: Tensor) -> Tensor | float:
+    """The left tail, as for `gelu` alone."""
+    args, kwargs = arguments
+    scales = {name: value for name, value in kwargs.items() if name in ("alpha", "beta")}
+    gated = torch.addmm(*args, **scales), result.new_ones(()), "gelu"
+    return cancelled_gate((gated, {}), result) if kwargs.get("use_gelu") else 0
+
+
+add(
+    "_addmm_activation",
+    fit=matrices,
+    shapes=MATRICES._replace(checked=MATRICES.checked[:2]),
+    tf32=allows_tf32,
+    slack=_cancelled_gelu,
+)
+
+
 @recipe("mv", "addmv", "addmv_", shapes=VECTORS)
 def matrix_and_vector(make: Inputs) -> NamedArguments:
     matrix, (m, k) = make.values(*make.shape), make.shape

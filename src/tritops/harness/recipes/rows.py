@@ -4,9 +4,13 @@ import torch
 
 from tritops.harness.cases.recipe import Inputs, NamedArguments, Shapes, add, recipe
 from tritops.harness.conformance.accuracy import epsilon
+from tritops.harness.conformance.agreement import Run
 from tritops.runtime.dtypes import opmath
 
 IMAGES = Shapes(((2, 3, 5, 5), (3, 16, 27, 27)), ((2, 8, 16, 16), (128, 256, 14, 14), (128, 64, 112, 112)))
+PIXELS = Shapes(((2, 3, 5, 5), (3, 5, 47, 47)), ((2, 8, 16, 16), (16, 21, 512, 512), (8, 150, 256, 256)))
+SCORES = Shapes(((3, 5), (9, 3901)), ((32, 128), (4096, 1024), (1024, 50257)))
+NLL_LOSS = ("nn.functional.nll_loss",)
 
 add("linalg_vector_norm", entries=("linalg.vector_norm",))
 # The logarithm of a sum near 1 has that sum's relative error as its absolute one.
@@ -40,7 +44,59 @@ def batch_norm(make: Inputs) -> NamedArguments:
     return {**by_channel, "reserveSpace": make.values(0, dtype=torch.uint8)}
 
 
-@recipe("nll_loss_*", entries=("nn.functional.nll_loss",), unread=("self",))  # It is read at one element a row.
+@recipe("nll_loss_*", entries=NLL_LOSS, unread=("self",))  # It is read at one element a row.
 def nll_loss(make: Inputs) -> NamedArguments:
     labels = {"target": make.indices(make.shape[-1], *make.shape[:-1]), "reduction": 1, "ignore_index": -100}
     return {**labels, "grad_output": make.single(1, make.dtype), "total_weight": make.single(8, make.dtype)}
+
+
+def _any_unreduced_total(ours: Run, stock: Run) -> Run:
+    """Without a reduction PyTorch leaves the total weight unwritten."""
+    if stock.result[0].ndim:
+        stock.result[1].data.copy_(ours.result[1])
+    return stock
+
+
+@recipe("nll_loss2d_forward", shapes=PIXELS, entries=NLL_LOSS, unread=("self",), reconcile=_any_unreduced_total)
+@recipe("nll_loss2d_backward", shapes=PIXELS, entries=NLL_LOSS, unread=("self",), transposes=False)
+def nll_loss2d(make: Inputs) -> NamedArguments:
+    batch, classes, *sides = make.shape
+    return nll_loss(make) | {"self": -make.positive(*make.shape), "target": make.indices(classes, batch, *sides)}
+
+
+@recipe("multi_margin_loss*", shapes=SCORES, dtypes=(torch.float32, torch.float64))
+def multi_margin_loss(make: Inputs) -> NamedArguments:
+    return nll_loss(make) | {"self": make.terms(*make.shape), "p": 1, "margin": 1}
+
+
+@recipe(
+    "multilabel_margin_loss*",
+    shapes=SCORES,
+    dtypes=(torch.float32, torch.float64),
+    entries=("nn.functional.multilabel_margin_loss",),
+)
+def multilabel_margin_loss(make: Inputs) -> NamedArguments:
+    x, target = make.terms(*make.shape), make.indices(make.shape[-1], *make.shape)
+    target[..., 3:] = -1
+    _, is_target = torch.ops.aten.multilabel_margin_loss_forward(x, target, 1)
+    return nll_loss(make) | {"self": x, "target": target, "is_target": is_target}
+
+
+@recipe(
+    "_batch_norm_with_update",
+    "batch_norm_backward",
+    shapes=IMAGES,
+    entries=("_batch_norm_with_update",),
+    transposes=False,
+)
+@recipe("batch_norm_*", shapes=IMAGES)
+def batch_norm_part(make: Inputs) -> NamedArguments:
+    """The statistics of four ranks, for the ops that gather them."""
+    channels, dtype = make.shape[1], opmath(make.dtype)
+    shape = (4, channels) if "gather" in make.name else (channels,)
+    saved = {name: make.terms(*shape, dtype=dtype) for name in ("mean", "sum_dy", "sum_dy_xmu")}
+    counts = make.indices(100, 4) + 2
+    count = {"counts": counts.to(dtype), "count": 64 if "gather" in make.name else counts.int()}
+    flags = dict.fromkeys(("update", "input_g", "weight_g", "bias_g"), True)
+    others = {"invstd": make.positive(*shape, dtype=dtype), "reserve": make.values(0, dtype=torch.uint8)}
+    return batch_norm(make) | saved | count | flags | others
