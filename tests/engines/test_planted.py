@@ -135,6 +135,8 @@ PLANTED = [
     ("pixel_nll", "nll_loss2d_backward", MOVES),
     ("label_margins", "multilabel_margin_loss_forward", MOVES),
     ("label_margins", "multilabel_margin_loss_backward", (zeros, dropped_tail)),
+    ("ctc", "_ctc_loss", MOVES),
+    ("ctc", "_ctc_loss_backward", MOVES),
 ]
 # In bf16 the CPU's own accumulator is no wider, or a tree of positive terms loses less than the result's last place.
 ONLY_IN_FP32 = (

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from tests.engines.test_properties import assert_served, float_dtype, views
-from tests.ops.test_indexing import below, longs, on_the_host, wide_float
+from tests.ops.test_indexing import below, index_dtype, longs, on_the_host, wide_float
 from tests.ops.test_layers import assert_quickly_served, gradient_for, images, interleaved, sides
 from tests.ops.test_statistics import served_as_on_a_gpu
 from tests.support import assert_accurate, examples, on, randn, served, tensor
@@ -18,7 +18,7 @@ SYNCHRONIZED = """batch_norm_stats batch_norm_gather_stats_with_counts batch_nor
 GPU_ONLY = {*SYNCHRONIZED, "batch_norm_gather_stats", "_conv_depthwise2d", "conv_depthwise3d"}
 ELSEWHERE = dict.fromkeys(
     """batch_norm_update_stats _addmm_activation _slow_conv2d_forward _slow_conv2d_backward slow_conv_dilated2d
-    slow_conv_dilated3d slow_conv_transpose2d slow_conv_transpose3d""".split()
+    slow_conv_dilated3d slow_conv_transpose2d slow_conv_transpose3d _int_mm _grouped_mm""".split()
     + sorted(GPU_ONLY),
     "ops/test_layer_parts.py",
 )
@@ -28,8 +28,14 @@ reductions = st.integers(0, 2)
 def large_calls(empty):
     image, pixels = empty(8, 21, 128, 128), empty(8, 128, 128, dtype=torch.int64)
     scores, labels = empty(512, 1000, dtype=torch.float32), empty(512, 1000, dtype=torch.int64)
-    one = empty(dtype=torch.float32)
+    one, weight = empty(dtype=torch.float32), empty(4096, 4096, dtype=torch.int8)
+    speech, losses, alphas = (empty(*shape, dtype=torch.float32) for shape in ((400, 2, 32), (2,), (2, 400, 201)))
+    alignment = speech, labels[:2, :100], [400, 300], [100, 50]
     return [
+        (aten._ctc_loss.default, *alignment),
+        (aten._ctc_loss_backward.default, losses, *alignment, losses, alphas, 0, True),
+        (aten._int_mm.default, weight, weight.t()),
+        (aten._grouped_mm.default, empty(4096, 512), empty(8, 512, 512), empty(8, dtype=torch.int32)),
         (aten.nll_loss2d_forward.default, image, pixels, None, 1, -100),
         (aten.nll_loss2d_backward.default, empty(), image, pixels, empty(21), 1, -100, empty()),
         (aten.multilabel_margin_loss_forward.default, scores, labels, 1),
@@ -98,11 +104,39 @@ def test_hinge_losses_in_half_precision(loss, name):
     torch.testing.assert_close((result, x.grad), (expected.bfloat16(), exact.grad.bfloat16()))
 
 
+@examples(12)
+@given(st.data(), st.lists(st.tuples(st.integers(1, 9), st.integers(0, 4)), min_size=1, max_size=3), st.booleans())
+def test_ctc_loss(data, sequences, joined):
+    """Few classes make labels repeat, and some sequences have too few steps for theirs."""
+    (steps, lengths), blank = map(list, zip((9, 1), *sequences)), data.draw(st.sampled_from([0, 3]))
+    x = data.draw(views([9, len(steps), 4], wide_float))
+    x.copy_(x.log_softmax(-1))
+    labels = below(3, *[sum(lengths)] if joined else [len(steps), 5], dtype=data.draw(index_dtype)) + (blank == 0)
+    assert_served(aten._ctc_loss.default, x, labels, steps, lengths, blank)
+    with served("_ctc_loss"):
+        losses, alphas = aten._ctc_loss(x, labels, steps, lengths, blank)
+    rest = x, labels, steps, lengths, losses, alphas, blank, data.draw(st.booleans())
+    assert_served(aten._ctc_loss_backward.default, data.draw(views(losses.shape, st.just(x.dtype))), *rest)
+
+
+def test_ctc_loss_of_more_states_than_a_block():
+    scores, labels = randn(80, 1, 140, dtype=torch.float64), below(139, 1, 70) + 1
+
+    def loss_and_gradient(scores):
+        loss = F.ctc_loss(scores.requires_grad_().log_softmax(-1), labels, longs(80), longs(70))
+        return loss.detach(), *torch.autograd.grad(loss, scores)
+
+    with served("_ctc_loss", "_ctc_loss_backward", real_tiles=True):
+        found = loss_and_gradient(scores.clone())
+    assert_accurate(found, loss_and_gradient, scores)
+
+
 @on_the_host
 @pytest.mark.parametrize(
     "name, call",
     [
         ("nll_loss2d_forward", lambda: F.nll_loss(randn(1, 2, 1, 1), longs(2).view(1, 1, 1))),
+        ("_ctc_loss", lambda: aten._ctc_loss(randn(3, 1, 2), longs(2), [3], [1])),
         ("multi_margin_loss", lambda: F.multi_margin_loss(randn(1, 2), longs(2))),
         ("multilabel_margin_loss_forward", lambda: F.multilabel_margin_loss(randn(2), longs(0, 2))),
     ],
@@ -173,6 +207,32 @@ def test_compound_products(data, sizes, use_gelu):
     addend, a, b = (data.draw(views(shape, st.just(torch.float32))) for shape in ([m, n], [batch, m, k], [batch, k, n]))
     assert_served(aten.addbmm_.default, addend, a, b, beta=0.5, alpha=-2)
     assert_served(aten._addmm_activation.default, addend[0], a[0], b[0], use_gelu=use_gelu)
+
+
+@examples(6)
+@given(st.sampled_from([17, 70, 300]), sides(2, 1, 30))
+def test_integer_product(m, eighths):
+    n, k = (8 * each for each in eighths)
+    a, weight = ((below(256, rows, k) - 128).to(torch.int8) for rows in (m, n))
+    assert_served(aten._int_mm.default, a, weight.t())
+
+
+@examples(12)
+@given(st.data(), st.sampled_from([(2, 3), (3, 2), (2, 2), (3, 3)]), st.sampled_from([torch.bfloat16, torch.float32]))
+def test_grouped_products(data, ranks, dtype):
+    lengths = data.draw(st.lists(st.sampled_from([0, 8, 40]), min_size=1, max_size=3).filter(any))
+    cut = {(2, 3): 0, (2, 2): 1, (3, 2): 2}.get(ranks)
+    m, k, n = (sum(lengths) if side == cut else 8 * size for side, size in enumerate(data.draw(sides(3, 1, 5))))
+    a, b = (randn(*[len(lengths)] * (rank - 2), rows, k, dtype=dtype) for rank, rows in zip(ranks, (m, n)))
+    ends = None if cut is None else tensor(lengths).cumsum(0).int()
+    assert_served(aten._grouped_mm.default, a, data.draw(st.sampled_from([b.mT, b.mT.contiguous()])), ends)
+
+
+@on_the_host
+@pytest.mark.parametrize("ends", [[-1, 8], [5, 4], [4, 9]])
+def test_groups_that_do_not_ascend_stop_the_kernel(ends):
+    with on(["_grouped_mm"]), pytest.raises(RuntimeError, match="must ascend"):
+        aten._grouped_mm(randn(8, 4), randn(2, 4, 4), tensor(ends, torch.int32))
 
 
 @examples(6)

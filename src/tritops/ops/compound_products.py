@@ -1,16 +1,19 @@
-"""Products with a further step: a sum over the batch, or an activation."""
+"""The rarer products: summed over a batch, with an activation, of integers, and in groups."""
 
 from __future__ import annotations
 
 import functools
 
+import torch
+
 from tritops.engines.elementwise import pointwise
+from tritops.engines.gemm import grouped, matmul
 from tritops.ops.elementwise.activations import gelu, relu
 from tritops.ops.products import add_product, add_product_in_place
-from tritops.runtime.dtypes import opmath
+from tritops.runtime.dtypes import HALVES, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
-from tritops.runtime.planning.specs import Number, Tensor
+from tritops.runtime.planning.specs import VECTOR_BYTES, Number, Tensor
 from tritops.runtime.registry import Planner, op
 
 
@@ -34,4 +37,52 @@ def addmm_activation(
     result, approximate = add_product((2, 2), plan, addend, a, b, beta, alpha), "none" if plan.device.is_cpu else "tanh"
     formula, *options = (gelu, approximate) if use_gelu else (relu,)
     pointwise.apply(plan, pointwise.typed(formula, 1, opmath(a.dtype), *options), [result], [result])
+    return result
+
+
+@op("_int_mm")
+def int_mm(plan: Builder, a: Tensor, b: Tensor) -> Tensor:
+    require(a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0])
+    require(a.dtype is b.dtype is torch.int8, "unsupported dtype")
+    require(a.numel and b.numel, "empty")
+    require(plan.device.is_cpu or (a.shape[0] > 16 and b.shape[0] % 8 == b.shape[1] % 8 == 0))
+    result = plan.output((a.shape[0], b.shape[1]), torch.int32)
+    matmul.integer_product(plan, *(x.unsqueeze(0) for x in (result, a, b)))
+    return result
+
+
+def _has_aligned_lines(x: Tensor) -> bool:
+    """PyTorch takes only rows or columns that are contiguous, and start at multiples of 16 bytes."""
+    (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
+    pitch = across if down == 1 and across >= rows else down if across == 1 and down >= columns else 1
+    return x.aligned and pitch * x.dtype.itemsize % VECTOR_BYTES == 0
+
+
+def _transposed(x: Tensor) -> Tensor:
+    return x.permute((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+@op("_grouped_mm")
+def grouped_mm(
+    plan: Builder, a: Tensor, b: Tensor, ends: Tensor | None, bias: Tensor | None, dtype: torch.dtype | None
+) -> Tensor:
+    """The ends cut a matrix that meets a batch into groups, or else the side that two matrices share."""
+    require(a.dtype in (*HALVES, torch.float32) and b.dtype is a.dtype and dtype in (None, a.dtype) and bias is None)
+    require({a.ndim, b.ndim} <= {2, 3} and a.shape[-1] == b.shape[-2] and (ends is None) == (a.ndim == b.ndim == 3))
+    require(a.numel and b.numel and (ends is None or ends.numel), "empty")
+    require(_has_aligned_lines(a) and _has_aligned_lines(b))
+    require(b.shape[-1] * b.dtype.itemsize % VECTOR_BYTES == 0, "unsupported layout")  # Some builds pad the result.
+    require(ends is None or (ends.dtype is torch.int32 and ends.ndim == 1 and ends.is_contiguous()))
+    groups, sides = ends.numel if ends else a.shape[0], (a.shape[-2], b.shape[-1])
+    require(all(x.shape[0] == groups for x in (a, b) if x.ndim == 3))
+    result = plan.output((groups, *sides) if a.ndim == b.ndim else sides, a.dtype)
+    if ends is None:
+        matmul.product(plan, result, a, b)
+    elif a.ndim == b.ndim:
+        grouped.check(plan, ends, b.shape[0])
+        grouped.outer_product(plan, result, _transposed(a), b, ends, None, None)
+    else:
+        rows, left, right = (result, a, b) if a.ndim == 2 else map(_transposed, (result, b, a))
+        grouped.check(plan, ends, rows.shape[0])
+        grouped.product(plan, rows, left, right, None, ends, None)
     return result

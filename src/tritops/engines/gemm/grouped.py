@@ -160,6 +160,20 @@ def grouped_sum(
     store(addresses, tl.sum(total, 0, keep_dims=True), mask)
 
 
+@kernel
+def check_ends(ends: Pointer, groups: Scalar, rows: Scalar, BLOCK: tl.constexpr) -> None:
+    """One program reads the ends, and stops the device unless they ascend within the rows."""
+    for first in range(0, groups, BLOCK):
+        group = first + tl.arange(0, BLOCK)
+        start, end = bounds(ends, group, group < groups)
+        tl.device_assert((start <= end) & (end <= rows), "index out of bounds: the groups' offsets must ascend")
+
+
+def check(plan: Builder, ends: Tensor, rows: int) -> None:
+    """For ends that a caller made, which the other kernels would take on trust."""
+    plan.launch(check_ends, 1, ends, ends.numel, rows, BLOCK=plan.device.block(4, 1))
+
+
 def _uses_tf32(plan: Builder, x: Tensor) -> bool:
     return plan.flags.tf32 and x.dtype is torch.float32
 

@@ -40,6 +40,7 @@ from tritops.engines.layout import SMALL, ceil_div, needs_wide, power_of_two, st
 from tritops.runtime.compilation.tuning import Tunable
 from tritops.runtime.compilation.variants import const
 from tritops.runtime.dtypes import HALVES, opmath
+from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder, constant_fields, integer, pointer
 from tritops.runtime.planning.sizes import gcd
 from tritops.runtime.planning.specs import VECTOR_BYTES, Tensor
@@ -260,3 +261,27 @@ def product(plan: Builder, result: Tensor, a: Tensor, b: Tensor, epilogue: Epilo
     )
     if workspace:
         sum_along_k(plan, result, [workspace.view((batch, splits, m, n))], 1, epilogue)
+
+
+def integer_product(plan: Builder, result: Tensor, a: Tensor, b: Tensor) -> None:
+    """`product` of int8 matrices in int32. Its tiles have the bytes of half-precision ones, so twice their depth."""
+    problem, small = GemmShape.of(result.shape, a.shape), max(a.numel, b.numel, result.numel) <= SMALL
+    block, warps, stages, _ = config_for(plan, problem, torch.float16, tf32=False, can_split=False)
+    require(max(block.m, block.n) * 2 * block.k <= plan.device.max_block, "tiles too large")
+    plan.launch(
+        matmul,
+        problem.output_tiles(block),
+        *(operand(x, small) for x in (result, a, b)),
+        (),
+        (),
+        problem.k,
+        const(1),
+        constant_fields(block._replace(k=2 * block.k)),
+        warps=warps,
+        stages=stages,
+        COMPUTE=tl.int32,
+        TF32=False,
+        BIAS=False,
+        GROUP_M=GROUP_M,
+        WIDE=needs_wide(result, a, b),
+    )

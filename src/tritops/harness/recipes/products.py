@@ -67,3 +67,22 @@ def _cancelled_gate_of_layers(arguments: Arguments, result: Tensor) -> Tensor | 
 
 add("row_linear", slack=_cancelled_gate_of_layers)
 add("dot", "vdot", shapes=Shapes(((5,), (40_000,)), ((4096,), (1 << 26,))))
+
+
+QUANTIZED = Shapes(((17, 8, 16), (136, 264, 200)), ((32, 512, 512), (4096, 4096, 4096), (32, 11008, 4096)))
+# The groups, and the sides of each one's product.
+GROUPS = Shapes(((3, 5, 8, 16), (4, 40, 72, 200)), ((8, 16, 256, 256), (8, 2048, 4096, 4096), (128, 256, 1536, 2048)))
+
+
+@recipe("_int_mm", shapes=QUANTIZED, dtypes=(torch.int8,), transposes=False)
+def integer_matrices(make: Inputs) -> NamedArguments:
+    """The weight is stored by rows, as a linear layer's is. cuBLAS refuses some other layouts."""
+    m, n, k = make.shape
+    return {"self": make.values(m, k), "mat2": make.values(n, k).t()}
+
+
+@recipe("_grouped_mm", shapes=GROUPS, transposes=False, tf32=allows_tf32)
+def groups(make: Inputs) -> NamedArguments:
+    count, m, n, k = make.shape
+    ends = make.indices(count, count * m).bincount(minlength=count).cumsum(0).int()
+    return {"self": make.values(count * m, k), "mat2": make.terms(count, n, k).mT, "offs": ends}

@@ -100,3 +100,29 @@ def batch_norm_part(make: Inputs) -> NamedArguments:
     flags = dict.fromkeys(("update", "input_g", "weight_g", "bias_g"), True)
     others = {"invstd": make.positive(*shape, dtype=dtype), "reserve": make.values(0, dtype=torch.uint8)}
     return batch_norm(make) | saved | count | flags | others
+
+
+# The steps, the sequences, the classes and the most labels.
+ALIGNMENTS = Shapes(((6, 2, 4, 2), (12, 3, 9, 5)), ((50, 16, 28, 20), (800, 32, 32, 200), (400, 32, 5000, 60)))
+
+
+def _any_unused_alphas(ours: Run, stock: Run) -> Run:
+    """The CPU writes none past a sequence's steps or states, where CUDA's are -inf."""
+    (_, _, steps, lengths, *_), _ = stock.arguments
+    for alphas, time, labels in zip(stock.result[1].data, steps, lengths):
+        alphas[time:] = alphas[:, 2 * labels + 1 :] = -torch.inf
+    return stock
+
+
+@recipe("_ctc_loss", shapes=ALIGNMENTS, dtypes=(torch.float32,), reconcile=_any_unused_alphas)
+@recipe("_ctc_loss_backward", shapes=ALIGNMENTS, dtypes=(torch.float32,))
+def ctc_loss(make: Inputs) -> NamedArguments:
+    steps, size, classes, longest = make.shape
+    x, labels = make.terms(steps, size, classes).log_softmax(-1), make.indices(classes - 1, size, longest) + 1
+    lengths = {
+        "input_lengths": [steps - sequence % 3 for sequence in range(size)],
+        "target_lengths": [longest - sequence % 2 for sequence in range(size)],
+    }
+    losses, alphas = torch.ops.aten._ctc_loss(x, labels, **lengths)
+    saved = {"grad": make.terms(size), "neg_log_likelihood": losses, "log_alpha": alphas}
+    return {"log_probs": x, "targets": labels, "blank": 0, **lengths, **saved}
