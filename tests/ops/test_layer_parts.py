@@ -18,7 +18,7 @@ SYNCHRONIZED = """batch_norm_stats batch_norm_gather_stats_with_counts batch_nor
 GPU_ONLY = {*SYNCHRONIZED, "batch_norm_gather_stats", "_conv_depthwise2d", "conv_depthwise3d"}
 ELSEWHERE = dict.fromkeys(
     """batch_norm_update_stats _addmm_activation _slow_conv2d_forward _slow_conv2d_backward slow_conv_dilated2d
-    slow_conv_dilated3d slow_conv_transpose2d slow_conv_transpose3d _int_mm _grouped_mm""".split()
+    slow_conv_dilated3d slow_conv_transpose2d slow_conv_transpose3d _int_mm _grouped_mm _weight_int8pack_mm""".split()
     + sorted(GPU_ONLY),
     "ops/test_layer_parts.py",
 )
@@ -215,6 +215,18 @@ def test_integer_product(m, eighths):
     n, k = (8 * each for each in eighths)
     a, weight = ((below(256, rows, k) - 128).to(torch.int8) for rows in (m, n))
     assert_served(aten._int_mm.default, a, weight.t())
+
+
+@examples(8)
+@given(
+    st.sampled_from([1, 3, 5, 70]),
+    st.sampled_from([1, 8, 200]),
+    st.integers(1, 9),
+    float_dtype.filter(lambda dtype: dtype.itemsize < 8),
+)
+def test_product_with_an_int8_weight(m, n, vectors, dtype):
+    x, weight = randn(m, 32 * vectors, dtype=dtype), (below(256, n, 32 * vectors) - 128).to(torch.int8)
+    assert_served(aten._weight_int8pack_mm.default, x, weight, randn(n, dtype=dtype) / 64)
 
 
 @examples(12)

@@ -5,16 +5,22 @@ from __future__ import annotations
 import functools
 
 import torch
+import triton
 
 from tritops.engines.elementwise import pointwise
 from tritops.engines.gemm import grouped, matmul
+from tritops.engines.language import Tuple
+from tritops.engines.reduction import combiners, reduce
 from tritops.ops.elementwise.activations import gelu, relu
+from tritops.ops.elementwise.arithmetic import mul
 from tritops.ops.products import add_product, add_product_in_place
 from tritops.runtime.dtypes import HALVES, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import VECTOR_BYTES, Number, Tensor
 from tritops.runtime.registry import Planner, op
+
+FEW_ROWS = 4  # Widening an int8 weight and reading that moves five times its bytes.
 
 
 def addbmm(addmm: Planner, plan: Builder, addend: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
@@ -48,6 +54,34 @@ def int_mm(plan: Builder, a: Tensor, b: Tensor) -> Tensor:
     require(plan.device.is_cpu or (a.shape[0] > 16 and b.shape[0] % 8 == b.shape[1] % 8 == 0))
     result = plan.output((a.shape[0], b.shape[1]), torch.int32)
     matmul.integer_product(plan, *(x.unsqueeze(0) for x in (result, a, b)))
+    return result
+
+
+@triton.jit
+def _scaled_sum(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
+    return (state[0] * extras[0],)
+
+
+@op("_weight_int8pack_mm")
+def int8_weight_mm(plan: Builder, x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    """`x @ weight.T * scales`. A few rows read the weight as it lies, and more repay a copy that `tl.dot` takes."""
+    require(x.dtype in (*HALVES, torch.float32) and scales.dtype is x.dtype and weight.dtype is torch.int8)
+    require(x.ndim == weight.ndim == 2 and (*scales.shape, x.shape[1]) == weight.shape)
+    require(x.numel and weight.numel, "empty")
+    require(all(each.is_contiguous() for each in (x, weight, scales)), "unsupported layout")
+    result = plan.output((x.shape[0], weight.shape[0]), x.dtype)
+    if x.shape[0] <= FEW_ROWS:
+        inputs = [weight.view((x.shape[0], *weight.shape), (0, *weight.strides)), x.unsqueeze(1)]
+        reduction = reduce.Reduction(combiners.SUM, torch.float32, _scaled_sum, reduce.product)
+        reduce.apply(plan, reduction, [result.unsqueeze(2)], inputs, [2], [scales.unsqueeze(1)])
+        return result
+    weight, sums = (
+        pointwise.copy(plan, plan.empty(weight.shape, x.dtype), weight),
+        plan.empty(result.shape, torch.float32),
+    )
+    plan.flags = plan.flags._replace(tf32=False)  # PyTorch's kernel is no matrix product, and ignores that flag.
+    matmul.product(plan, sums.unsqueeze(0), x.unsqueeze(0), _transposed(weight).unsqueeze(0))
+    pointwise.apply(plan, pointwise.typed(mul, 2, torch.float32), [result], [sums, scales])
     return result
 
 

@@ -81,6 +81,12 @@ def integer_matrices(make: Inputs) -> NamedArguments:
     return {"self": make.values(m, k), "mat2": make.values(n, k).t()}
 
 
+@recipe("_weight_int8pack_mm", shapes=QUANTIZED._replace(checked=((1, 8, 32), (40, 72, 192))), transposes=False)
+def int8_weight(make: Inputs) -> NamedArguments:
+    m, n, k = make.shape
+    return {"self": make.terms(m, k), "mat2": make.values(n, k, dtype=torch.int8), "scales": make.positive(n)}
+
+
 @recipe("_grouped_mm", shapes=GROUPS, transposes=False, tf32=allows_tf32)
 def groups(make: Inputs) -> NamedArguments:
     count, m, n, k = make.shape

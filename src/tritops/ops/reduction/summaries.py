@@ -15,6 +15,7 @@ from tritops.engines.layout import at_least_1d, wrap_dim
 from tritops.engines.reduction import combiners, reduce, scan
 from tritops.engines.reduction.combiners import Combiner
 from tritops.engines.reduction.reduce import Reduction
+from tritops.ops.elementwise.arithmetic import mul
 from tritops.ops.optim.list_norms import ORDERS, reduce_each
 from tritops.ops.reduction.reductions import Dims, Over, Results, dtypes_of_total, norm_reduction, norm_root
 from tritops.runtime.dtypes import FLOATS, HALVES, opmath
@@ -104,18 +105,13 @@ def _shrinking_factor(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
     return (tl.where(norm > limit, divide(limit + tl.zeros_like(norm), norm + constant(1e-7, norm)), 1),)
 
 
-@triton.jit
-def _scaled(x: Tile, factor: Tile) -> Tile:
-    return x * factor
-
-
 def renormalize(plan: Builder, result: Tensor, x: Tensor, order: Number, dim: int, limit: Number) -> Tensor:
     """Scale down each slice along `dim` whose norm is above the limit. As in PyTorch, the factors are rounded."""
     compute, others = opmath(x.dtype), [other for other in range(x.ndim) if other != dim]
     factors = plan.empty([1 if each in others else size for each, size in enumerate(x.shape)], x.dtype)
     reduction = norm_reduction(order, compute, x.numel == factors.numel)._replace(finish=_shrinking_factor)
     reduce.apply(plan, reduction, [factors], [x], others, [number(order, compute), number(limit, compute)])
-    pointwise.apply(plan, pointwise.typed(_scaled, 2, compute), [result], [x, factors])
+    pointwise.apply(plan, pointwise.typed(mul, 2, compute), [result], [x, factors])
     return result
 
 
