@@ -85,8 +85,9 @@ def _span(bags: Bags, bag: Tile, mask: Mask) -> Tuple:
 
 
 @triton.jit
-def _load_rows(table: Table, row: Tile, column: Tile, mask: Mask) -> Tile:
-    return widen(tl.load(table.data + offset_of((column.to(tl.int64), row), table.strides), mask, other=0))
+def _load_rows(table: Table, row: Tile, taken: Mask, column: Tile, width: Scalar) -> Tile:
+    address = table.data + offset_of((column.to(tl.int64), row[:, None]), table.strides)
+    return widen(tl.load(address, taken[:, None] & (column < width), other=0))
 
 
 @triton.jit
@@ -123,10 +124,10 @@ def reduce_bags(
     `lookup` may be None, and so may the `weights`, of which there is one for each position.
     """
     across, down = unravel(program_id(pid), (tl.cdiv(width, COLUMNS),))
-    bag = down.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    # What a bag has one of is kept in vectors. As a column, a thread would load it again for each element it holds.
+    bag, column = down.to(tl.int64) * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     start, length, in_bounds = _span(bags, bag, bag < height)
-    state, size = tl.full((ROWS, COLUMNS), initial, initial.dtype), tl.zeros((ROWS, 1), tl.int32)
+    state, size = tl.full((ROWS, COLUMNS), initial, initial.dtype), tl.zeros((ROWS,), tl.int32)
     winner = tl.full((ROWS, COLUMNS), -1, tl.int64)
     for done in range(0, tl.max(length), LOADS):
         for k in tl.static_range(LOADS):
@@ -136,26 +137,26 @@ def reduce_bags(
                 is_row = (row >= 0) & (row < table.rows)
                 in_bounds &= is_row
                 taken &= is_row & (row != lookup.padding_index)
-            term = _load_rows(table, row, column, taken & (column < width))
+            term = _load_rows(table, row, taken, column, width)
             if weights is not None:
-                term *= widen(tl.load(weights + start + done + k, taken))
+                term *= widen(tl.load(weights + start + done + k, taken))[:, None]
             if REDUCTION == "argmax":
-                wins = taken & ((size == 0) | (term > state))
-                state, winner = tl.where(wins, term, state), tl.where(wins, row, winner)
+                wins = taken[:, None] & ((size == 0)[:, None] | (term > state))
+                state, winner = tl.where(wins, term, state), tl.where(wins, row[:, None], winner)
             else:
-                state = tl.where(taken, _combine(state, term, REDUCTION), state)
+                state = tl.where(taken[:, None], _combine(state, term, REDUCTION), state)
             size += taken.to(tl.int32)
     if REDUCTION == "mean":
-        state = divide(state, size.to(state.dtype))
-    mask = (bag < height) & (column < width)
-    store(result + bag * width + column, tl.where(size > 0, state, empty), mask)
+        state = divide(state, size.to(state.dtype)[:, None])
+    offset, mask = bag[:, None] * width + column, (bag < height)[:, None] & (column < width)
+    store(result + offset, tl.where((size > 0)[:, None], state, empty), mask)
     if lookup is not None:
         if REDUCTION == "argmax":
-            store(lookup.winners + bag * width + column, winner, mask)
+            store(lookup.winners + offset, winner, mask)
         if across == 0:
             store(lookup.sizes + bag, size, bag < height)
             for listed in range(0, tl.max(length), COLUMNS):
-                store(lookup.bag_of + start + listed + column, bag, listed + column < length)
+                store(lookup.bag_of + start[:, None] + listed + column, bag[:, None], listed + column < length[:, None])
     assert_in_bounds(in_bounds, bag < height)
 
 
@@ -174,7 +175,7 @@ def row_products(
     COLUMNS: tl.constexpr,
 ) -> None:
     """A program takes a few positions. It reads each one's row and its bag's gradient once, for their dot product."""
-    position = program_id(pid).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    position = program_id(pid).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     row = tl.load(indices + position, position < count, other=0).to(tl.int64)
     bag = tl.load(bag_of + position, position < count, other=0).to(tl.int64)
     in_bounds = (row >= 0) & (row < table.rows) & (bag >= 0) & (bag < grad.rows)
@@ -182,9 +183,8 @@ def row_products(
     total = widen(tl.zeros((ROWS, COLUMNS), result.dtype.element_ty))
     for start in range(0, width, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        mask = taken & (column < width)
-        total += _load_rows(table, row, column, mask) * _load_rows(grad, bag, column, mask)
-    store(result + position, tl.sum(total, 1, keep_dims=True), position < count)
+        total += _load_rows(table, row, taken, column, width) * _load_rows(grad, bag, taken, column, width)
+    store(result + position, tl.sum(total, 1), position < count)
     assert_in_bounds(in_bounds, position < count)
 
 
