@@ -19,15 +19,15 @@ def test_device_work_goes_to_the_op_that_asked_for_it(monkeypatch):
         Call(1, 0, 50, "aten::conv2d", 1),
         Call(1, 1, 49, "aten::convolution", 2),
         Call(1, 2, 48, "aten::cudnn_convolution", 3),
-        Call(1, 50, 90, "aten::embedding_bag", 4),
-        Call(1, 51, 89, "aten::_embedding_bag", 5),
+        Call(1, 50, 90, "aten::fft_rfft", 4),
+        Call(1, 51, 89, "aten::_fft_r2c", 5),
         Call(1, 52, 60, "aten::fill_", 6),
         Call(1, 90, 95, "aten::view", 7),
         Call(2, 3, 9, "other::kernel", 8),  # Another thread's, during the convolution.
     ]
     launches = [Launch(call, n * SECOND) for call, n in [(3, 1), (5, 2), (5, 4), (6, 8), (8, 16), (0, 32)]]
     attribution.add(times := DeviceTimes(), Trace(calls[::-1], launches, False), "CUDA")
-    assert times == DeviceTimes({"convolution": 1, "fill_": 8}, {"_embedding_bag": Unserved(1, 6)}, 48)
+    assert times == DeviceTimes({"convolution": 1, "fill_": 8}, {"_fft_r2c": Unserved(1, 6)}, 48)
 
 
 def profile(program, checks):

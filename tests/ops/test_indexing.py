@@ -112,6 +112,13 @@ def test_the_gradient_of_many_indices_with_one_frequent_row():
     )
 
 
+def test_the_gradient_of_a_maximum_under_the_deterministic_flag():
+    table, indices = tensor([[1, 5], [2, 3]]).requires_grad_(), tensor([[0, 1], [1, 1], [1, 0]], torch.int64)
+    with deterministic(), served("_embedding_bag", "_embedding_bag_backward"):
+        F.embedding_bag(indices, table, mode="max").sum().backward()
+    assert_values(table.grad, [[0, 2], [3, 1]])
+
+
 def test_only_a_first_nan_is_the_maximum_of_a_bag():
     table, indices = tensor([[nan], [1], [-inf]]), tensor([0, 1, 1, 0, 2, 2], torch.int64)
     with served("_embedding_bag_forward_only"):
