@@ -29,6 +29,28 @@ def matrices(make: Inputs) -> NamedArguments:
     return {"self": addend, "mat1": a, "mat2": b, "batch1": a, "batch2": b}
 
 
+@recipe("addbmm", "addbmm_", shapes=BATCHES._replace(checked=((2, 5, 7, 3), (3, 40, 72, 50))), tf32=allows_tf32)
+def summed_batch(make: Inputs) -> NamedArguments:
+    return matrices(make) | {"self": make.values(*make.shape[1:3])}
+
+
+def _cancelled_gelu(arguments: Arguments, result: Tensor) -> Tensor | float:
+    """The left tail, as for `gelu` alone."""
+    args, kwargs = arguments
+    scales = {name: value for name, value in kwargs.items() if name in ("alpha", "beta")}
+    gated = torch.addmm(*args, **scales), result.new_ones(()), "gelu"
+    return cancelled_gate((gated, {}), result) if kwargs.get("use_gelu") else 0
+
+
+add(
+    "_addmm_activation",
+    fit=matrices,
+    shapes=MATRICES._replace(checked=MATRICES.checked[:2]),
+    tf32=allows_tf32,
+    slack=_cancelled_gelu,
+)
+
+
 @recipe("mv", "addmv", "addmv_", shapes=VECTORS)
 def matrix_and_vector(make: Inputs) -> NamedArguments:
     matrix, (m, k) = make.values(*make.shape), make.shape
@@ -45,3 +67,28 @@ def _cancelled_gate_of_layers(arguments: Arguments, result: Tensor) -> Tensor | 
 
 add("row_linear", slack=_cancelled_gate_of_layers)
 add("dot", "vdot", shapes=Shapes(((5,), (40_000,)), ((4096,), (1 << 26,))))
+
+
+QUANTIZED = Shapes(((17, 8, 16), (136, 264, 200)), ((32, 512, 512), (4096, 4096, 4096), (32, 11008, 4096)))
+# The groups, and the sides of each one's product.
+GROUPS = Shapes(((3, 5, 8, 16), (4, 40, 72, 200)), ((8, 16, 256, 256), (8, 2048, 4096, 4096), (128, 256, 1536, 2048)))
+
+
+@recipe("_int_mm", shapes=QUANTIZED, dtypes=(torch.int8,), transposes=False)
+def integer_matrices(make: Inputs) -> NamedArguments:
+    """The weight is stored by rows, as a linear layer's is. cuBLAS refuses some other layouts."""
+    m, n, k = make.shape
+    return {"self": make.values(m, k), "mat2": make.values(n, k).t()}
+
+
+@recipe("_weight_int8pack_mm", shapes=QUANTIZED._replace(checked=((1, 8, 32), (40, 72, 192))), transposes=False)
+def int8_weight(make: Inputs) -> NamedArguments:
+    m, n, k = make.shape
+    return {"self": make.terms(m, k), "mat2": make.values(n, k, dtype=torch.int8), "scales": make.positive(n)}
+
+
+@recipe("_grouped_mm", shapes=GROUPS, transposes=False, tf32=allows_tf32)
+def groups(make: Inputs) -> NamedArguments:
+    count, m, n, k = make.shape
+    ends = make.indices(count, count * m).bincount(minlength=count).cumsum(0).int()
+    return {"self": make.values(count * m, k), "mat2": make.terms(count, n, k).mT, "offs": ends}
