@@ -11,7 +11,9 @@ NVIDIA, AMD = backends.choose("nvidia"), backends.choose("amd")
 
 
 def nvidia(capability, kilobytes):
-    return GPUTarget("cuda", capability, 32), NVIDIA, dataclasses.replace(NVIDIA.typical, shared_bytes=kilobytes << 10)
+    float8_dots = NVIDIA.typical.float8_dots if capability >= 90 else frozenset()
+    device = dataclasses.replace(NVIDIA.typical, shared_bytes=kilobytes << 10, float8_dots=float8_dots)
+    return GPUTarget("cuda", capability, 32), NVIDIA, device
 
 
 def amd(name, kilobytes):

@@ -19,7 +19,14 @@ def _philox_threads(cores: int, threads_per_core: int) -> int:
     return cores * (threads_per_core // 256 * 256) if release <= LAST_MATCHED_TORCH else 0
 
 
-H100 = Device(cores=132, lanes=32, max_warps=32, shared_bytes=227 << 10, philox_threads=_philox_threads(132, 2048))
+H100 = Device(
+    cores=132,
+    lanes=32,
+    max_warps=32,
+    shared_bytes=227 << 10,
+    float8_dots=frozenset({torch.float8_e4m3fn, torch.float8_e5m2}),
+    philox_threads=_philox_threads(132, 2048),
+)
 # cuBLAS loses some calls of these products, which hand back the others.
 SLOWER = tuple(name for name in defaults.LEFT_TO_VENDOR if name not in ("mm", "addmm", "mv", "addmv"))
 # Most programs call these only to make their weights, so compiling them would cost more than they save.
@@ -33,7 +40,8 @@ def describe(index: int) -> Device:
         warn_once(f"tritops leaves the {properties.name} to PyTorch, since Triton compiles for Ampere and later")
         raise HandBack("the device cannot run Triton")
     threads = _philox_threads(properties.multi_processor_count, properties.max_threads_per_multi_processor)
-    return dataclasses.replace(cuda_like.describe(H100, index), philox_threads=threads)
+    float8_dots = H100.float8_dots if properties.major >= 9 else frozenset()
+    return dataclasses.replace(cuda_like.describe(H100, index), float8_dots=float8_dots, philox_threads=threads)
 
 
 BACKEND = cuda_like.backend(

@@ -23,6 +23,8 @@ class Device:
     name: str = ""  # Tuning results are kept under it.
     is_cpu: bool = False  # ATen's CPU kernels give a few saved statistics other shapes and dtypes than its GPU ones.
 
+    float8_dots: frozenset[torch.dtype] = frozenset()  # Matrix units multiply these. Other fp8 is widened first.
+
     # The most threads that PyTorch's random kernels launch, which decides each element's number. With 0 we draw others.
     philox_threads: int = 0
 

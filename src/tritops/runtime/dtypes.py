@@ -2,6 +2,10 @@
 
 import torch
 
+# Only the planners of `registry.float8_op` meet these.
+FLOAT8_CODES = {torch.float8_e5m2: 23, torch.float8_e4m3fn: 24, torch.float8_e5m2fnuz: 25, torch.float8_e4m3fnuz: 26}
+FLOAT8S = frozenset(FLOAT8_CODES)
+
 # c10::ScalarType's numbering, which is part of PyTorch's serialisation format.
 CODES = {
     torch.uint8: 0,
@@ -14,6 +18,7 @@ CODES = {
     torch.float64: 7,
     torch.bool: 11,
     torch.bfloat16: 15,
+    **FLOAT8_CODES,
 }
 BY_CODE = {code: dtype for dtype, code in CODES.items()}
 
@@ -22,7 +27,12 @@ PARTS = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.c
 COPIED_CODES = CODES | {torch.complex32: 8, torch.complex64: 9, torch.complex128: 10}
 COPIED_BY_CODE = {code: dtype for dtype, code in COPIED_CODES.items()}
 
+RESULT_CODES = COPIED_CODES | {torch.uint64: 29}  # Of a hash. No op takes that dtype.
+RESULT_BY_CODE = {code: dtype for dtype, code in RESULT_CODES.items()}
+
 TRITON_NAMES = {
+    **dict.fromkeys(FLOAT8_CODES, "u8"),  # A kernel gets their bytes, since few targets have these types.
+    torch.uint64: "i64",
     torch.uint8: "u8",
     torch.int8: "i8",
     torch.int16: "i16",

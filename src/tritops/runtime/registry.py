@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -94,6 +94,7 @@ class Op:
 
 OPS: dict[str, Op] = {}
 STEPS: dict[str, Op] = {}
+FLOAT8_PLANNERS: dict[str, Planner] = {}
 
 
 def register(schema: torch.FunctionSchema, planner: Planner, **traits: Any) -> None:
@@ -168,21 +169,38 @@ def _inputs(schema: torch.FunctionSchema) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in schema.arguments if not argument.is_out]
 
 
+def _forms(overload: str) -> Iterator[torch.FunctionSchema]:
+    """An overload and its `out=` forms."""
+    name, _, overload_name = overload.partition(".")
+    by_name = {schema.overload_name: schema for schema in torch_private.schemas(name)}
+    if (named := by_name.get(overload_name)) is None:
+        known = ", ".join(f"{name}.{each}".rstrip(".") for each in by_name) or "no op of that name"
+        raise ValueError(f"PyTorch has no overload {overload}; it has {known}")
+    for schema in leaves(name):
+        # An out= form that takes a list is composed from the functional one.
+        listed = any(argument.is_out and "List" in str(argument.type) for argument in schema.arguments)
+        if _inputs(schema) == _inputs(named) and not listed:
+            yield schema
+
+
 def op(*overloads: str, **traits: Any) -> Callable[[AnyPlanner], AnyPlanner]:
     """Make a function the planner of ATen overloads such as "sum.dim_IntList", and of their `out=` forms."""
 
     def decorate(planner: AnyPlanner) -> AnyPlanner:
         for overload in overloads:
-            name, _, overload_name = overload.partition(".")
-            by_name = {schema.overload_name: schema for schema in torch_private.schemas(name)}
-            if (named := by_name.get(overload_name)) is None:
-                known = ", ".join(f"{name}.{each}".rstrip(".") for each in by_name) or "no op of that name"
-                raise ValueError(f"PyTorch has no overload {overload}; it has {known}")
-            for schema in leaves(name):
-                # An out= form that takes a list is composed from the functional one.
-                listed = any(argument.is_out and "List" in str(argument.type) for argument in schema.arguments)
-                if _inputs(schema) == _inputs(named) and not listed:
-                    register(schema, planner, **traits)
+            for schema in _forms(overload):
+                register(schema, planner, **traits)
+        return planner
+
+    return decorate
+
+
+def float8_op(*overloads: str) -> Callable[[AnyPlanner], AnyPlanner]:
+    """As `op`, for the calls that have an fp8 dtype, which an overload's own planner never gets."""
+
+    def decorate(planner: AnyPlanner) -> AnyPlanner:
+        for overload in overloads:
+            FLOAT8_PLANNERS.update(dict.fromkeys(map(torch_private.qualified_name, _forms(overload)), planner))
         return planner
 
     return decorate

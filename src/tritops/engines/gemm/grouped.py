@@ -50,7 +50,7 @@ SUM_COLUMNS = 64  # Of a tile of `grouped_sum`. Half-precision rows fill a cache
 
 
 @triton.jit
-def _find_tile(ends: Pointer, groups: Scalar, tile: Scalar, HEIGHT: tl.constexpr, GROUPS: tl.constexpr) -> Tuple:
+def find_tile(ends: Pointer, groups: Scalar, tile: Scalar, HEIGHT: tl.constexpr, GROUPS: tl.constexpr) -> Tuple:
     """The group of the tile with this number, the tile's first row and the group's end, which is 0 for a spare tile."""
     every = tl.arange(0, GROUPS)
     starts, stops = bounds(ends, every, every < groups)
@@ -92,7 +92,7 @@ def grouped_product(
     """A program takes one output tile, whose rows are all of one group. It reads memory as `matmul` does, and never
     the matrix of an empty group. An absent bias is `()`."""
     tile_m, tile_n = grouped_order(program_id(pid, WIDE), tiles_m, tl.cdiv(result.shape.columns, block.n), GROUP_M)
-    group, first, end = _find_tile(ends, groups, tile_m, block.m, GROUPS)
+    group, first, end = find_tile(ends, groups, tile_m, block.m, GROUPS)
     if first < end:
         rows, columns = first + tl.arange(0, block.m), tile_n * block.n + tl.arange(0, block.n)
         sources = _sources(a, tokens, rows, end)

@@ -142,7 +142,7 @@ def assert_agree(
     def fp64_results() -> list[Tensor]:
         try:
             return tensors_in(exact()) if exact else []
-        except RuntimeError:  # Some ops take certain arguments in fp32 alone.
+        except (RuntimeError, ValueError):  # Some ops take certain arguments in fp32 alone.
             return []
 
     kept = {}

@@ -25,7 +25,7 @@ from tritops.harness.conformance.agreement import (
 )
 from tritops.harness.conformance.reference import ERRORS, Reference
 from tritops.runtime import torch_private
-from tritops.runtime.dtypes import ALL
+from tritops.runtime.dtypes import ALL, FLOAT8S
 from tritops.runtime.registry import OPS
 
 SERVED, RAISED, NO_REFERENCE = "served", "raised", "no reference"
@@ -34,7 +34,8 @@ BAD_DATA = "index out of bounds", "invalid probabilities"  # Only a kernel finds
 FORGETS_VERSION = ("_foreach_zero_", "_foreach_lerp_", "split_with_sizes_copy")
 ONLY_ON_CUDA = """_fused_rms_norm_backward _conv_depthwise2d conv_depthwise3d batch_norm_stats batch_norm_elemt
     batch_norm_gather_stats batch_norm_gather_stats_with_counts batch_norm_backward_reduce
-    batch_norm_backward_elemt""".split()
+    batch_norm_backward_elemt _scaled_grouped_mm _scaled_grouped_mm_v2 _weight_int4pack_mm
+    _convert_weight_to_int4pack""".split()
 
 
 def attempt(function: Callable[..., object], arguments: Arguments) -> tuple[object, Exception | None]:
@@ -164,7 +165,7 @@ class Oracle(torch_private.TorchDispatchMode):
             self.failures.append(f"{overload}({describe(arguments)[:600]}): {' '.join(str(error).split())[:400]}")
             return
         tensors = tensors_in(arguments)[:2]
-        supported = all(x.dtype in ALL and x.layout is torch.strided and x.numel() for x in tensors)
+        supported = all(x.dtype in ALL | FLOAT8S and x.layout is torch.strided and x.numel() for x in tensors)
         if outcome == SERVED or (supported and outcome not in (RAISED, "not dispatched")):
             self.outcomes[outcome] += 1
             self.by_op[OPS[overload.name()].name][outcome] += 1

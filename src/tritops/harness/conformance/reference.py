@@ -12,7 +12,7 @@ from torch import Tensor
 from tritops.harness.cases.recipe import is_pointwise, recipe_for
 from tritops.harness.conformance.accuracy import Neighbour, Rounding, epsilon
 from tritops.harness.conformance.agreement import Arguments, Run, Tree, in_fp64, replicate, tensors_in
-from tritops.runtime.dtypes import opmath
+from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.registry import Op
 from tritops.runtime.torch_private import pytree
 
@@ -32,7 +32,7 @@ def _shrunk(tree: Tree, step: float, generator: torch.Generator) -> Tree:
     """Towards zero, so that a probability stays one."""
 
     def shrink(x: Tensor) -> Tensor:
-        if not (x.is_floating_point() and x.layout is torch.strided and x.numel()):
+        if not (x.dtype in FLOATS and x.layout is torch.strided and x.numel()):
             return x
         uniform = torch.rand(min(x.numel(), FACTORS), generator=generator, dtype=opmath(x.dtype), device="cpu")
         factors = (1 - step * uniform).to(x.device).repeat(-(-x.numel() // FACTORS))[: x.numel()]
@@ -71,7 +71,7 @@ class Reference:
         return self._in_fp64(self.arguments)
 
     def _neighbours(self) -> Iterator[Neighbour]:
-        steps = [_step(x.dtype) for x in tensors_in(self.arguments) if x.is_floating_point()]
+        steps = [_step(x.dtype) for x in tensors_in(self.arguments) if x.dtype in FLOATS]
         generator = torch.Generator("cpu").manual_seed(0)
         for _ in range(NEIGHBOURS if steps else 0):
             shrink = functools.partial(_shrunk, step=max(steps), generator=generator)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tritops.runtime.dtypes import COPIED_BY_CODE
+from tritops.runtime.dtypes import RESULT_BY_CODE
 from tritops.runtime.planning.builder import number_bits
 from tritops.runtime.planning.families import Families
 from tritops.runtime.planning.plan import ADDRESS, CONSTANT, RANDOM, TABLE, Integer, Plan, Slots, Table
@@ -71,9 +71,9 @@ class Executor:
         with platform.guard(call.device):
             for dtype, shape, strides, base, offset in plan.allocations:
                 if base < 0:
-                    tensors.append(torch.empty_strided(shape, strides, dtype=COPIED_BY_CODE[dtype], device=device))
+                    tensors.append(torch.empty_strided(shape, strides, dtype=RESULT_BY_CODE[dtype], device=device))
                 else:
-                    view = torch.empty(0, dtype=COPIED_BY_CODE[dtype], device=device)
+                    view = torch.empty(0, dtype=RESULT_BY_CODE[dtype], device=device)
                     tensors.append(view.set_(tensors[base].untyped_storage(), offset, shape, strides))
                 call.addresses.append(tensors[-1].data_ptr())
             stream = platform.stream(call.device)

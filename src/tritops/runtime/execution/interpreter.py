@@ -53,6 +53,15 @@ _LIBDEVICE: dict[str, Function] = {
 }
 
 
+def _float8_values(codes: np.ndarray, dtype: tl.dtype) -> np.ndarray:
+    """e5m2 is the upper half of fp16. The bits of e4m3, one place lower, are the fp16 that is 2^8 times smaller."""
+    bits = codes.astype(np.uint16)
+    if dtype == tl.float8e5:
+        return (bits << 8).view(np.float16).astype(np.float32)
+    smaller = (bits >> 7 << 15 | (bits & 0x7F) << 7).view(np.float16).astype(np.float32)
+    return np.where(bits & 0x7F == 0x7F, np.float32("nan"), smaller * 256)
+
+
 def _values(handle: Handle) -> np.ndarray:
     """A handle's numbers, with bf16 widened to the fp32 that has the same upper half."""
     if handle.dtype.scalar == tl.bfloat16 and handle.data.dtype == np.uint16:
@@ -82,7 +91,8 @@ def _shift_right(builder: stock.InterpreterBuilder, left: Handle, right: Handle)
 
 
 def _dot(builder: stock.InterpreterBuilder, left: Handle, right: Handle, total: Handle, *precision: object) -> Handle:
-    return _handle(np.matmul(_values(left), _values(right), dtype=total.data.dtype) + total.data, total.dtype.scalar)
+    a, b = (_float8_values(x.data, x.dtype.scalar) if x.dtype.scalar.is_fp8() else _values(x) for x in (left, right))
+    return _handle(np.matmul(a, b, dtype=total.data.dtype) + total.data, total.dtype.scalar)
 
 
 def _assert(builder: stock.InterpreterBuilder, condition: Handle, message: str) -> None:

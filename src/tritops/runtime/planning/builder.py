@@ -14,7 +14,7 @@ from tritops.runtime.compilation.persistent import persistent
 from tritops.runtime.compilation.tuning import UNTUNED, Config, Tunable, Tuning
 from tritops.runtime.compilation.variants import Const, Parameter, const, like, variant_of, word
 from tritops.runtime.device import Device
-from tritops.runtime.dtypes import ALL, COPIED_CODES, TRITON_NAMES, dtype_name
+from tritops.runtime.dtypes import ALL, RESULT_CODES, TRITON_NAMES, dtype_name
 from tritops.runtime.errors import HandBack, require
 from tritops.runtime.planning.plan import (
     ADDRESS,
@@ -171,7 +171,7 @@ class Builder:
         return [*map(config.get, tunable.options, tunable.default)] if config else tunable.default
 
     def _allocate(self, dtype: torch.dtype, shape: Shape, strides: Shape, base: int = -1, offset: int = 0) -> int:
-        self._allocations.append(Allocation(COPIED_CODES[dtype], shape, strides, base, offset))
+        self._allocations.append(Allocation(RESULT_CODES[dtype], shape, strides, base, offset))
         self._registers += 1
         return self._registers - 1
 

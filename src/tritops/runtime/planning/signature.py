@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tritops.runtime import torch_private
-from tritops.runtime.dtypes import BY_CODE, CODES, COPIED_BY_CODE, COPIED_CODES
+from tritops.runtime.dtypes import BY_CODE, CODES, COPIED_BY_CODE, COPIED_CODES, FLOAT8S
 from tritops.runtime.errors import HandBack, require
 from tritops.runtime.planning.sizes import float_bits
 from tritops.runtime.planning.specs import VECTOR_BYTES, Number, Tensor, place_of
@@ -224,6 +224,13 @@ class Decoder:
             if not op.checks_aliases:
                 raise HandBack("operands overlap")
             self.tensors[register].alias_group = next(self._words)
+
+    @property
+    def has_float8(self) -> bool:
+        """As the dtype of a tensor, on the device or the host, or as an argument."""
+        values = [x for argument in self.arguments for x in (argument if type(argument) is list else [argument])]
+        dtypes = (x.dtype if isinstance(x, Tensor | Number) else x for x in values)
+        return any(type(dtype) is torch.dtype and dtype in FLOAT8S for dtype in dtypes)
 
     def _next(self, kind: str) -> Any:
         words = self._words

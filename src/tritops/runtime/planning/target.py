@@ -15,7 +15,7 @@ from tritops.runtime.planning.plan import Plan
 from tritops.runtime.planning.signature import Decoder, Flags
 from tritops.runtime.planning.specs import Tensor
 from tritops.runtime.process.signals import raise_if_from_handler
-from tritops.runtime.registry import Op, Planner
+from tritops.runtime.registry import FLOAT8_PLANNERS, Op, Planner
 
 CACHE_WORDS = 1 << 21  # Each of a plan cache's two generations holds this many words: about 15,000 small plans.
 
@@ -76,8 +76,12 @@ class Target:
     def _first_plan(self, op: Op, signature: Sequence[int]) -> Plan:
         """A specialist also declines if its kernel does not compile, as when its block is too big for the chip."""
         decoded, backend = Decoder(op, signature[2:]), self.platform.backend
+        has_float8 = decoded.has_float8
+        require(not has_float8 or op.qualified_name in FLOAT8_PLANNERS, "unsupported dtype")
         if not self.everything:
             self._require_speed(op, decoded, signature[1])
+        if has_float8:
+            return self._plan(op, FLOAT8_PLANNERS[op.qualified_name], decoded, signature)
         if backend.specialised or backend.architectures:
             for origin, specialist in backend.specialists(self.platform.describe(signature[1]), op.name):
                 try:

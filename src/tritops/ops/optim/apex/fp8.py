@@ -13,6 +13,7 @@ from tritops.engines.elementwise import multi_tensor
 from tritops.engines.elementwise.multi_tensor import ByMember, ScalarList
 from tritops.engines.elementwise.pointwise import typed
 from tritops.engines.language import INFINITY, Scalar, Tile, Tuple, constant, divide, is_finite, larger
+from tritops.engines.low_precision.float8 import encode
 from tritops.engines.reduction import list_norms
 from tritops.ops.optim.adam import adam
 from tritops.ops.optim.amp import is_single
@@ -83,19 +84,6 @@ def plan_e8m0_scales(plan: Builder, amaxes: list[Tensor], inverses: list[Tensor]
     require(all_of({torch.bfloat16}, amaxes) and all_of({torch.uint8}, inverses))
     amaxes, inverses = flattened(amaxes, inverses)
     multi_tensor.apply(plan, typed(inverse_scale_e8m0, 1, torch.float32), [inverses], [amaxes])
-
-
-@triton.jit
-def encode(x: Tile, MANTISSA_BITS: tl.constexpr, LEAST_EXPONENT: tl.constexpr, LARGEST: tl.constexpr) -> Tile:
-    """The byte of the nearest fp8 value, with ties to even. As in CUDA's casts, what is too large saturates."""
-    DROPPED: tl.constexpr = 23 - MANTISSA_BITS
-    magnitude = tl.minimum(tl.abs(x), LARGEST)
-    exponent = tl.maximum(magnitude.to(tl.int32, bitcast=True) >> 23, 127 + LEAST_EXPONENT)
-    # The last place of this power of two is the fp8 value's, so adding it rounds and leaves the digits in the low bits.
-    power = (exponent + DROPPED) << 23
-    digits = (magnitude + power.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - power
-    code = ((exponent - (127 + LEAST_EXPONENT)) << MANTISSA_BITS) + digits
-    return tl.where(x == x, code | (x.to(tl.int32, bitcast=True) >> 24 & 0x80), 0x7F)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""Ops on fp8 tensors, and on weights of four bits."""
