@@ -19,7 +19,7 @@ from tritops import backends
 from tritops.backends import nvidia
 from tritops.compat import flag_gems
 from tritops.dispatch import switch
-from tritops.runtime.backend import RANDOM_INDICES, RANDOM_VALUES
+from tritops.runtime.backend import RANDOM_OPS
 from tritops.runtime.planning.target import Target
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -166,11 +166,11 @@ def test_a_checkpointed_dropout_is_recomputed_after_the_block(block, reentrant, 
 def test_other_numbers_must_be_asked_for(backend):
     def random_ops(include=None, everything=False):
         setting = switch.resolve(include, None, backend, everything, backend != "interpreter")
-        return {op.name for op in setting.ops} & (RANDOM_VALUES | RANDOM_INDICES)
+        return {op.name for op in setting.ops} & RANDOM_OPS
 
     assert not random_ops()
     assert random_ops(["add", "native_dropout"]) == {"native_dropout"}
-    assert random_ops(everything=True) == RANDOM_VALUES | RANDOM_INDICES
+    assert random_ops(everything=True) == RANDOM_OPS
 
 
 def test_every_op_that_draws_is_known_to():
@@ -181,7 +181,7 @@ def test_every_op_that_draws_is_known_to():
         in getattr(getattr(torch.ops.aten, op.name), op.schema.overload_name or "default").tags
     }
     without_dropout = {name for name in seeded if "cudnn_attention" in name}  # They hand back every call that draws.
-    assert seeded - without_dropout == RANDOM_VALUES | RANDOM_INDICES | {ATTENTION}
+    assert seeded - without_dropout == RANDOM_OPS | {ATTENTION}
 
 
 def test_asking_for_them_in_a_block_warns():

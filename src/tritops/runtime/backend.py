@@ -23,6 +23,8 @@ Specialists = Mapping[str, Sequence[Specialist]]  # By ATen name, in the order i
 # The random ops. A device with `philox_threads` gives the first group the numbers that PyTorch draws.
 RANDOM_VALUES = frozenset("native_dropout uniform_ normal normal_ exponential_ bernoulli bernoulli_".split())
 RANDOM_INDICES = frozenset(("multinomial", "randperm"))
+RANDOM_BY_REJECTION = frozenset(("_standard_gamma", "_sample_dirichlet", "poisson", "binomial"))
+RANDOM_OPS = RANDOM_VALUES | RANDOM_INDICES | RANDOM_BY_REJECTION
 
 
 @dataclass(frozen=True, eq=False)

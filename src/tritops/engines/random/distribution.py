@@ -151,6 +151,7 @@ def apply(
     dtype: torch.dtype,
     layout: Layout | None = None,
     distribution: Function = philox.uniform,
+    per_thread: int = PER_THREAD,
 ) -> None:
     """As `pointwise.apply`, for a formula that takes random numbers of `dtype` after its inputs.
 
@@ -162,7 +163,7 @@ def apply(
     curand, per_counter = bool(layout) and matches_pytorch(plan), _numbers_per_counter(dtype)
     vector, threads, increment = layout or Layout(per_counter)
     space = IterationSpace(functor, outputs, inputs)
-    largest_block = plan.device.block(WARPS, 4 if space.small or vector == 1 else PER_THREAD)
+    largest_block = plan.device.block(WARPS, min(per_thread, 4) if space.small or vector == 1 else per_thread)
     block = math.gcd(largest_block, threads * vector)  # No block lies in two iterations of the loop.
     blocks = ceil_div(space.numel, block)
     blocks_per_grid = threads * vector // block or blocks

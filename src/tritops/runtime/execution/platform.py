@@ -14,7 +14,7 @@ from typing import ClassVar
 import torch
 
 from tritops.runtime import counters, triton_private
-from tritops.runtime.backend import RANDOM_INDICES, RANDOM_VALUES, Backend
+from tritops.runtime.backend import RANDOM_OPS, RANDOM_VALUES, Backend
 from tritops.runtime.compilation import background
 from tritops.runtime.compilation.variants import Variant
 from tritops.runtime.device import Device
@@ -40,7 +40,7 @@ class Platform(ABC):
         self.describe: Callable[[int], Device] = functools.cache(self._describe)
         # The random ops that draw PyTorch's numbers here, and those that draw others.
         self.matched_streams = RANDOM_VALUES if host.typical.philox_threads and not self.rehearsing else frozenset()
-        self.unmatched_streams = (RANDOM_VALUES | RANDOM_INDICES) - self.matched_streams
+        self.unmatched_streams = RANDOM_OPS - self.matched_streams
 
     def _describe(self, index: int) -> Device:
         if not self.rehearsing:
