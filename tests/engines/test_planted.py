@@ -9,12 +9,19 @@ import triton.language as tl
 
 from tests.fusion.comparing import assert_fuses
 from tests.fusion.test_fuse import rms_norm
-from tests.ops import test_decode_attention, test_experts, test_fused_attention, test_matvec, test_muon_ops
+from tests.ops import (
+    test_decode_attention,
+    test_experts,
+    test_fused_attention,
+    test_low_precision,
+    test_matvec,
+    test_muon_ops,
+)
 from tests.support import ON_GPU, randn, setting
 from tritops import backends, engines
 from tritops.harness.conformance import checks, oracle
 from tritops.harness.conformance.agreement import tensors_in
-from tritops.runtime.dtypes import HALVES
+from tritops.runtime.dtypes import FLOAT8S, HALVES
 from tritops.runtime.execution import interpreter
 from tritops.runtime.triton_private import stock_interpreter as stock
 
@@ -101,8 +108,10 @@ PLANTED = [
     ("membership", "isin", (zeros, dropped_tail)),
     ("multi_tensor", "_foreach_mul", MOVES),
     ("multi_tensor", "_foreach_norm", COMPUTES),
+    ("scaled_matmul", "_scaled_mm", (zeros, dropped_tail, half_accumulator)),
     ("nll", "nll_loss_forward", COMPUTES),
     ("distribution", "native_dropout", MOVES),
+    ("distribution", "poisson", (zeros,)),
     ("deterministic_scatter", "index_put", COMPUTES),
     ("pointwise", "exp", MOVES),
     ("rearrange", "flip", MOVES),
@@ -129,6 +138,8 @@ PLANTED = [
     ("grid_sample", "grid_sampler_2d_backward", MOVES),
     ("bags", "_embedding_bag", COMPUTES),
     ("bags", "_embedding_bag_per_sample_weights_backward", MOVES),
+    ("jagged", "_jagged_to_padded_dense_forward", MOVES),
+    ("jagged", "_padded_dense_to_jagged_forward", MOVES),
     ("histogram", "histc", (zeros, dropped_tail)),
     ("search", "bucketize", (zeros, dropped_tail)),
     ("pixel_nll", "nll_loss2d_forward", MOVES),
@@ -202,7 +213,7 @@ def plant(engine, fault, monkeypatch):
 def test_a_fault_in_a_kernel_is_caught(engine, name, fault, monkeypatch):
     plant(engine, fault, monkeypatch)
     dtypes = first_failure(name, setting(name))
-    assert fault is not half_accumulator or dtypes & HALVES or name in ONLY_IN_FP32, "it shows only in fp32"
+    assert fault is not half_accumulator or dtypes & (HALVES | FLOAT8S) or name in ONLY_IN_FP32, "it shows only in fp32"
 
 
 def check_a_norm():
@@ -225,6 +236,7 @@ def check_a_masked_attention():
 PLANTED_IN_LAYERS = [
     ("kernel", check_a_norm, MOVES),
     ("grouped", check_experts, MOVES),
+    ("int4", test_low_precision.check_an_int4_product, (zeros, dropped_tail, half_accumulator)),
     ("grouping", check_experts, (zeros,)),
     ("combination", check_experts, MOVES),
     ("decode", test_decode_attention.test_a_group_that_takes_several_programs, (zeros, dropped_tail)),

@@ -16,6 +16,12 @@ def optimizer(make: Inputs) -> NamedArguments:
     return {"exp_avg_sqs": squares, "max_exp_avg_sqs": [], "state_steps": steps}
 
 
+@recipe("_fused_adagrad_", shapes=LISTS, overload="", unwritten=("grads", "state_steps"))
+def adagrad(make: Inputs) -> NamedArguments:
+    state = optimizer(make)
+    return {"state_sums": state["exp_avg_sqs"], "state_steps": state["state_steps"]}
+
+
 @recipe("_amp_foreach_*", shapes=LISTS, dtypes=(torch.float16, torch.float32))
 def unscale(make: Inputs) -> NamedArguments:
     return {"found_inf": make.single(0), "inv_scale": make.single(1 - 2**-8)}

@@ -99,6 +99,15 @@ def downsample(make: Inputs) -> NamedArguments:
     return {"self": image(make), "grad_output": image(make, *sizes), "output_size": sizes, "input_size": [*make.shape]}
 
 
+# PyTorch has only the CPU's kernel.
+add(
+    "_upsample_lanczos2d_aa*",
+    fit=downsample,
+    shapes=IMAGES,
+    dtypes=(torch.float32,),
+    slack=rounded_coordinates,
+    wrong_on_cuda=lambda arguments: True,
+)
 add("roll", shapes=TOKENS, fit=lambda make: {"shifts": [-3, -3], "dims": [1, 2]})
 add("channel_shuffle", shapes=IMAGES, transposes=False, fit=lambda make: {"groups": math.gcd(make.shape[1], 6)})
 add("linalg_cross", shapes=VECTORS, entries=("linalg.cross",), fit=lambda make: {"dim": -1})
