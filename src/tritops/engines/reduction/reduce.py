@@ -264,19 +264,18 @@ def _column_major_tiling(plan: Builder, matrix: Matrix, combiner: Combiner, of_p
     if not matrix.column_major:
         loads = min(loads, max(matrix.row_block() // (2 * matrix.vector), 1))
     per_thread = max(matrix.vector if matrix.vectorized else 2, MIN_PER_THREAD // loads)
-    # Short rows get narrow tiles, which give enough programs without a second launch. If they are not very short, a
-    # line for each core is enough too.
-    is_short = matrix.width <= SHORT_ROW
-    fills_cores = matrix.vectorized and matrix.height * matrix.itemsize >= LINE * device.cores
-    stays_whole = is_short and fills_cores and matrix.width > SHORT_ROW // 2
-    line = MIN_LINE if of_partials or (is_short and not stays_whole) else LINE
-    rows, columns = matrix.tile(device.block(warps, per_thread), programs, line, loads)
-    tiling = _Tiling(rows, columns, loads, warps, programs)
-    if of_partials or columns == 1:
+    # Short rows get narrow tiles, which give enough programs without a second launch.
+    line = MIN_LINE if of_partials or _has_short_rows(plan, matrix) else LINE
+    tiling = _Tiling(*matrix.tile(device.block(warps, per_thread), programs, line, loads), loads, warps, programs)
+    if of_partials or tiling.columns == 1:
         return tiling
-    if by_warp := _one_warp_tiling(plan, matrix, combiner, tiling, device.block(1, per_thread)):
-        return by_warp
-    return tiling._replace(loads=2 * loads, programs=1) if stays_whole and matrix.tiles(rows) < programs else tiling
+    return _one_warp_tiling(plan, matrix, combiner, tiling, device.block(1, per_thread)) or tiling
+
+
+def _has_short_rows(plan: Builder, matrix: Matrix) -> bool:
+    """Narrow tiles waste more of whole vectors' speed, so these give them up sooner if each core can have a line."""
+    fills_cores = matrix.vectorized and matrix.height * matrix.itemsize >= LINE * plan.device.cores
+    return matrix.width <= (SHORT_ROW // 2 if fills_cores else SHORT_ROW)
 
 
 def _one_warp_tiling(plan: Builder, matrix: Matrix, combiner: Combiner, other: _Tiling, area: int) -> _Tiling | None:
@@ -284,7 +283,7 @@ def _one_warp_tiling(plan: Builder, matrix: Matrix, combiner: Combiner, other: _
     long beside little work. Small programs can also be split in numbers that fill the chip more evenly."""
     rows, tiles, has_parts = other.rows, matrix.tiles(other.rows), len(combiner.dtypes) > 1
     in_lines = matrix.height * matrix.itemsize >= LINE and not (matrix.padded and matrix.run <= SHORT_RUN)
-    is_long = matrix.width > SHORT_ROW and not (matrix.vectorized and 4 * tiles >= 3 * other.programs)
+    is_long = not _has_short_rows(plan, matrix) and not (matrix.vectorized and 4 * tiles >= 3 * other.programs)
     # Too few tiles will be split, which leaves each program a short part.
     combining_dominates = matrix.width <= SHORT_ROW // 2 if tiles >= other.programs else has_parts and matrix.vectorized
     if in_lines and (rows > area or is_long):
