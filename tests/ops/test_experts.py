@@ -22,7 +22,6 @@ from tests.support import DEVICE, examples, fused_by_us, plan_for, randn, settin
 from tritops import backends, fused
 from tritops.dispatch import custom_ops, python_route, switch
 from tritops.engines.gemm import combination, grouped, grouping
-from tritops.fused import mixture
 from tritops.harness.conformance.verify import Verifier
 from tritops.runtime.compilation import limits
 from tritops.runtime.planning import signature
@@ -223,17 +222,6 @@ def test_autocast_multiplies_in_its_dtype_and_keeps_the_inputs():
         results = step(cast, *arguments, seed=arguments[1])
     assert seen == [BRAIN]
     assert_right(results, arguments, arguments[1], BRAIN)
-
-
-@pytest.mark.parametrize("transposed", [False, True])
-def test_the_rule_that_leaves_products_to_pytorch(transposed, monkeypatch):
-    monkeypatch.setattr(mixture, "_leaves_to_pytorch", lambda *operands: True)
-    arguments = layer(24, 16, 4, 8, 2, BRAIN, transposed)
-    arguments[0][arguments[0] == 1] = 7
-    with fused_by_us(*FORWARD):
-        results = step(ours, *arguments, seed=arguments[1], transposed=transposed)
-    assert tritops.stats()["grouped_linear"].served == 1 and "grouped_weight_gradient" not in tritops.stats()
-    assert_right(results, arguments, arguments[1], BRAIN, transposed=transposed)
 
 
 @pytest.mark.parametrize(

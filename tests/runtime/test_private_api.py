@@ -22,7 +22,7 @@ NAMES = {
         _C._any_requires_grad _C._AutoDispatchBelowAutograd _library.utils.RegistrationHandle
         nn.modules.module._has_any_global_hook nn.Module._wrapped_call_impl utils._device.DeviceContext
         _C._is_torch_function_mode_enabled overrides._get_current_function_mode_stack
-        ops.aten._has_compatible_shallow_copy_type _grouped_mm ops.aten.neg.default._schema ops.aten.neg.default._op
+        ops.aten._has_compatible_shallow_copy_type ops.aten.neg.default._schema ops.aten.neg.default._op
         ops.aten._to_copy ops.aten._unsafe_view ops.aten._log_softmax ops.aten._log_softmax_backward_data
         _C._ExcludeDispatchKeyGuard _C._len_torch_dispatch_stack _C._functorch.is_legacy_batchedtensor _sync
         _is_functional_tensor nn.Module._call_impl Tensor._backward_hooks autograd.Variable._execution_engine

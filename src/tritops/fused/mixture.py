@@ -9,37 +9,8 @@ from torch import Tensor
 
 from tritops.dispatch import custom_ops
 from tritops.fused.rules import Context, Gradients, OpInputs, differentiable, for_product
-from tritops.ops.fused.grouped_linear import rows_of
-from tritops.runtime import torch_private
-from tritops.runtime.planning.specs import VECTOR_BYTES
-
-# The NVIDIA generations, by major compute capability, on which PyTorch's grouped product is faster than ours in bf16.
-# It has a kernel on 9 and 10. It neither gathers rows nor adds a bias, so we keep forward products that do either.
-GROUPED_MM_IS_FASTER: tuple[int, ...] = ()
 
 _ops = torch.ops.tritops
-
-
-def _leaves_to_pytorch(*operands: Tensor) -> bool:
-    if not GROUPED_MM_IS_FASTER or not operands[0].is_cuda or torch.version.hip:
-        return False
-    return torch.cuda.get_device_capability(operands[0].device)[0] in GROUPED_MM_IS_FASTER and all(
-        x.dtype is torch.bfloat16 and x.is_contiguous() and x.shape[-1] * x.itemsize % VECTOR_BYTES == 0
-        for x in operands
-    )
-
-
-def _linear_of_rows(rows: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor, transposed: bool) -> Tensor:
-    if bias is None and _leaves_to_pytorch(rows, weight):
-        return torch_private.grouped_mm(rows, weight if transposed else weight.mT, ends)
-    return _linear(rows, weight, bias, ends, None, None, transposed)
-
-
-def _weight_gradient(grad: Tensor, x: Tensor, ends: Tensor, tokens: Tensor | None, transposed: bool) -> Tensor:
-    if _leaves_to_pytorch(grad, x):
-        rows = x if tokens is None else rows_of(x, tokens)
-        return torch_private.grouped_mm(*((rows.T, grad) if transposed else (grad.T, rows)), ends)
-    return _ops.grouped_weight_gradient.default(grad, x, ends, tokens, transposed)
 
 
 def _save_linear(ctx: Context, inputs: OpInputs, output: Tensor) -> None:
@@ -50,10 +21,10 @@ def _save_linear(ctx: Context, inputs: OpInputs, output: Tensor) -> None:
 def _linear_backward(ctx: Context, grad: Tensor) -> Gradients:
     x, weight, ends, tokens, places = ctx.saved_tensors
     of_x, of_weight, of_bias, *_ = ctx.needs_input_grad
-    grad_x = _linear_of_rows(grad, weight, None, ends, not ctx.transposed) if of_x else None
+    grad_x = _linear(grad, weight, None, ends, None, None, not ctx.transposed) if of_x else None
     if of_x and tokens is not None:
         grad_x = _combine(grad_x, places, None, grad.dtype)
-    grad_weight = _weight_gradient(grad, x, ends, tokens, ctx.transposed) if of_weight else None
+    grad_weight = _ops.grouped_weight_gradient.default(grad, x, ends, tokens, ctx.transposed) if of_weight else None
     grad_bias = _ops.grouped_bias_gradient.default(grad, ends) if of_bias else None
     return grad_x, grad_weight, grad_bias, None, None, None, None
 
@@ -105,7 +76,7 @@ def experts(
     """
     tokens, places, ends = custom_ops.ops().sort_by_expert.default(indices, up.shape[0])
     rows = activation(_linear(*_operands(x, up, up_bias), ends, tokens, places, transposed))
-    rows = _linear_of_rows(*_operands(rows, down, down_bias), ends, transposed)
+    rows = _linear(*_operands(rows, down, down_bias), ends, None, None, transposed)
     if post_norm is not None:
         rows = post_norm(rows, torch.searchsorted(ends, torch.arange(rows.shape[0], device=x.device), right=True))
     return _combine(rows, places, weights, x.dtype)

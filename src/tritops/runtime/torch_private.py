@@ -119,11 +119,6 @@ def cudnn_is_enabled() -> bool:
     return _C._get_cudnn_enabled()
 
 
-def grouped_mm(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """It is public from torch 2.10."""
-    return torch._grouped_mm(a, b, ends)
-
-
 def boxed_list(tensors: list[torch.Tensor]) -> Any:
     """A list in the dispatcher's own form, which an op takes without converting each member again."""
     return _C.ScriptList(tensors)
