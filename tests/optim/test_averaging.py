@@ -119,7 +119,7 @@ def test_an_overflowed_step_is_left_out(device):
     assert ours.n_averaged == 1
 
 
-@pytest.mark.parametrize("route", ["state_dict", "nested", "deepcopy", "pickle"])
+@pytest.mark.parametrize("route", ["state_dict", "prefix", "nested", "deepcopy", "pickle"])
 def test_resuming_is_exact(device, route):
     model = network(device, BF16)
     ours, resumed = (AveragedModel(model, use_buffers=True, decay=0.999) for _ in range(2))
@@ -127,6 +127,9 @@ def test_resuming_is_exact(device, route):
         train(model), ours.update_parameters(model)
     if route == "state_dict":
         resumed.load_state_dict(ours.state_dict())
+    elif route == "prefix":
+        with pytest.warns(FutureWarning, match="Positional"):
+            nn.Sequential(resumed).load_state_dict(ours.state_dict(None, "0."))
     elif route == "nested":
         nn.Sequential(resumed).load_state_dict(nn.Sequential(ours).state_dict())
     elif route == "deepcopy":

@@ -241,3 +241,10 @@ def test_training_converges_as_in_fp32_where_plain_bf16_does_not(pytestconfig):
     steps = 1000 if pytestconfig.getoption("--full") else 80
     *rounded, plain = (example["train"](*storage, steps, DEVICE) for storage in example["FORMATS"].values())
     assert max(rounded) - min(rounded) < 0.01 and plain > max(rounded) + 0.1
+
+
+def test_adagrad_shares_all_of_its_state():
+    weight = torch.ones(300, dtype=torch.bfloat16, requires_grad=True)
+    optimizer = optim.Adagrad([weight], master_weights=True, moment_dtype=torch.int8)
+    optimizer.share_memory()
+    assert len(optimizer.state[weight]) == 4 and all(x.is_shared() for x in optimizer.state[weight].values())

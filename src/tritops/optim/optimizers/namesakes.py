@@ -106,6 +106,13 @@ class Adagrad(Elementwise, torch.optim.Adagrad):
         super().__setstate__(attributes | {"state": {}})
         self.state = attributes["state"]
 
+    def share_memory(self) -> None:
+        """All of the state, since master weights and 8-bit moments have keys that torch.optim does not know."""
+        for state in self.state.values():
+            for value in state.values() if isinstance(state, dict) else ():
+                if isinstance(value, Tensor):
+                    value.share_memory_()
+
     def _new_moment(self, param: Tensor) -> Tensor:
         return torch.full_like(param, self.defaults["initial_accumulator_value"], dtype=self._moment_dtype(param))
 
