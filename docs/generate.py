@@ -24,9 +24,10 @@ Each name stands for its `out=` forms too.
 
 {timed}
 
-## Never run on a GPU
+## Not timed on a GPU
 
-These have been checked in the interpreter and compiled. They are [off by default](usage.md#what-is-off-by-default).
+These have been checked in the interpreter and compiled, and [few have run on a GPU](backends.md#what-has-run-on-a-gpu).
+They are [off by default](usage.md#what-is-off-by-default).
 
 {untimed}
 """
@@ -48,7 +49,8 @@ def op_table() -> str:
 
 def _speed_ups(section: str, prefix: str = "") -> dict[str, float]:
     text = (DOCS / "benchmarks.md").read_text("utf-8").partition(f"\n## {section}\n")[2].partition("\n## ")[0]
-    rows = [line.split("|") for line in text.splitlines() if line.startswith("| ") and not line.startswith("| |")]
+    first_table = text.partition("--:|\n")[2].partition("\n\n")[0]
+    rows = [line.split("|") for line in first_table.splitlines()]
     return {row[1].strip().removeprefix(prefix): float(row[4]) for row in rows if row[1].strip().startswith(prefix)}
 
 
@@ -57,20 +59,18 @@ def draw_chart() -> None:
 
     panels = {
         "A step under enable()": _speed_ups("Models"),
-        "With patch(model) too": {
-            name: gain for name, gain in _speed_ups("Patched models").items() if "defer" not in name
-        },
+        "With patch(model) too": _speed_ups("Patched models"),
         "A tritops.optim step": _speed_ups("Optimizer steps", "tritops.optim, "),
     }
     pyplot.rcParams.update({"svg.hashsalt": "tritops", "svg.fonttype": "none"})
-    figure, axes = pyplot.subplots(1, 3, figsize=(11, 2.4), layout="constrained")
+    figure, axes = pyplot.subplots(1, 3, figsize=(11, 3.4), layout="constrained")
     for panel, (title, speed_ups) in zip(axes, panels.items()):
         panel.bar_label(panel.barh(list(speed_ups), list(speed_ups.values()), color="#2a6fb0"), fmt=" %.2f")
         panel.axvline(1, color="black", linewidth=1)
         panel.set(title=title, xmargin=0.2)
         panel.invert_yaxis()
         panel.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("times as fast as PyTorch, on an H100", fontsize="medium")
+    figure.supxlabel("times as fast as PyTorch, on an H200", fontsize="medium")
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
 
 
