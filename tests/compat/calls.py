@@ -1,10 +1,18 @@
-"""A call of each of Apex's and TransformerEngine's further ops, for the tests that cover every op or kernel."""
+"""A call of each of the drop-ins' further ops, for the tests that cover every op or kernel."""
 
 import torch
+import triton
 
 from tests.support import DEVICE
+from tritops.compat import flag_gems
 
 own = torch.ops.tritops
+
+
+@flag_gems.pointwise_dynamic(is_tensor=[True, True, False], promotion_methods=[(0, 1, "DEFAULT")])
+@triton.jit
+def axpy(x, y, alpha):
+    return x + y * alpha
 
 
 def filled(*shape, dtype):
@@ -53,4 +61,5 @@ def large_calls(empty):
         (own.apex_update_scale_.default, single(), count, patience, single(), 2.0, 0.5, 100, 2),
         (own.apex_fp8_scales_.default, flag, *lists(3), 448.0, 0.0, True),
         (own.apex_e8m0_scales_.default, *lists(1, torch.bfloat16), *lists(1, torch.uint8)),
+        (own.user_pointwise.default, axpy._name, [single(), halves[0][0]], [0.5], lists(1)[0][:1], [0]),
     ]

@@ -8,16 +8,17 @@ import functools
 import inspect
 import itertools
 import os
-import re
 import traceback
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 
 from tritops import backends, fused
+from tritops.compat.gems import direct
+from tritops.compat.gems.pointwise import pointwise_dynamic as pointwise_dynamic
 from tritops.dispatch import custom_ops, python_route, selection, switch
 from tritops.dispatch.leaves import COMPOSITES
 from tritops.fused import gelu_and_mul as gelu_and_mul
@@ -44,7 +45,6 @@ _LEAVES = {
     "weight_norm_interface": ("_weight_norm_interface",),
     "weight_norm_interface_backward": ("_weight_norm_interface_backward",),
 }
-_OVERLOAD = re.compile(r"(_(dims?|scalar|tensor|self|other|out|mode|start|dtype|float|correction|no_stats))+(?=_?$)")
 _DEFAULT_LISTS = {"include": ["softmax", "cumsum"], "exclude": []}  # FlagGems has one such file, for every vendor.
 _VENDOR_VARIABLES = "GEMS_VENDOR", "FLAGGEMS_VENDOR", "GEMS_BACKEND", "FLAGGEMS_BACKEND"
 DEFAULT_LOG = Path("~/.flaggems/oplist.log")
@@ -55,12 +55,14 @@ def _vendor() -> str | None:
     return next(filter(None, map(settings.variable, _VENDOR_VARIABLES)), None)
 
 
-def __getattr__(name: str) -> str:
-    """`device` and `vendor_name` are found on first use, so that importing touches no device."""
-    if name not in ("device", "vendor_name"):
-        raise AttributeError(f"tritops.compat.flag_gems has no attribute {name!r}")
-    backend = backends.choose(_vendor())
-    return "cpu" if backend is None else backend.device_type if name == "device" else backend.name
+def __getattr__(name: str) -> Any:
+    """The device and the ops are found on first use, so that importing touches no device and imports no op."""
+    if name in ("device", "vendor_name"):
+        backend = backends.choose(_vendor())
+        return "cpu" if backend is None else backend.device_type if name == "device" else backend.name
+    if name.endswith("__") or (op := direct.aten_name(name)) is None:
+        raise AttributeError(f"tritops does not offer flag_gems.{name}; docs/flag-gems.md has a table of the names")
+    return globals().setdefault(name, direct.function(name, op, _vendor))
 
 
 def _warn(message: str) -> None:
@@ -94,7 +96,7 @@ def _aten_names(names: list[str]) -> list[str]:
         if not isinstance(name, str):
             raise TypeError(f"ops are named by strings such as 'add', not by {name!r}")
         exact = name.strip().lower().removeprefix("aten::").partition(".")[0]
-        stems = [exact, _OVERLOAD.sub("", exact)]
+        stems = [exact, direct.OVERLOAD.sub("", exact)]
         stems += [stem.removesuffix("_") for stem in stems] + [f"{stem}_" for stem in stems]
         leaves = next((_LEAVES.get(stem, [stem]) for stem in stems if stem in known or stem in _LEAVES), [])
         found += leaves

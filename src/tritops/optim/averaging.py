@@ -203,7 +203,7 @@ class AveragedModel(swa_utils.AveragedModel):
     def state_dict(self, *args: Any, prefix: str = "", keep_vars: bool = False, **kwargs: Any) -> Any:
         """PyTorch's keys, with the masters in place of the half-precision averages."""
         state = super().state_dict(*args, prefix=prefix, keep_vars=keep_vars, **kwargs)
-        _, prefix, keep_vars = *args, *(None, prefix, keep_vars)[len(args) :]  # PyTorch still takes them by position.
+        _, prefix, keep_vars = [*args, *(None, prefix, keep_vars)[len(args) :]][:3]  # They may still come by position.
         self._renew_state()
         for name, master in self._masters.items():
             if not keep_vars and (average := state.get(prefix + name)) is not None:

@@ -1,0 +1,124 @@
+"""FlagGems' directly called ops, and `pointwise_dynamic`."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+import tritops
+from tests.compat.calls import axpy
+from tests.engines.test_properties import shapes, views
+from tests.support import BACKEND, DEVICE, examples, fused_by_us, randn, tensor
+from tritops.compat import flag_gems
+from tritops.dispatch import switch
+
+
+@pytest.fixture(autouse=True)
+def _vendor(monkeypatch):
+    monkeypatch.setenv("GEMS_VENDOR", BACKEND)
+
+
+DIRECT = {
+    "add": ("add", lambda f, x: f(x, 2, alpha=3), lambda x: x + 6),
+    "mul_": ("mul_", lambda f, x: f(x.clone(), x), torch.square),
+    "pow_tensor_scalar": ("pow", lambda f, x: f(x, 3), lambda x: x**3),
+    "where_self": ("where", lambda f, x: f(x > 0, x, -x), torch.abs),
+    "sum_dim": ("sum", lambda f, x: f(x, [1], True), lambda x: x.sum(1, True)),
+    "var_dim": ("var", lambda f, x: f(x, 1), lambda x: x.var(1)),
+    "var": ("var", lambda f, x: f(x, 0), lambda x: x.var(0)),
+    "cumsum": ("cumsum", lambda f, x: f(x), lambda x: x.cumsum(1)),
+    "softmax": ("_softmax", lambda f, x: f(x, 0), lambda x: x.softmax(0)),
+    "log_softmax_out": ("_log_softmax", lambda f, x: f(x, 1, out=x.clone()), lambda x: x.log_softmax(1)),
+    "layer_norm": ("native_layer_norm", lambda f, x: f(x, [8], x[0])[0], lambda x: F.layer_norm(x, [8], x[0])),
+    "batch_norm": (
+        "native_batch_norm",
+        lambda f, x: f(x, training=True)[0],
+        lambda x: F.batch_norm(x, None, None, training=True),
+    ),
+    "rms_norm": (None, lambda f, x: f(x / 999, [8], x[0]), lambda x: F.rms_norm(x / 999, [8], x[0], 1e-5)),
+}
+
+
+@pytest.mark.parametrize("name", DIRECT)
+def test_a_direct_call_is_ours_and_leaves_tritops_off(name):
+    (leaf, call, expected), x = DIRECT[name], randn(5, 8)
+    result = call(getattr(flag_gems, name), x)
+    assert switch.current() is None and (leaf is None or tritops.stats()[leaf].served == 1)
+    torch.testing.assert_close(result, expected(x))
+
+
+def test_a_direct_call_follows_the_setting_and_has_a_gradient():
+    x = randn(4).requires_grad_()
+    flag_gems.enable(unused=["exp"])
+    flag_gems.exp(flag_gems.neg(x)).sum().backward()
+    assert tritops.stats()["neg"].served and "exp" not in tritops.stats()
+    torch.testing.assert_close(x.grad, -(-x).exp())
+
+
+@pytest.mark.parametrize("name", ["linalg_svd", "max_unpool3d", "chunk_gated_delta_rule", "__wrapped__", "nothing"])
+def test_a_name_that_is_not_offered_points_to_the_table(name):
+    with pytest.raises(AttributeError, match=rf"flag_gems\.{name}; docs/flag-gems\.md"):
+        getattr(flag_gems, name)
+
+
+@flag_gems.pointwise_dynamic(
+    num_outputs=3, promotion_methods=[((0,), "INT_TO_FLOAT"), (0, "ALWAYS_BOOL"), (0, "BOOL_TO_LONG")]
+)
+@triton.jit
+def three_results(x):
+    return x.to(tl.float32) / 2, x != 0, x
+
+
+@examples(20)
+@given(st.data(), shapes(0), st.sampled_from([2, -0.5]))
+def test_pointwise_dynamic_broadcasts_and_promotes(data, shape, alpha):
+    dtypes = st.sampled_from([torch.float32, torch.float64, torch.int32])
+    x, y = data.draw(views(shape, st.just(torch.float32))), data.draw(views(shape[1:], dtypes))
+    with fused_by_us("user_pointwise"):
+        result = axpy(x, y, alpha)
+    torch.testing.assert_close(result, torch.add(x, y, alpha=alpha))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.bfloat16], ids=str)
+def test_each_result_has_its_own_promotion(dtype):
+    x = tensor([0, 1], dtype)
+    with fused_by_us("user_pointwise"):
+        results = three_results(x)
+    torch.testing.assert_close(results, (x / 2, x != 0, x.long() if dtype is torch.bool else x))
+
+
+def test_outputs_are_written_in_place_and_counted_as_changed():
+    x, flags = tensor([1, 2]), tensor([False, False], torch.bool)
+    with fused_by_us("user_pointwise"):
+        assert axpy.instantiate(1)(x, x, 2, out0=x) is x
+        assert three_results(x, out1=flags)[1] is flags
+    assert x.tolist() == [3, 6] and flags.all() and x._version == 1
+
+
+def test_bad_calls_write_nothing():
+    x = torch.arange(4.0, device=DEVICE)
+    with fused_by_us():
+        for error, words, arguments, named in [
+            (ValueError, "a tensor, a tensor, a number", (x, 1, 1), {}),
+            (ValueError, "out0 by name", (x, x, 1), {"out": x}),
+            (RuntimeError, "broadcast", (x, x[:3], 1), {"out0": x}),
+            (RuntimeError, r"shape \(4,\), not \(3,\)", (x, x, 1), {"out0": x[:3]}),
+            (RuntimeError, "overlap", (x[1:], x[1:], 1), {"out0": x[:3]}),
+        ]:
+            with pytest.raises(error, match=words):
+                axpy(*arguments, **named)
+        tritops.reset_stats()
+    assert x.tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"promotion_methods": [(0, "WIDEST")]}, {"promotion_methods": [(3, "DEFAULT")]}],
+    ids=["none", "kind", "position"],
+)
+def test_a_bad_promotion_is_refused(options):
+    with pytest.raises(ValueError, match="promotion"):
+        flag_gems.pointwise_dynamic(axpy._function.formula, **options)
