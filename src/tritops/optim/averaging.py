@@ -203,7 +203,8 @@ class AveragedModel(swa_utils.AveragedModel):
     def state_dict(self, *args: Any, prefix: str = "", keep_vars: bool = False, **kwargs: Any) -> Any:
         """PyTorch's keys, with the masters in place of the half-precision averages."""
         state = super().state_dict(*args, prefix=prefix, keep_vars=keep_vars, **kwargs)
-        _, prefix, keep_vars = [*args, *(None, prefix, keep_vars)[len(args) :]][:3]  # They may still come by position.
+        by_position = dict(zip(("destination", "prefix", "keep_vars"), args))
+        prefix, keep_vars = by_position.get("prefix", prefix), by_position.get("keep_vars", keep_vars)
         self._renew_state()
         for name, master in self._masters.items():
             if not keep_vars and (average := state.get(prefix + name)) is not None:
