@@ -24,6 +24,7 @@ Kernel: TypeAlias = JITFunction
 
 TYPES: dict[torch.dtype, tl.dtype] = {dtype: parse_type(name) for dtype, name in TRITON_NAMES.items()}
 INFINITY = tl.constexpr(float("inf"))
+NAN = tl.constexpr(float("nan"))
 _DOTS_FP64 = tl.constexpr(RELEASE >= (3, 5))
 
 
@@ -143,6 +144,16 @@ def where_each(condition: Mask, a: Tuple, b: Tuple) -> Tuple:
 @triton.jit
 def is_finite(x: Tile) -> Mask:
     return tl.abs(x) < INFINITY
+
+
+@triton.jit
+def anywhere(condition: Mask) -> Scalar:
+    """Whether any lane has it, which lets a whole program skip a branch or leave a loop."""
+    if len(condition.shape) == 0:
+        found = condition
+    else:
+        found = tl.max(condition.to(tl.int32)) > 0
+    return found
 
 
 @triton.jit

@@ -67,6 +67,9 @@ class Formula:
     # The result's layout: a memory format, or the operands that decide its strides, in order of precedence.
     # `channels_last` stands for the format that the first operand suggests, and does not hold on the CPU.
     layout: tuple[int, ...] | torch.memory_format | None = None
+    arrange: Callable[..., Sequence[Any]] | None = None  # Makes the function's arguments of the schema's.
+    loops: bool = False  # How long it runs depends on the values, so lanes past the end must hold harmless ones.
+    jumps: bool = False  # It is discontinuous, so when fused it must see its operands as they would be stored.
 
     @functools.cached_property
     def parameters(self) -> list[inspect.Parameter]:
@@ -83,6 +86,7 @@ class Formula:
 
     def complete(self, arguments: Sequence[Value | list[Value]]) -> list[Any]:
         """Add the formula's defaults for the arguments that an overload lacks."""
+        arguments = self.arrange(*arguments) if self.arrange else arguments
         return [*arguments, *[parameter.default for parameter in self.parameters[len(arguments) :]]]
 
     def typed(self, arguments: Sequence[Value], default: torch.dtype) -> Typed:
@@ -121,7 +125,8 @@ class Formula:
             else:
                 through.append(common)
             compute.append(torch.bool if role == "Mask" else opmath(common))
-        return Typed(Functor(function, tuple(through), tuple(compute), tuple(options)), self.returns or common)
+        functor = Functor(function, tuple(through), tuple(compute), tuple(options), self.loops)
+        return Typed(functor, self.returns or common)
 
     def inputs(self, arguments: Sequence[Any]) -> list[Any]:
         """The arguments that the kernel gets at run time."""
@@ -179,9 +184,9 @@ def _plan_single(
     return output
 
 
-def planner_of(formula: Formula) -> registry.Planner:
-    """For a functional op that takes the formula's arguments."""
-    return functools.partial(_plan_single, formula, False)
+def planner_of(formula: Formula, in_place: bool = False) -> registry.Planner:
+    """For an op that takes the formula's arguments."""
+    return functools.partial(_plan_single, formula, in_place)
 
 
 class _Member(NamedTuple):
@@ -244,7 +249,7 @@ def formula(*names: str, **traits: Any) -> Callable[[Callable[..., Tile]], Funct
                 for suffix in ("", "_"):
                     for schema in registry.leaves(prefix + name + suffix):
                         if _suits(schema, entry, foreach=bool(prefix)):
-                            bound = functools.partial(planner, entry, bool(suffix))
+                            bound = functools.partial(planner, entry, schema.arguments[0].is_write)
                             registry.register(schema, bound, host_scalars=True, checks_aliases=True)
                             if not (prefix or schema.is_mutable):
                                 FORMULAS[torch_private.qualified_name(schema)] = entry

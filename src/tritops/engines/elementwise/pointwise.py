@@ -53,6 +53,7 @@ class FormulaTypes(NamedTuple):
     through: Tuple
     compute: Tuple
     options: Tuple
+    ZEROED: tl.constexpr
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,12 @@ class Functor:
     through: tuple[torch.dtype, ...]
     compute: tuple[torch.dtype, ...]
     options: tuple[object, ...] = ()  # Compile-time arguments, which follow the inputs.
+    zeroed: bool = False  # Lanes past the end hold zeros, as a formula needs if it loops on its values or asserts.
 
     @functools.cached_property
     def constants(self) -> Argument:
         through, compute = ([TYPES[dtype] for dtype in dtypes] for dtypes in (self.through, self.compute))
-        return bind(FormulaTypes(through, compute, constants(*self.options)))
+        return bind(FormulaTypes(through, compute, constants(*self.options), self.zeroed))
 
     def scalar(self, index: int, value: Number | Argument | float) -> Argument:
         if isinstance(value, Argument):
@@ -124,22 +126,24 @@ def _address(view: View, index: Tile, coordinates: Tuple) -> Pointer:
 
 
 @triton.jit
-def _load(view: View, index: Tile, coordinates: Tuple, mask: Mask) -> Tile:
+def _load(view: View, index: Tile, coordinates: Tuple, mask: Mask, ZEROED: tl.constexpr) -> Tile:
     """A number or a single element stays a scalar, which the formula broadcasts."""
     if not view.data.dtype.is_ptr():
         value = view.data
     elif len(view.strides) == 0:
         value = tl.load(view.data)
+    elif ZEROED and mask is not None:
+        value = tl.load(_address(view, index, coordinates), mask, other=0)
     else:
         value = tl.load(_address(view, index, coordinates), mask)
     return value
 
 
 @triton.jit
-def _load_all(inputs: Tuple, index: Tile, coordinates: Tuple, mask: Mask) -> Tuple:
+def _load_all(inputs: Tuple, index: Tile, coordinates: Tuple, mask: Mask, ZEROED: tl.constexpr) -> Tuple:
     values: Tuple = ()
     for k in tl.static_range(len(inputs)):
-        values = values + (_load(inputs[k], index, coordinates, mask),)
+        values = values + (_load(inputs[k], index, coordinates, mask, ZEROED),)
     return values
 
 
@@ -159,7 +163,7 @@ def _map(
 ) -> None:
     coordinates = unravel_by(index, space.sizes)
     mask = index < space.numel if MASKED else None
-    results = evaluate(_load_all(space.inputs, index, coordinates, mask) + extras, types, FORMULA)
+    results = evaluate(_load_all(space.inputs, index, coordinates, mask, types.ZEROED) + extras, types, FORMULA)
     _store_all(space.outputs, results, index, coordinates, mask)
 
 
@@ -209,7 +213,7 @@ def tiled(
     by_side = unravel_by(column, column_sizes) + unravel_by(row, row_sizes)
     coordinates = (column, row) + by_side + unravel(batch, batch_sizes)
     mask = (column < columns) & (row < rows)
-    results = evaluate(_load_all(inputs, None, coordinates, mask), types, FORMULA)
+    results = evaluate(_load_all(inputs, None, coordinates, mask, types.ZEROED), types, FORMULA)
     _store_all(outputs, results, None, coordinates, mask)
 
 

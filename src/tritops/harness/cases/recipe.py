@@ -109,6 +109,7 @@ class Recipe:
     entries: tuple[str, ...] = ()  # The OpInfo entries that reach the op, if its name does not give them away.
     unread: tuple[str, ...] = ()  # Arguments that are overwritten, or that give only a shape.
     unwritten: tuple[str, ...] = ()  # Arguments that the schema lets it write, although this call does not.
+    promotes: bool = False  # Integers in its first argument stand for floats, which the fp64 reference must be given.
     reconcile: Reconcile | None = None  # For an op with many right answers.
     comparable: Callable[[Arguments], bool] = lambda arguments: True
     # Whether CUDA's kernel is known to be wrong for this call, so that the CPU's must be the reference.

@@ -31,6 +31,7 @@ from tritops.runtime.registry import OPS
 SERVED, RAISED, NO_REFERENCE = "served", "raised", "no reference"
 BAD_DATA = "index out of bounds", "invalid probabilities"  # Only a kernel finds these, so the messages differ.
 FORGETS_VERSION = ("_foreach_zero_", "_foreach_lerp_")  # On CUDA, PyTorch writes without advancing the counter.
+CUDA_ONLY = ("_fused_rms_norm_backward", "_fused_dropout", "_masked_scale")
 
 
 def attempt(function: Callable[..., object], arguments: Arguments) -> tuple[object, Exception | None]:
@@ -94,7 +95,7 @@ def lacks_library(name: str, device_type: str) -> bool:
     """Whether PyTorch's own kernel of an op is in a library that this device or this build does not have."""
     if "cudnn_" in name or "miopen_" in name:
         return device_type != "cuda" or ("miopen_" in name) != bool(torch.version.hip)
-    return name == "_fused_rms_norm_backward" and device_type != "cuda"
+    return (name in CUDA_ONLY or name.startswith("_thnn_fused_")) and device_type != "cuda"
 
 
 def _lacks_kernel(name: str, tensors: list[Tensor], served: bool) -> bool:
@@ -134,6 +135,8 @@ def check(setting: switch.Setting, overload: Overload, arguments: Arguments, on_
     if not recipe_for(name).comparable(arguments):
         return NO_REFERENCE
     op, has_fp64 = OPS[overload.name()], torch.float64 in setting.target.platform.host.typical.dtypes
+    if recipe_for(name).promotes and isinstance(first := arguments[0][0], Tensor) and not first.is_floating_point():
+        arguments = (first.to(tensors_in(stock)[0].dtype), *arguments[0][1:]), arguments[1]
     reference = Reference(overload, arguments, op, reference_device, None if has_fp64 else "cpu")
     is_random = not op.composite and torch.Tag.nondeterministic_seeded in overload.tags
     runs = Run(ours, our_arguments), Run(stock, stock_arguments), None if is_random else reference.exact

@@ -133,6 +133,6 @@ def weight_norm(make: Inputs) -> NamedArguments:
     return {**lengths, "saved_norms": make.positive(*slices, dtype=opmath(make.dtype)) + 8, "dim": 0}
 
 
-@recipe("mse_loss*", "binary_cross_entropy*")
+@recipe("mse_loss*", "binary_cross_entropy*", "huber_loss*", "smooth_l1_loss*")
 def mean_loss(make: Inputs) -> NamedArguments:
     return {"grad_output": make.single(math.sqrt(math.prod(make.shape)), make.dtype), "reduction": 1}

@@ -66,7 +66,7 @@ def _formula(formula: Formula, given: Sequence[Any], default: torch.dtype) -> Va
         x.to(through) if isinstance(x, Value) else values.of_number(x, through)
         for x, through in zip(formula.inputs(arguments), functor.through)
     ]
-    if dtype not in FLOATS or id(function) in DISCONTINUOUS:
+    if dtype not in FLOATS or formula.jumps or id(function) in DISCONTINUOUS:
         operands = [x.rounded() for x in operands]
     if function is arithmetic.div and not isinstance(arguments[1], Value):  # As PyTorch's GPU kernel does.
         function, operands[1] = arithmetic.mul, values.apply(arithmetic.reciprocal, operands[1:], compute[1])

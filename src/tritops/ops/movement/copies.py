@@ -105,7 +105,7 @@ def zero_(plan: Builder, x: Tensor) -> Tensor:
     return pointwise.fill(plan, x, 0)
 
 
-def _copy_pairs(plan: Builder, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+def copy_pairs(plan: Builder, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     """Copy (target, source) pairs. All those of the same dtypes that are flat memory share one launch."""
     regular = []
     for target, source in pairs:
@@ -122,7 +122,7 @@ def _copy_pairs(plan: Builder, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
 @op("_foreach_copy_", checks_aliases=True)
 def foreach_copy_(plan: Builder, targets: list[Tensor], sources: list[Tensor], non_blocking: bool) -> None:
     multi_tensor.check_lists(targets, sources)
-    _copy_pairs(plan, zip(targets, sources))
+    copy_pairs(plan, zip(targets, sources))
     plan.bump(targets)
 
 
@@ -157,7 +157,7 @@ def cat(plan: Builder, tensors: list[Tensor], dim: int) -> Tensor:
     pairs = [(result.narrow(dim, start, part.shape[dim]), part) for start, part in zip(starts, parts) if part.numel]
     if len(pairs) > MAX_BATCHED_COPIES:
         plan.slower_if(not all(map(multi_tensor.is_regular, pairs)), "many interleaved parts")
-        _copy_pairs(plan, pairs)
+        copy_pairs(plan, pairs)
     elif len(pairs) > 1 and concatenation.suits(plan, result, sources := [part for _, part in pairs], dim):
         concatenation.apply(plan, result, sources, dim)
     elif pairs:
