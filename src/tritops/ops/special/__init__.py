@@ -1,0 +1,1 @@
+"""Special functions, from polynomials that we derive and from elementary functions alone."""
