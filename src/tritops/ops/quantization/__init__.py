@@ -1,0 +1,1 @@
+"""Training with quantization in mind, on ordinary floating-point tensors."""
