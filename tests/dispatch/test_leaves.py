@@ -135,6 +135,6 @@ def test_include_and_exclude_take_these_names():
 
 def test_a_leaf_or_a_glob_means_leaves_alone():
     assert selection.names("gelu") == ["gelu", "gelu_"] and selection.names("_softmax") == ["_softmax"]
-    assert selection.names("*dropout") == ["native_dropout"]
+    assert selection.names("*dropout") == ["_fused_dropout", "native_dropout"]
     with pytest.raises(ValueError, match=r"did you mean .*cross_entropy\?"):
         selection.names("crossentropy")

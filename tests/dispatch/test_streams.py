@@ -34,6 +34,12 @@ CALLS = {
     "exponential_": lambda x: x.exponential_(0.3),
     "bernoulli_": lambda x: x.bernoulli_(0.3),
     "bernoulli": torch.bernoulli,
+    "cauchy_": lambda x: x.cauchy_(0.3, 1.7),
+    "geometric_": lambda x: x.geometric_(0.3),
+    "log_normal_": lambda x: x.log_normal_(0.3, 0.7),
+    "random_": lambda x: x.random_(-7, 200),
+    "rrelu_with_noise": lambda x: F.rrelu(x - 0.5, training=True),
+    "_fused_dropout": lambda x: torch._fused_dropout(x, 0.7),
 }
 LAYOUTS = {
     "dense": lambda make: make(0),
@@ -106,7 +112,7 @@ def test_every_bit_and_the_offset_are_pytorchs(name, dtype, monkeypatch):
             with tritops.enabled(name, everything=True):
                 ours = drawn(CALLS[name], x)
             torch.testing.assert_close(ours, expected, rtol=0, atol=0, msg=f"{height} x {width}, {label}")
-            may_differ = name == "native_dropout" and label not in ("dense", "gaps")
+            may_differ = "dropout" in name and label not in ("dense", "gaps")
             assert tritops.stats()[name].served or (may_differ and OTHER_LAYOUT in tritops.stats()[name].reasons)
 
 

@@ -18,7 +18,8 @@ from tritops.harness.conformance.agreement import MAX_SIGMAS, Run
 from tritops.runtime.registry import Op
 
 aten = torch.ops.aten
-ELSEWHERE = {"randperm": "ops/test_random.py"}
+GPU_ONLY = {"_fused_dropout", "_masked_scale"}
+ELSEWHERE = dict.fromkeys(("randperm", "random_", *sorted(GPU_ONLY)), "ops/test_random.py")
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 COUNT = 1 << 18
 
@@ -31,6 +32,8 @@ def large_calls(empty):
         (aten.exponential_.default, x),
         (aten.native_dropout.default, x, 0.1, True),
         (aten.native_dropout.default, empty(4097, 1023), 0.1, True),
+        (aten.random_.to, empty(4096, 1024, dtype=torch.int64), 1 << 40),
+        (aten._masked_scale.default, x, x.byte(), 2.0),
         (aten.multinomial.default, empty(64, 50257), 1),
         (aten.multinomial.default, empty(8, 9), 2),
         (aten.randperm.default, 1 << 20, None, None, x.device),
@@ -48,6 +51,9 @@ CALLS = {
     "exponential_": lambda **options: empty(99).exponential_(**options),
     "bernoulli_": lambda **options: empty(99).bernoulli_(0.5, **options),
     "bernoulli": lambda **options: torch.bernoulli(tensor([0.5] * 99), **options),
+    "geometric_": lambda **options: empty(99).geometric_(0.1, **options),
+    "random_": lambda **options: torch.randint(1 << 40, [99], device=DEVICE, **options),
+    "rrelu_with_noise": lambda **options: torch.rrelu(tensor([-1] * 99), training=True, **options),
     "multinomial": lambda **options: torch.multinomial(tensor([1] * 99), 20, True, **options),
     "randperm": lambda **options: torch.randperm(99, device=DEVICE, **options),
 }
@@ -56,6 +62,8 @@ CONTINUOUS = {
     "uniform_": ((-3, 5), lambda x: (x + 3) / 8),
     "normal_": ((1, 2), lambda x: torch.special.ndtr((x - 1) / 2)),
     "exponential_": ((4,), lambda x: 1 - torch.exp(-4 * x)),
+    "cauchy_": ((1, 2), lambda x: torch.atan((x - 1) / 2) / math.pi + 0.5),
+    "log_normal_": ((1, 2), lambda x: torch.special.ndtr((x.log() - 1) / 2)),
 }
 
 
@@ -112,7 +120,7 @@ def test_the_most_extreme_bits(dtype, word, monkeypatch):
     monkeypatch.setattr(philox, "words", lambda state, threads, counter: [tl.full(threads.shape, word, tl.uint32)] * 4)
     weights = tensor([0, 0, 1, 2, 0], dtype)
     with served("uniform_", "normal_", "exponential_", "bernoulli_", "multinomial"):
-        uniform, normal, waits = (getattr(empty(2, dtype=dtype), name)() for name in CONTINUOUS)
+        uniform, normal, waits = (getattr(empty(2, dtype=dtype), name)() for name in list(CONTINUOUS)[:3])
         coins, category = empty(2, dtype=dtype).bernoulli_(tensor([0, 1], dtype)), torch.multinomial(weights, 1)
     assert 0 <= uniform[0] < 1 and normal.isfinite().all() and 0 < waits[0] < math.inf
     assert coins.tolist() == [0, 1] and category.item() == (3 if word else 2)
@@ -128,6 +136,48 @@ def test_bernoulli_rates(dtype):
         assert abs(coins.sum(dtype=torch.float64) - 10_000 * p) <= MAX_SIGMAS * math.sqrt(10_000 * p * (1 - p))
 
 
+@pytest.mark.parametrize(
+    "dtype, first, end",
+    [
+        (torch.bool, 0, None),
+        (torch.uint8, 250, None),
+        (torch.int8, -128, 128),
+        (torch.bfloat16, 250, None),
+        (torch.int32, -(2**31), 2**31),
+        (torch.int64, -(2**63), 2**63 - 1),
+        (torch.float64, -(2**40), 2**40),
+    ],
+    ids=str,
+)
+def test_integers_fill_their_range(dtype, first, end):
+    with served("random_"):
+        drawn = getattr(aten.random_, "from")(empty(1 << 14, dtype=dtype), first, end).long().tolist()
+    span = (end or {torch.bool: 2, torch.uint8: 256, torch.bfloat16: 257}[dtype]) - first
+    bins = min(span, 64)
+    assert_counts(torch.tensor([(x - first) * bins // span for x in drawn]), torch.ones(bins))
+    assert_counts(torch.tensor(drawn) % 2, torch.bincount(torch.arange(first, first + bins) % 2))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_dropout_with_a_mask_of_bytes(dtype):
+    x = randn(96, 130, dtype=dtype).t()
+    with served("_fused_dropout", "_masked_scale"):
+        dropped, kept = torch._fused_dropout(x, 0.25)
+        scaled = torch._masked_scale(x, kept, 4)
+    assert kept.dtype is torch.uint8 and dropped.stride() == kept.stride() == x.stride()
+    assert torch.equal(dropped, x * kept * 4) and torch.equal(scaled, dropped)
+    assert_counts(kept.long(), tensor([3, 1]))
+
+
+def test_the_gradient_of_a_randomized_relu_is_its_slope():
+    x = randn(1000).requires_grad_()
+    with served("rrelu_with_noise", real_tiles=True):
+        y = torch.rrelu(x, 0.1, 0.4, training=True)
+    (slopes,) = torch.autograd.grad(y.sum(), x)
+    assert torch.equal(y, x * slopes) and torch.equal(slopes == 1, x > 0)
+    assert_counts(((slopes[x < 0] - 0.1) / 0.03).long(), torch.ones(10))
+
+
 @given(st.data(), st.sampled_from([(), (0, 3), (1,), (5, 3), (2, 3, 7), (181, 183)]), st.sampled_from(FLOATS))
 def test_any_layout(data, shape, dtype):
     x = randn(*shape, 2, dtype=dtype).sigmoid()
@@ -137,6 +187,10 @@ def test_any_layout(data, shape, dtype):
         (aten.normal_.default, x, 3.0, 0.0),
         (aten.normal.Tensor_float, x, 0.1),
         (aten.exponential_.default, x, 2.5),
+        (aten.cauchy_.default, x, -1.0, 0.5),
+        (aten.geometric_.default, x, 0.4),
+        (aten.log_normal_.default, x, 0.0, 0.5),
+        (aten.random_.to, x, 17),
         (aten.bernoulli_.Tensor, x, randn(*x.shape[-1:]).sigmoid()),
         (aten.bernoulli.default, x),
     ]
@@ -309,6 +363,11 @@ def test_invalid_arguments_raise_pytorchs_errors():
         (aten.normal_.default, x, 0.0, math.nan),
         (aten.normal_.default, x.long()),
         (aten.exponential_.default, x, 0.0),
+        (aten.cauchy_.default, x, 0.0, 0.0),
+        (aten.log_normal_.default, x, 0.0, -1.0),
+        (aten.geometric_.default, x, 1.0),
+        (aten.random_.to, x, 0),
+        (aten.random_.to, x.char(), 129),
         (aten.bernoulli_.float, x, 1.01),
         (aten.bernoulli_.Tensor, x, empty(2, 3)),
         (aten.multinomial.default, x, 4),
@@ -343,6 +402,10 @@ def test_invalid_probabilities_are_errors(call):
         ("uniform_", (), lambda x: x.index_fill(0, x.argmax(), 1)),
         ("normal_", (), lambda x: x * 1.1),
         ("exponential_", (), lambda x: x + 0.05),
+        ("cauchy_", (), lambda x: x * 1.2),
+        ("log_normal_", (), lambda x: x * 1.3),
+        ("geometric_", (0.3,), lambda x: x + 1),
+        ("random_", (3, 50), lambda x: x.clamp(max=45)),
         ("bernoulli_", (0.45,), lambda x: 1 - x),
         ("multinomial", (20_000, True), lambda x: x // 2),
         ("randperm", (), lambda x: x.view(2, -1).sort().values.flatten()),

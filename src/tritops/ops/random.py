@@ -34,12 +34,18 @@ LARGEST_INDEX = {torch.float16: 2**11, torch.float32: 2**24, torch.float64: 2**5
 BERNOULLI_TENSOR_LAYOUT = distribution.Layout(vector=4, increment=12)
 
 
-def _fill(
-    plan: Builder, x: Tensor, functor: Functor, inputs: list[Operand], transform: Function = philox.uniform
+def fill_with(
+    plan: Builder,
+    x: Tensor,
+    functor: Functor,
+    inputs: list[Operand],
+    transform: Function = philox.uniform,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
+    """`dtype` is that of the random numbers, if they are not floats."""
     pointwise.check_overlap(x, [])
     distribution.require_match(plan, x.extent * x.dtype.itemsize < 2**31)  # PyTorch splits a larger call into several.
-    dtype = precision(x.dtype)
+    dtype = dtype or precision(x.dtype)
     distribution.apply(plan, functor, [x], inputs, dtype, distribution.grid_stride(plan, x.numel, dtype), transform)
     return x
 
@@ -62,7 +68,7 @@ def uniform_(plan: Builder, x: Tensor, low: float, high: float, generator: None)
     least, most = LIMITS[x.dtype]
     require(least <= low <= high <= most and high - low <= most)
     compute, options = precision(x.dtype), (TYPES[x.dtype], distribution.matches_pytorch(plan))
-    return _fill(plan, x, Functor(uniform, (x.dtype, x.dtype, compute), (compute,) * 3, options), [low, high])
+    return fill_with(plan, x, Functor(uniform, (x.dtype, x.dtype, compute), (compute,) * 3, options), [low, high])
 
 
 @triton.jit
@@ -73,7 +79,7 @@ def normal(mean: Scalar, std: Scalar, z: Tile) -> Tile:
 @op("normal_")
 def normal_(plan: Builder, x: Tensor, mean: Number, std: Number, generator: None) -> Tensor:
     require(x.dtype in FLOATS and std.within(0, math.inf))
-    return _fill(plan, x, pointwise.typed(normal, 3, precision(x.dtype)), [mean, std], philox.normal)
+    return fill_with(plan, x, pointwise.typed(normal, 3, precision(x.dtype)), [mean, std], philox.normal)
 
 
 @triton.jit
@@ -86,7 +92,7 @@ def normal_plus_mean(mean: Tile, std: Scalar, z: Tile, DTYPE: tl.constexpr) -> T
 def normal_with_means(plan: Builder, mean: Tensor, std: Number, generator: None) -> Tensor:
     require(mean.dtype in FLOATS and std.within(0, math.inf))
     functor = pointwise.typed(normal_plus_mean, 3, precision(mean.dtype), TYPES[mean.dtype])
-    return _fill(plan, plan.output(mean.shape, mean.dtype), functor, [mean, std], philox.normal)
+    return fill_with(plan, plan.output(mean.shape, mean.dtype), functor, [mean, std], philox.normal)
 
 
 @triton.jit
@@ -105,7 +111,7 @@ def exponential(rate: Scalar, u: Tile, CUDA: tl.constexpr) -> Tile:
 def exponential_(plan: Builder, x: Tensor, rate: Number, generator: None) -> Tensor:
     require(x.dtype in FLOATS and rate.within(0, math.inf) and not rate.equals(0))
     functor = pointwise.typed(exponential, 2, precision(x.dtype), distribution.matches_pytorch(plan))
-    return _fill(plan, x, functor, [rate])
+    return fill_with(plan, x, functor, [rate])
 
 
 @triton.jit
@@ -123,7 +129,7 @@ def bernoulli_tensor(p: Tile, u: Tile, exists: Mask) -> Tile:
 def bernoulli_(plan: Builder, x: Tensor, p: Tensor | Number, generator: None) -> Tensor:
     if isinstance(p, Number):
         require(p.within(0, 1))
-        return _fill(plan, x, pointwise.typed(bernoulli, 2, precision(x.dtype)), [p])
+        return fill_with(plan, x, pointwise.typed(bernoulli, 2, precision(x.dtype)), [p])
     require(p.dtype in FLOATS and broadcast([x, p]) == x.shape)
     pointwise.check_overlap(x, [])
     distribution.require_match(plan, x.numel and x.is_contiguous())

@@ -21,7 +21,10 @@ Specialist = Callable[..., Any]
 Specialists = Mapping[str, Sequence[Specialist]]  # By ATen name, in the order in which they are asked.
 
 # The random ops. A device with `philox_threads` gives the first group the numbers that PyTorch draws.
-RANDOM_VALUES = frozenset("native_dropout uniform_ normal normal_ exponential_ bernoulli bernoulli_".split())
+RANDOM_VALUES = frozenset(
+    """native_dropout uniform_ normal normal_ exponential_ bernoulli bernoulli_
+    _fused_dropout cauchy_ geometric_ log_normal_ random_ rrelu_with_noise rrelu_with_noise_""".split()
+)
 RANDOM_INDICES = frozenset(("multinomial", "randperm"))
 
 

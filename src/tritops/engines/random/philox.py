@@ -113,6 +113,19 @@ def uniform(bits: Tuple, DTYPE: tl.constexpr, CURAND: tl.constexpr) -> Tuple:
 
 
 @triton.jit
+def integers(bits: Tuple, DTYPE: tl.constexpr, CURAND: tl.constexpr) -> Tuple:
+    """Four int32 numbers or two int64 ones, of which every bit is random."""
+    numbers: Tuple = ()
+    if DTYPE == tl.int64:
+        for k in tl.static_range(0, 4, 2):
+            numbers = numbers + ((bits[k].to(tl.int64) << 32) | bits[k + 1].to(tl.int64),)
+    else:
+        for k in tl.static_range(4):
+            numbers = numbers + (bits[k].to(tl.int32),)
+    return numbers
+
+
+@triton.jit
 def _sincos(word: Tile, u: Tile, CURAND: tl.constexpr) -> Tuple:
     """The sine and cosine of an angle that makes a full circle as `u` goes from 0 to 1. `u` was made of `word`."""
     if CURAND and u.dtype == tl.float64:

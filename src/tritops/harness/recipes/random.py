@@ -65,6 +65,31 @@ def _exponential(values: Tensor, x: Tensor, rate: float = 1, **_: object) -> Non
     _expect_quantiles(values, lambda level: -math.log1p(-level) / rate)
 
 
+def _cauchy(values: Tensor, x: Tensor, median: float = 0, sigma: float = 1, **_: object) -> None:
+    _expect_quantiles(values, lambda level: median + sigma * math.tan(math.pi * (level - 0.5)))
+
+
+def _log_normal(values: Tensor, x: Tensor, mean: float = 1, std: float = 2, **_: object) -> None:
+    expect((values >= 0).all(), "a value is out of range")
+    _expect_quantiles(values, lambda level: math.exp(mean + std * statistics.NormalDist().inv_cdf(level)))
+
+
+def _geometric(values: Tensor, x: Tensor, p: float, **_: object) -> None:
+    trials = values.double()
+    expect(((trials >= 0) & (trials == trials.round())).all(), "a value is not a count")  # cuRAND's 1.0 gives 0.
+    for most in (0, 1, 2, 5, 20):
+        expect(abs(_excess(trials > most, (1 - p) ** most)) <= MAX_SIGMAS, f"the share above {most} is off")
+
+
+def _integers(values: Tensor, x: Tensor, *bounds: int | None, **_: object) -> None:
+    first, end = (0, *bounds)[-2:]
+    if first is not None and end is not None:
+        whole = values.long()
+        expect(((whole == values) & (whole >= first) & (whole < end)).all(), "a value is out of range")
+        for cut in (first + (end - first) * part // 16 for part in range(1, 16)):
+            expect(abs(_excess(whole < cut, (cut - first) / (end - first))) <= MAX_SIGMAS, "it is not uniform")
+
+
 def _bernoulli(values: Tensor, x: Tensor, p: Tensor | float = 0.5, **_: object) -> None:
     probabilities = torch.as_tensor(p, dtype=torch.float64, device="cpu").expand(values.shape)
     expect(
@@ -104,6 +129,10 @@ _fills("uniform_", _uniform, {"from": -1.0, "to": 3.0}, unread=("self",))
 _fills("normal_", _normal, {"mean": 1.0, "std": 2.0}, unread=("self",))
 _fills("normal", _normal_around, {"std": 2.0})
 _fills("exponential_", _exponential, {"lambd": 0.5}, unread=("self",))
+_fills("cauchy_", _cauchy, {"median": 1.0, "sigma": 2.0}, unread=("self",))
+_fills("log_normal_", _log_normal, {"mean": 0.5, "std": 0.5}, unread=("self",))
+_fills("geometric_", _geometric, {"p": 0.2}, unread=("self",))
+_fills("random_", _integers, {"from": -3, "to": 100}, unread=("self",), overload="from")
 _fills("bernoulli_", _bernoulli, {"p": 0.3}, unread=("self",), overload="float", entries=("nn.functional.dropout2d",))
 _fills("bernoulli", lambda values, p, **_: _bernoulli(values, p, p), {})
 
@@ -128,3 +157,41 @@ def multinomial(make: Inputs) -> NamedArguments:
 )
 def randperm(make: Inputs) -> NamedArguments:
     return {"n": math.prod(make.shape), "dtype": make.dtype, "device": torch.device(make.device)}
+
+
+def _with_our_slopes(ours: Run, stock: Run) -> Run:
+    """The slopes are the second argument. In place the input is gone, so PyTorch's slopes must give it back."""
+    (x, noise, *rest), _ = stock.arguments
+    lower, upper = rest[:2]
+    slopes = ours.arguments[0][1].detach().to(noise.device)
+    negative = (noise != 1) | (stock.result <= 0)  # A slope may round to 1.
+    expect((slopes[~negative] == 1).all(), "a positive element has a slope")
+    least, most = slopes.new_tensor([lower, upper])
+    expect(((slopes >= least) & (slopes <= most))[negative].all(), "a slope is out of range")
+    _expect_quantiles(slopes[negative].cpu(), lambda level: lower + level * (upper - lower))
+    if x.data_ptr() == stock.result.data_ptr():
+        found = ours.result.detach().to(x.device)
+        error = (found.double() * noise - x.double() * slopes).abs()
+        info = torch.finfo(x.dtype)
+        expect(not (error > 2 * info.eps * ((found * noise).abs() + info.tiny)).any(), "a result is not by its slope")
+    else:
+        found = x.detach() * slopes
+    stock.result.data.copy_(found)
+    noise.data.copy_(slopes)
+    return stock
+
+
+@recipe(
+    "rrelu_with_noise*",
+    shapes=FILLS,
+    transposes=False,
+    reconcile=_with_our_slopes,
+    entries=("nn.functional.rrelu",),
+    unread=("noise",),
+)
+def rrelu(make: Inputs) -> NamedArguments:
+    return {"self": make.terms(*make.shape), "training": True}
+
+
+add("_fused_dropout", fit=lambda make: {"p": 0.9})
+add("_masked_scale", fit=lambda make: {"mask": make.indices(2, *make.shape).byte()})

@@ -24,7 +24,7 @@ def dropout(x: Tile, keep_probability: Scalar, u: Tile) -> Tuple:
     return x * kept.to(x.dtype) * divide(constant(1, keep_probability), keep_probability), kept
 
 
-def _layout(plan: Builder, x: Tensor, result: Tensor) -> distribution.Layout:
+def dropout_layout(plan: Builder, x: Tensor, result: Tensor) -> distribution.Layout:
     """PyTorch takes a dense tensor in the widest vectors that divide it, and any other by its logical index."""
     vector = gcd(x.numel, VECTOR_BYTES // x.dtype.itemsize) if x.is_dense() else 1
     # A signature does not tell which narrower vectors a misaligned address allows.
@@ -39,7 +39,9 @@ def native_dropout(plan: Builder, x: Tensor, p: Number, train: bool | None) -> t
     result, kept = (plan.output(x.shape, dtype, strides_like(x)) for dtype in (x.dtype, torch.bool))
     functor = pointwise.typed(dropout, 3, opmath(x.dtype))
     keep_probability = number(p, opmath(x.dtype), complement=True)
-    distribution.apply(plan, functor, [result, kept], [x, keep_probability], torch.float32, _layout(plan, x, result))
+    distribution.apply(
+        plan, functor, [result, kept], [x, keep_probability], torch.float32, dropout_layout(plan, x, result)
+    )
     return result, kept
 
 

@@ -44,7 +44,7 @@ _LIBDEVICE: dict[str, Function] = {
     **{name: getattr(np, name) for name in "sqrt trunc fmod hypot copysign".split()},
     **{f"a{name}": getattr(np, f"arc{name}") for name in "sin cos tan sinh cosh tanh tan2".split()},
     **{name: np.vectorize(getattr(math, name), otypes=[np.float64]) for name in ("erf", "erfc")},
-    **{f"fast_{name}f": getattr(np, name) for name in ("sin", "cos", "log")},
+    **{f"fast_{name}f": getattr(np, name) for name in ("sin", "cos", "tan", "exp", "log")},
     "sinpi": lambda x: np.sin(np.pi * x),
     "cospi": lambda x: np.cos(np.pi * x),
     "pow": np.power,
