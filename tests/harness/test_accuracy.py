@@ -14,6 +14,7 @@ from tritops.harness.cases.from_schema import Case
 from tritops.harness.cases.recipe import is_pointwise, recipe_for
 from tritops.harness.conformance.accuracy import Rounding
 from tritops.harness.conformance.agreement import Run, assert_agree, tensors_in
+from tritops.harness.conformance.oracle import lacks_library
 from tritops.harness.conformance.verify import Disagreement, Verifier
 
 aten = torch.ops.aten
@@ -132,7 +133,8 @@ def test_checked_values_have_both_signs_and_many_magnitudes_and_timed_ones_are_p
 def test_no_case_has_results_that_prove_nothing():
     """A fifth of them at least are finite. Zeros may prevail, as in a pool's gradient, but not be all."""
     for case in map(case_of, tritops.list_ops()):
-        if "cudnn" not in case.name and not case.name.startswith("_fused_rms") and not case.name.endswith("zero_"):
+        absent = "cudnn" in case.name or case.name.startswith("_fused_rms") or lacks_library(case.name, DEVICE)
+        if not absent and not case.name.endswith("zero_"):
             arguments = case.arguments(DEVICE)
             result = tensors_in((case.call(arguments)(), arguments))[0]
             finite = result[result.isfinite()]
@@ -148,4 +150,5 @@ def test_formulas_of_one_operand_over_the_whole_range(dtype):
         forward = is_pointwise(case.op) and not case.name.startswith("_") and not case.name.endswith("_")
         if forward and case.op.types.count("Tensor") == 1 and dtype in recipe_for(case.name).dtypes:
             args, kwargs = dataclasses.replace(case, dtype=dtype, shape=x.shape).arguments(DEVICE)
-            assert check(case.overload, x, *args[1:], **kwargs) == "served", case.name
+            at = case.op.types.index("Tensor")
+            assert check(case.overload, *args[:at], x, *args[at + 1 :], **kwargs) == "served", case.name

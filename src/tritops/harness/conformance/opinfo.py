@@ -30,13 +30,8 @@ def _entries() -> list[tuple[str, OpInfo]]:
 
 def entries_for(name: str) -> list[OpInfo]:
     forward = re.sub("_backward(_data)?$", "", name)
-    stems = {
-        *recipe_for(name).entries,
-        forward,
-        forward.rstrip("_"),
-        forward.strip("_"),
-        forward.replace("special_", "special."),
-    }
+    stems = {*recipe_for(name).entries, forward, forward.rstrip("_"), forward.strip("_")}
+    stems.add(forward.replace("special_", "special."))
     stems |= {f"nn.functional.{stem}" for stem in stems}
     return [entry for stem, entry in _entries() if stem in stems]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tritops.harness.cases.recipe import Inputs, NamedArguments, Shapes, add, recipe
 from tritops.harness.conformance.agreement import MAX_SIGMAS, Reconcile, Run, expect, replicate
+from tritops.ops.elementwise.distributions import whole_numbers
 
 LEVELS = (0.01, 0.25, 0.5, 0.75, 0.99)  # The quantiles at which a distribution is checked.
 FILLS = Shapes(((3, 5), (72, 512), (5, 9001)), ((32, 128), (4096, 1024), (16384, 4096)))
@@ -81,13 +82,12 @@ def _geometric(values: Tensor, x: Tensor, p: float, **_: object) -> None:
         expect(abs(_excess(trials > most, (1 - p) ** most)) <= MAX_SIGMAS, f"the share above {most} is off")
 
 
-def _integers(values: Tensor, x: Tensor, *bounds: int | None, **_: object) -> None:
-    first, end = (0, *bounds)[-2:]
-    if first is not None and end is not None:
-        whole = values.long()
-        expect(((whole == values) & (whole >= first) & (whole < end)).all(), "a value is out of range")
-        for cut in (first + (end - first) * part // 16 for part in range(1, 16)):
-            expect(abs(_excess(whole < cut, (cut - first) / (end - first))) <= MAX_SIGMAS, "it is not uniform")
+def _integers(values: Tensor, x: Tensor, *bounds: Any, **_: object) -> None:
+    (first, end), whole = (0, *bounds)[-2:], values.long()
+    end = whole_numbers(values.dtype)[1] + 1 if end is None else end
+    expect(((whole == values) & (whole >= first) & (whole <= end - 1)).all(), "a value is out of range")
+    for cut in (first + (end - first) * part // 16 for part in range(1, 16)):
+        expect(abs(_excess(whole < cut, (cut - first) / (end - first))) <= MAX_SIGMAS, "it is not uniform")
 
 
 def _bernoulli(values: Tensor, x: Tensor, p: Tensor | float = 0.5, **_: object) -> None:

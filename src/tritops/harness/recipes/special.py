@@ -10,8 +10,17 @@ SINGLE = (torch.float32,)
 
 add("special_ndtri", fit=lambda make: {"self": make.probabilities(*make.shape)}, dtypes=SINGLE)
 add("special_erfcx", "special_log_ndtr", "special_*bessel_*", dtypes=SINGLE, promotes=True)
-add("sinc", "digamma", "lgamma", "i0", "special_i[01]*", promotes=True)
+add("digamma", "lgamma", "i0", "special_i[01]*", promotes=True)
 add("mvlgamma", "mvlgamma_", fit=lambda make: {"self": 1 + 4 * make.positive(*make.shape), "p": 3})
+
+
+def _rounded_angle(arguments: Arguments, result: Tensor) -> Tensor:
+    """Even in fp64 PyTorch rounds pi x before it takes the sine, so its sinc of a huge integer is not zero."""
+    (x, *_), _ = arguments
+    return (1 / (torch.pi * x.to("cpu", torch.float64).abs())).clamp(max=2.0**-52)
+
+
+add("sinc", "sinc_", promotes=True, slack=_rounded_angle)
 
 
 def _wave_error(arguments: Arguments, result: Tensor) -> Tensor:
@@ -55,7 +64,7 @@ def _with_true_poles(ours: Run, stock: Run) -> Run:
 
 @recipe("polygamma", "polygamma_", reconcile=_with_true_poles, slack=_truncated_series)
 def polygamma(make: Inputs) -> NamedArguments:
-    return {"self": 4 * make.terms(*make.shape), "n": 1 if make.dtype is torch.bfloat16 else 2}
+    return {"self": 4 * make.terms(*make.shape), "n": 2 if make.dtype is torch.bfloat16 else 1}
 
 
 def _with_true_limits(ours: Run, stock: Run) -> Run:

@@ -86,7 +86,7 @@ def uniform_integer(first: Scalar, last: Scalar, bits: Tile) -> Tile:
     return first + (bits.to(UNSIGNED) % (last - first + 1).to(UNSIGNED)).to(tl.int64)
 
 
-def _whole_numbers(dtype: torch.dtype) -> tuple[int, int]:
+def whole_numbers(dtype: torch.dtype) -> tuple[int, int]:
     """The range in which a dtype holds every whole number."""
     if dtype in FLOATS:
         most = round(2 / torch.finfo(dtype).eps)
@@ -98,7 +98,7 @@ def _whole_numbers(dtype: torch.dtype) -> tuple[int, int]:
 # The overload without bounds stays with PyTorch, because the executors draw their seeds with it.
 @op("random_.from")
 def random_(plan: Builder, x: Tensor, first: int, end: int | None, generator: None) -> Tensor:
-    least, most = _whole_numbers(x.dtype)
+    least, most = whole_numbers(x.dtype)
     last = most if end is None else end - 1
     require(least <= first <= last <= most and first < most, "unsupported range")
     require(end is not None or first > LIMITS[torch.int64][0], "unsupported range")

@@ -75,23 +75,18 @@ def nan_to_num(x: Tile, for_nan: Scalar, for_positive: Scalar, for_negative: Sca
     return tl.where(is_finite(x), x, tl.where(x > 0, for_positive, tl.where(x < 0, for_negative, for_nan)))
 
 
-@triton.jit
-def _neighbour(x: Tile, towards: Tile, DTYPE: tl.constexpr) -> Tile:
+def _step_in_own_dtype(dtype: torch.dtype, *arguments: Value) -> Substitute:
+    return nextafter, TYPES[dtype]
+
+
+@formula(dtypes=FLOATS, rounds=True, rule=_step_in_own_dtype, jumps=True)
+def nextafter(x: Tile, towards: Tile, DTYPE: tl.constexpr = None) -> Tile:
     """Floats of one sign are in the order of their bits."""
     start = tl.where(x == 0, libdevice.copysign(x, towards), x)
     bits = _bits(start.to(DTYPE))
     outwards = (x == 0) | ((towards > x) == (x > 0))
     moved = tl.where(outwards, bits + 1, bits - 1).to(DTYPE, bitcast=True).to(x.dtype)
     return tl.where(x == towards, towards, tl.where((x != x) | (towards != towards), x + towards, moved))
-
-
-def _step_in_own_dtype(dtype: torch.dtype, x: Tensor | Number, towards: Tensor | Number) -> Substitute:
-    return _neighbour, TYPES[dtype]
-
-
-@formula(dtypes=FLOATS, rounds=True, rule=_step_in_own_dtype, jumps=True)
-def nextafter(x: Tile, towards: Tile) -> Tile:
-    return _neighbour(x, towards, x.dtype)
 
 
 @triton.jit

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tritops.engines.elementwise.formulas import formula
-from tritops.engines.language import INFINITY, NAN, Tile, Tuple, anywhere
+from tritops.engines.elementwise.formulas import Substitute, formula
+from tritops.engines.language import INFINITY, NAN, TYPES, Tile, Tuple, anywhere, convert
 from tritops.ops.special.coefficients import DIGAMMA_FAR, DIGAMMA_NEAR, LOG_GAMMA, STIRLING, TRIGAMMA
 from tritops.ops.special.half_turns import cos_pi, sine_over_pi
 from tritops.ops.special.polynomial import polynomial
@@ -56,15 +56,17 @@ def lgamma(x: Tile) -> Tile:
     return result
 
 
-def _check_dimension(dtype: torch.dtype, x: Tensor, dimension: int) -> None:
+def _check_dimension(dtype: torch.dtype, x: Tensor, dimension: int, _: object) -> Substitute:
     require(dimension >= 1 and x.dtype is not torch.bool)
+    return mvlgamma, int(dimension), TYPES[dtype]
 
 
 @formula(to_float=True, rule=_check_dimension, layout=torch.contiguous_format)
-def mvlgamma(x: Tile, DIMENSION: tl.constexpr) -> Tile:
+def mvlgamma(x: Tile, DIMENSION: tl.constexpr, DTYPE: tl.constexpr = None) -> Tile:
+    """As in PyTorch, each argument is rounded to the tensor's dtype, which decides whether it is a pole."""
     total = tl.zeros(x.shape, x.dtype)
     for k in range(DIMENSION):
-        total += lgamma(x - 0.5 * k)
+        total += lgamma(convert(x - 0.5 * k, DTYPE).to(x.dtype))
     return total + DIMENSION * (DIMENSION - 1) / 4 * LOG_PI
 
 

@@ -18,7 +18,7 @@ from tritops.ops.special.polynomial import special
 from tritops.runtime.errors import require
 from tritops.runtime.planning.specs import Tensor
 
-MAX_ORDER = 33  # The last factorials that fp32 holds are this one and the next.
+MAX_ORDER = 34  # The last whose factorial fp32 holds.
 
 
 @triton.jit
