@@ -17,7 +17,8 @@ _TIMED = """
 # In words, the calls that planners hand back with `slower_if`. The tests fail for an op that is missing here.
 _CALLS = {
     "*mm *mm_ *mv *mv_ *dot": (
-        "all but large half-precision ones that are unaligned or have one row, and narrow fp32 ones of changing length"
+        "all but small linear layers with few rows, large half-precision ones that are unaligned or have one row, and "
+        "narrow fp32 ones of changing length"
     ),
     "cudnn_batch_norm*": "channels last, where cuDNN keeps the batch on the chip",
     "*cudnn_attention*": "shapes that are likely to recur",
@@ -33,6 +34,12 @@ _CALLS = {
     "cumsum* cumprod*": "one very long row",
     "nonzero masked_select": "few elements",
     "embedding_dense_backward": "very few or very many indices",
+    "kthvalue *median mode": "many elements in long rows",
+    "_logcumsumexp repeat_interleave *segment_reduce*": "one very long row",
+    "_embedding_bag*backward": "very many indices, and sparse narrow writes for a maximum",
+    "index_copy* index_reduce* put_ embedding_renorm_": "large products, large writes in order, sparse narrow writes",
+    "_foreach_powsum": "members with gaps",
+    "_addmm_activation": "as for addmm",
     "scatter* index_add* *index_put*": "large products, large sums by element or in order, sparse narrow writes",
 }
 

@@ -126,9 +126,7 @@ def foreach_copy_(plan: Builder, targets: list[Tensor], sources: list[Tensor], n
     plan.bump(targets)
 
 
-@op("_foreach_zero_")
-def foreach_zero_(plan: Builder, targets: list[Tensor]) -> None:
-    multi_tensor.check_lists(targets)
+def zero_all(plan: Builder, targets: Iterable[Tensor]) -> None:
     regular = []
     for target in targets:
         pointwise.check_overlap(target, [])
@@ -139,6 +137,12 @@ def foreach_zero_(plan: Builder, targets: list[Tensor]) -> None:
     functor = pointwise.typed(pointwise.identity, 1, torch.int64)
     for group in multi_tensor.group_by_dtype(regular):
         multi_tensor.apply(plan, functor, [[regular[index] for index in group]], [0])
+
+
+@op("_foreach_zero_")
+def foreach_zero_(plan: Builder, targets: list[Tensor]) -> None:
+    multi_tensor.check_lists(targets)
+    zero_all(plan, targets)
     plan.bump(targets)
 
 
