@@ -87,8 +87,7 @@ def observe_and_quantize(
     least, most, scale, zero_point = (along(x, 0, *each) if per_row else single(*each).view(ones) for each in state)
     observing, enabled = single(observing, torch.int64), single(enabled, torch.int64)
     seen = [plan.empty(least.shape, FP32) for _ in range(2)]
-    for combiner, extreme in zip((combiners.MINIMUM, combiners.MAXIMUM), seen):
-        reduce.apply(plan, reduce.Reduction(combiner, FP32), [extreme], [x], range(per_row, x.ndim))
+    reduce.apply(plan, reduce.Reduction(combiners.EXTREMES, FP32), seen, [x], range(per_row, x.ndim))
     averages, grid = [least, most], [scale, zero_point]
     pointwise.apply(plan, pointwise.typed(observe, 6, FP32), averages, [*averages, *seen, observing, rate])
     pointwise.apply(
