@@ -17,7 +17,7 @@ import tritops
 from tests.engines.targets import variants_for
 from tests.engines.test_properties import assert_served, broadcast_views, shapes, views
 from tests.fusion.comparing import assert_fuses
-from tests.support import DEVICE, assert_values, examples, randn, served, tensor
+from tests.support import DEVICE, assert_values, examples, fused_by_us, randn, served, tensor
 from tools import fit_coefficients
 from tritops.ops.special import airy, gamma
 from tritops.runtime.triton_private import inlined_ir
@@ -357,12 +357,18 @@ def test_they_fuse_with_their_gradients():
         shape = x.abs() + 0.5
         return shape.lgamma() + shape.digamma() * torch.special.i0e(scale) + torch.igamma(shape.detach(), scale.abs())
 
-    def expansion(x, scale):
-        return torch.special.legendre_polynomial_p(x.detach().tanh(), 5) * scale
+    assert_fuses(density, randn(5, 9), randn(9))
+    assert set(tritops.stats()) == {"fused"}
 
-    for function in density, expansion:
-        assert_fuses(function, randn(5, 9), randn(9))
-        assert set(tritops.stats()) == {"fused"}
+
+def test_a_polynomial_stays_out_of_a_fused_kernel_whose_spare_lanes_would_have_a_huge_degree():
+    def expansion(x, ones):
+        return torch.special.legendre_polynomial_p(x.tanh() / 2, (1 - ones) * 1e15 + 3) * 2 + 1
+
+    x, ones = randn(5, 9), torch.ones(5, 9, device=DEVICE)
+    with fused_by_us("fused"):
+        result = tritops.fuse(expansion)(x, ones)
+    torch.testing.assert_close(result, expansion(x, ones))
 
 
 @pytest.mark.parametrize("name", [*FUNCTIONS, "igammac", "special_zeta", "special_chebyshev_polynomial_w"])

@@ -40,7 +40,8 @@ def _lowers(name: str) -> Callable[[Lowering], Lowering]:
 
 
 def can_lower(op: str) -> bool:
-    return op in LOWERINGS or op in FORMULAS
+    """After an earlier formula, the lanes past a tensor's end may hold a value on which a loop would never end."""
+    return op in LOWERINGS or (op in FORMULAS and not FORMULAS[op].loops)
 
 
 def lower(op: str, arguments: Sequence[Any], dtype: torch.dtype, default: torch.dtype) -> Value:
