@@ -34,8 +34,9 @@ BAD_DATA = "index out of bounds", "invalid probabilities"  # Only a kernel finds
 FORGETS_VERSION = ("_foreach_zero_", "_foreach_lerp_", "split_with_sizes_copy")
 ONLY_ON_CUDA = """_fused_rms_norm_backward _conv_depthwise2d conv_depthwise3d batch_norm_stats batch_norm_elemt
     batch_norm_gather_stats batch_norm_gather_stats_with_counts batch_norm_backward_reduce
-    batch_norm_backward_elemt _scaled_grouped_mm _scaled_grouped_mm_v2 _weight_int4pack_mm
-    _convert_weight_to_int4pack""".split()
+    batch_norm_backward_elemt _fused_dropout _masked_scale _thnn_fused_gru_cell _thnn_fused_gru_cell_backward
+    _thnn_fused_lstm_cell _thnn_fused_lstm_cell_backward_impl _scaled_grouped_mm _scaled_grouped_mm_v2
+    _weight_int4pack_mm _convert_weight_to_int4pack""".split()
 
 
 def attempt(function: Callable[..., object], arguments: Arguments) -> tuple[object, Exception | None]:
@@ -139,6 +140,8 @@ def check(setting: switch.Setting, overload: Overload, arguments: Arguments, on_
     if not recipe_for(name).comparable(arguments):
         return NO_REFERENCE
     op, has_fp64 = OPS[overload.name()], torch.float64 in setting.target.platform.host.typical.dtypes
+    if recipe_for(name).promotes and isinstance(first := arguments[0][0], Tensor) and not first.is_floating_point():
+        arguments = (first.to(tensors_in(stock)[0].dtype), *arguments[0][1:]), arguments[1]
     reference = Reference(overload, arguments, op, reference_device, None if has_fp64 else "cpu")
     is_random = not op.composite and torch.Tag.nondeterministic_seeded in overload.tags
     runs = Run(ours, our_arguments), Run(stock, stock_arguments), None if is_random else reference.exact
