@@ -84,6 +84,12 @@ def test_unique_slices(data, count, sides, dtype, asks):
     assert_quickly_served(aten.unique_dim_consecutive.default, x, dim - x.ndim, not asks, asks)
 
 
+def test_unique_slices_with_nan_come_last():
+    with served("unique_dim"):
+        values = tensor([[math.nan, 0], [1, 2], [math.nan, 0], [1, 2]]).unique(dim=0)
+    torch.testing.assert_close(values, tensor([[1, 2], [math.nan, 0], [math.nan, 0]]), equal_nan=True)
+
+
 def test_unique_slices_as_cuda_returns_them():
     edges = tensor([[2, 0, 2, 0], [1, 5, 1, 4]], torch.int64)
     with served_as_on_a_gpu("unique_dim"):
