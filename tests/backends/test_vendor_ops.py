@@ -32,8 +32,9 @@ def names_on(backend, include, exclude=None):
 def test_a_vendors_leaves_are_on_for_that_vendor_alone():
     assert {"miopen_batch_norm", "miopen_batch_norm_backward"} <= names_on("amd", "batch_norm")
     assert "embedding" in names_on("cambricon", "embedding") - names_on("cambricon", None, "embedding")
-    own = {op.name for op in selection.aten_ops() if op.backends}
+    own = {op.name for op in selection.aten_ops() if not op.is_reached_on(BACKEND)}
     assert own and not own & (names_on(BACKEND, "*") | set(tritops.list_ops()))
+    assert "_weight_int4pack_mm" in names_on("nvidia", None) - names_on("amd", None)
     assert "add" in names_on(BACKEND, None, "miopen_*")
 
 

@@ -152,7 +152,8 @@ def _config(plan: Builder, problem: GemmShape, native: bool, fast: bool) -> Conf
     _, m, n, k = config.block
     block = GemmShape(1, m, n if native and fast else min(n, MAX_BLOCK_N), 2 * k if native else k)
     require(max(block.m, block.n) * block.k <= plan.device.max_block, "tiles too large")
-    return config._replace(block=block)
+    # With more than 16 rows to a warp, ptxas waits for each matrix instruction of a step's own sum in turn.
+    return config._replace(block=block, warps=max(config.warps, m // 16))
 
 
 def product(

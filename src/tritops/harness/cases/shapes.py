@@ -12,7 +12,7 @@ from tritops.dispatch import selection
 from tritops.harness.cases import from_schema
 from tritops.harness.cases.recipe import recipe_for
 from tritops.runtime.device import Device
-from tritops.runtime.dtypes import ALL, dtype_name
+from tritops.runtime.dtypes import ALL, FLOAT8S, dtype_name
 from tritops.runtime.planning.specs import Shape
 from tritops.runtime.process import storage
 
@@ -58,5 +58,6 @@ def choose(
     """The interpreter takes the shapes that are meant for checking, since the others would take hours."""
     defaults = recipe_for(name).shapes.checked if device.is_cpu else recipe_for(name).shapes.timed
     shapes = dict.fromkeys(user_shapes.get(name) or (defaults[:2] if quick else defaults))
-    dtypes = dtypes or [dtype for dtype in recipe_for(name).dtypes if dtype in device.dtypes][: 1 if quick else None]
+    usual = [dtype for dtype in recipe_for(name).dtypes if dtype in device.dtypes | FLOAT8S]  # fp8 needs only bytes.
+    dtypes = dtypes or usual[: 1 if quick else None]
     return [from_schema.Case(name, dtype, shape) for dtype in dict.fromkeys(dtypes) for shape in shapes]
