@@ -108,7 +108,7 @@ def test_ops(tritops):
 def test_missing_ops(tritops):
     found = {entry["op"]: entry for entry in tritops.json("ops --missing")}
     assert "FFT" in found["_fft_r2c"]["out_of_scope"] and found["_fft_r2c"]["core"] and not found["geqrf"]["core"]
-    assert found["hash_tensor"]["out_of_scope"] is None and not found.keys() & {"add", "softmax"}
+    assert found["_mixed_dtypes_linear"]["out_of_scope"] is None and not found.keys() & {"add", "softmax"}
     assert [entry["op"] for entry in tritops.json("ops --missing aten::_FFT_c*")] == ["_fft_c2c", "_fft_c2r"]
 
 
