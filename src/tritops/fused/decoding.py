@@ -4,18 +4,11 @@ from __future__ import annotations
 
 import math
 
-import torch
 from torch import Tensor
 
 from tritops.dispatch import custom_ops
+from tritops.fused.rules import refuse_gradient
 from tritops.ops.fused import decode_attention as _planners  # noqa: F401  (importing the op registers it)
-from tritops.runtime import torch_private
-
-
-def _needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
-    if torch.compiler.is_compiling():  # The compiler cannot trace the quicker test, which also notices forward mode.
-        return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    return torch_private.is_recorded(tensors)
 
 
 def decode_attention(
@@ -53,7 +46,6 @@ def decode_attention(
     if not isinstance(length, Tensor):
         raise TypeError(f"length must be an int64 tensor on the device, not {type(length).__name__}")
     tensors = q, k, v, key_cache, value_cache, length, mask, sinks
-    if _needs_gradient(tensors):
-        raise RuntimeError("tritops' decode_attention has no gradient, so call it under torch.no_grad()")
+    refuse_gradient("decode_attention", tensors)
     scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
     return custom_ops.ops().decode_attention.default(*tensors, scale, softcap, window)

@@ -24,6 +24,17 @@ OpInputs = tuple[Any, ...]  # An op's arguments, in the order of its schema.
 Gradients = tuple[torch.Tensor | None, ...]  # One for each of an op's arguments.
 
 
+def _needs_gradient(tensors: tuple[torch.Tensor | None, ...]) -> bool:
+    if torch.compiler.is_compiling():  # The compiler cannot trace the quicker test, which also notices forward mode.
+        return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    return torch_private.is_recorded(tensors)
+
+
+def refuse_gradient(name: str, tensors: tuple[torch.Tensor | None, ...]) -> None:
+    if _needs_gradient(tensors):
+        raise RuntimeError(f"tritops' {name} has no gradient, so call it under torch.no_grad()")
+
+
 def refuse_second_derivative(name: str) -> None:
     if torch.is_grad_enabled():  # The gradient would be taken for a constant.
         raise RuntimeError(f"tritops' fused {name} has no second derivative, so it cannot take create_graph=True")

@@ -13,16 +13,15 @@ import torch
 import triton
 import triton.language as tl
 
+from tritops.engines.attention.online_softmax import Partials, Softmax, absorb, merge
 from tritops.engines.attention.operands import Extent, Operand, Strided, load_tile, store_tile
-from tritops.engines.attention.scores import LOG2_E, Lengths, Modifiers, Options, ScoreIndex, masked_scores
+from tritops.engines.attention.scores import Lengths, Modifiers, Options, ScoreIndex, masked_scores
 from tritops.engines.gemm.tiling import MIN_DOT_SIDE
 from tritops.engines.language import (
     INFINITY,
     Mask,
     Pointer,
     Scalar,
-    Tile,
-    dot,
     flushing,
     kernel,
     offset_of,
@@ -31,7 +30,6 @@ from tritops.engines.language import (
     unravel,
 )
 from tritops.engines.layout import SMALL, ceil_div, needs_wide, power_of_two, stride_arguments
-from tritops.engines.reduction.combiners import shift_of
 from tritops.runtime.device import Device
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder, constant_fields, integer, number, pointer
@@ -65,22 +63,6 @@ class TileSizes(NamedTuple):
     WIDTH: tl.constexpr  # The features of a head, padded to a power of two.
 
 
-class Partials(NamedTuple):
-    """Each split's `Softmax`, dense by batch, head and split. A call with one split has an empty tuple in its place."""
-
-    maxima: Pointer
-    totals: Pointer
-    sums: Pointer  # Its rows have the padded width.
-
-
-class Softmax(NamedTuple):
-    """An online softmax, for each of a tile of heads."""
-
-    maximum: Tile
-    total: Tile  # Of the exponentials of the scores, each less the maximum.
-    sums: Tile  # Of the values, weighted by those exponentials.
-
-
 class Division(NamedTuple):
     """How the visible part of the cache is shared among the splits. Blocks have STREAMED positions."""
 
@@ -103,16 +85,6 @@ def _divide(length: Pointer, capacity: Scalar, keys_before: Scalar, splits: Scal
     blocks = tl.maximum(end_block - first_block, 1)
     blocks_each = tl.cdiv(blocks, splits)
     return Division(has_room, position, first, first_block, end_block, blocks_each, tl.cdiv(blocks, blocks_each))
-
-
-@triton.jit
-def _absorb(softmax: Softmax, scores: Tile, visible: Mask, values: Tile, TF32: tl.constexpr) -> Softmax:
-    scores = tl.where(visible[None, :], scores, -INFINITY)
-    maximum = tl.maximum(softmax.maximum, tl.max(scores, 1))
-    weights = tl.exp2((scores - shift_of(maximum)[:, None]) * LOG2_E)
-    rescale = tl.exp2((softmax.maximum - shift_of(maximum)) * LOG2_E)
-    sums = dot(weights.to(values.dtype), values, softmax.sums * rescale[:, None], TF32)
-    return Softmax(maximum, softmax.total * rescale + tl.sum(weights, 1), sums)
 
 
 @flushing
@@ -163,12 +135,12 @@ def attend_split(
             values = load_tile(value_cache, batch, kv_head, tl.where(visible, key, capacity), tile.WIDTH)
             at = ScoreIndex(batch, head[:, None], division.position, key[None, :])
             scores, _derivatives = masked_scores(queries, keys, at, lengths, mask, scale, modifiers, options, False)
-            softmax = _absorb(softmax, scores, visible, values, options.TF32)
+            softmax = absorb(softmax, tl.where(visible[None, :], scores, -INFINITY), values, options)
         if split == division.used - 1:
             slot = tl.where((row == 0) & division.has_room, division.position + row, capacity)
             new_at = ScoreIndex(batch, head[:, None], division.position, slot[None, :])
             score, _unused = masked_scores(queries, new_key, new_at, lengths, mask, scale, modifiers, options, False)
-            softmax = _absorb(softmax, score, row == 0, new_value, options.TF32)
+            softmax = absorb(softmax, tl.where((row == 0)[None, :], score, -INFINITY), new_value, options)
             if head_block == 0:
                 store_tile(key_cache, batch, kv_head, slot, new_key)
                 store_tile(value_cache, batch, kv_head, slot, new_value)
@@ -204,8 +176,8 @@ def merge_splits(
     maxima = tl.load(partials.maxima + index, is_used, other=-INFINITY)
     totals = tl.load(partials.totals + index, is_used, other=0)
     sums = tl.load(partials.sums + index[:, None] * WIDTH + feature[None, :], is_used[:, None], other=0)
-    rescale = tl.exp2((maxima - shift_of(tl.max(maxima, 0))) * LOG2_E)
-    merged = tl.sum(sums * rescale[:, None], 0) * (1 / tl.sum(totals * rescale, 0))
+    softmax = merge(Softmax(maxima, totals, sums), BASE_E=True)
+    merged = softmax.sums * (1 / softmax.total)
     store(result + head * width + feature, merged, feature < width)
 
 

@@ -36,7 +36,7 @@ DELTA_PLANE = tl.constexpr(0)  # `deltas` is laid out as the statistics are, wit
 
 
 @triton.jit
-def _softmax_backward(
+def softmax_backward(
     scores: Tile, grad_weights: Tile, delta: Tile, statistics: Statistics, key: Tile, dropout: Dropout, options: Options
 ) -> Tuple:
     """The weights after dropout, and the gradient of the scores. `grad_weights` is the gradient of those weights."""
@@ -57,7 +57,7 @@ def _through_mask(grad_scores: Tile, derivatives: Derivatives) -> Tile:
 
 
 @triton.jit
-def _through_cap(grad_scores: Tile, derivatives: Derivatives, options: Options) -> Tile:
+def through_cap(grad_scores: Tile, derivatives: Derivatives, options: Options) -> Tile:
     return grad_scores * derivatives.slope if options.CAPPED else grad_scores
 
 
@@ -106,7 +106,7 @@ def query_gradient(
             scores, derivatives = masked_scores(queries, keys, at, lengths, mask, scale, modifiers, options, BOUNDARY)
             values = load_tile(v, batch, head // grid.group_size, key, tile.VALUE_WIDTH)
             grad_weights = dot(grads, tl.trans(values), tl.zeros_like(scores), options.TF32)
-            _, grad_scores = _softmax_backward(
+            _, grad_scores = softmax_backward(
                 scores, grad_weights, delta[:, None], statistics, at.key, dropout, options
             )
             grad_scores = _through_mask(grad_scores, derivatives)
@@ -114,7 +114,7 @@ def query_gradient(
                 if len(modifiers.grad_bias) > 0:
                     addresses = modifiers.grad_bias.data + offset_of(at, modifiers.grad_bias.strides)
                     store(addresses, grad_scores, (at.query < lengths.queries) & (at.key < lengths.keys))
-            grad_scores = _through_cap(grad_scores, derivatives, options)
+            grad_scores = through_cap(grad_scores, derivatives, options)
             grad_queries = dot(grad_scores.to(keys.dtype), keys, grad_queries, options.TF32)
     store_tile(grad_q, batch, head, query, grad_queries * scale)
 
@@ -197,9 +197,9 @@ def key_gradients(
             query_index = QueryIndex(batch, head, query, lengths.queries)
             delta = load_plane(deltas, DELTA_PLANE, query_index, KEY_AXIS=0)
             statistics = load_statistics(saved, query_index, dropout, options, KEY_AXIS=0)
-            weights, grad_scores = _softmax_backward(scores, grad_weights, delta, statistics, at.key, dropout, options)
+            weights, grad_scores = softmax_backward(scores, grad_weights, delta, statistics, at.key, dropout, options)
             grad_values = dot(weights.to(grads.dtype), grads, grad_values, options.TF32)
-            grad_scores = _through_cap(_through_mask(grad_scores, derivatives), derivatives, options)
+            grad_scores = through_cap(_through_mask(grad_scores, derivatives), derivatives, options)
             grad_keys = dot(grad_scores.to(queries.dtype), queries, grad_keys, options.TF32)
     store_tile(grad_k, batch, kv_head, key, grad_keys * scale)
     store_tile(grad_v, batch, kv_head, key, grad_values)

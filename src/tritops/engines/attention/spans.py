@@ -43,7 +43,7 @@ def _size(span: Span) -> Scalar:
 
 
 @triton.jit
-def _overlap(a: Span, b: Span) -> Span:
+def overlap(a: Span, b: Span) -> Span:
     return Span(tl.maximum(a.start, b.start), tl.minimum(a.stop, b.stop))
 
 
@@ -58,7 +58,7 @@ def _around(index: Tile, chosen: Mask) -> Span:
 
 
 @triton.jit
-def _blocks_touching(span: Span, BLOCK: tl.constexpr) -> Span:
+def blocks_touching(span: Span, BLOCK: tl.constexpr) -> Span:
     return Span(span.start // BLOCK, tl.cdiv(span.stop, BLOCK))
 
 
@@ -101,13 +101,13 @@ def find_spans(
     after = modifiers.keys_before if HOLDS_KEYS else modifiers.keys_after
     first = first_held.to(tl.int32)
     last, whole = first + HELD - 1, Span(tl.zeros_like(first), lengths.queries if HOLDS_KEYS else lengths.keys)
-    in_window = _overlap(whole, Span(first - before, last + after + 1))
-    clear, unmasked = _overlap(whole, Span(last - before, first + after + 1)), in_window
+    in_window = overlap(whole, Span(first - before, last + after + 1))
+    clear, unmasked = overlap(whole, Span(last - before, first + after + 1)), in_window
     if len(modifiers.cells) > 0:
         clear_cells, unmasked_cells = _surveyed(modifiers.cells, batch, first, lengths, HELD, HOLDS_KEYS)
-        clear, unmasked = _overlap(clear, clear_cells), _overlap(unmasked, unmasked_cells)
+        clear, unmasked = overlap(clear, clear_cells), overlap(unmasked, unmasked_cells)
     clear_blocks = Span(tl.cdiv(clear.start, STREAMED), clear.stop // STREAMED)
-    return clear_blocks, _blocks_touching(unmasked, STREAMED), _blocks_touching(in_window, STREAMED)
+    return clear_blocks, blocks_touching(unmasked, STREAMED), blocks_touching(in_window, STREAMED)
 
 
 @triton.jit
