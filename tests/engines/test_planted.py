@@ -9,7 +9,15 @@ import triton.language as tl
 
 from tests.fusion.comparing import assert_fuses
 from tests.fusion.test_fuse import rms_norm
-from tests.ops import test_decode_attention, test_experts, test_fused_attention, test_matvec, test_muon_ops
+from tests.ops import (
+    test_decode_attention,
+    test_experts,
+    test_fused_attention,
+    test_matvec,
+    test_muon_ops,
+    test_paged_cache,
+    test_varlen_attention,
+)
 from tests.support import ON_GPU, randn, setting
 from tritops import backends, engines
 from tritops.harness.conformance import checks, oracle
@@ -228,6 +236,9 @@ PLANTED_IN_LAYERS = [
     ("grouping", check_experts, (zeros,)),
     ("combination", check_experts, MOVES),
     ("decode", test_decode_attention.test_a_group_that_takes_several_programs, (zeros, dropped_tail)),
+    ("cache_write", test_paged_cache.check_a_write, MOVES),
+    ("varlen_forward", test_varlen_attention.check_a_batch, COMPUTES),
+    ("varlen_backward", test_varlen_attention.check_a_batchs_gradients, COMPUTES),
     ("matvec", test_matvec.check_a_long_sum, (zeros, dropped_tail, half_accumulator)),
     ("symmetric", check_symmetric_products, (zeros, dropped_tail)),
     ("survey", check_a_masked_attention, (ones,)),

@@ -46,18 +46,20 @@ def _rounded_weights_of_layer(arguments: Arguments, result: Tensor) -> Tensor | 
     return _rounded_weights((tuple(forward_args), {}), result)
 
 
-add("attention", "decode_attention", tf32=allows_tf32, slack=_rounded_weights)
-add("attention_backward", tf32=allows_tf32, slack=_rounded_weights_of_layer)
+def _rounded_weights_after_one(arguments: Arguments, result: Tensor) -> Tensor | float:
+    """The operands follow a gradient, or an `out`."""
+    (_first, *forward_args), _ = arguments
+    return _rounded_weights((tuple(forward_args), {}), result)
+
+
+add("attention", "decode_attention", "varlen_attention", tf32=allows_tf32, slack=_rounded_weights)
+add("varlen_attention_into", tf32=allows_tf32, slack=_rounded_weights_after_one)
+add("attention_backward", "varlen_attention_backward", tf32=allows_tf32, slack=_rounded_weights_of_layer)
 
 
 def _same_unset_seed(ours: Run, stock: Run) -> Run:
     """Without dropout, neither side writes the seed and the offset that it returns."""
     return stock._replace(result=(*stock.result[:6], *ours.result[6:8], *stock.result[8:]))
-
-
-def _rounded_weights_backward(arguments: Arguments, result: Tensor) -> Tensor | float:
-    (_grad_out, *forward_args), _ = arguments
-    return _rounded_weights((tuple(forward_args), {}), result)
 
 
 # After cuDNN has refused a layout once, PyTorch crashes on it.
@@ -73,7 +75,7 @@ def cudnn_attention(make: Inputs) -> NamedArguments:
     return {**attention(make), "compute_log_sumexp": True}
 
 
-@recipe("_scaled_dot_product_cudnn_*_backward", shapes=HEADS, dtypes=HALVES, slack=_rounded_weights_backward)
+@recipe("_scaled_dot_product_cudnn_*_backward", shapes=HEADS, dtypes=HALVES, slack=_rounded_weights_after_one)
 def cudnn_attention_backward(make: Inputs) -> NamedArguments:
     given, (*_, length, width) = attention(make), make.shape
     query, key, value = (given[name].float() for name in ("query", "key", "value"))
