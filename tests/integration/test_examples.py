@@ -84,6 +84,12 @@ def test_trainer(run):
     assert float(re.search(r"mean loss (\S+)", run("trainer.py"))[1]) < 4.5  # It starts at log(256) = 5.5.
 
 
+def test_continuous_batching_gives_the_tokens_of_generate(run):
+    output = run("continuous_batching.py")
+    assert re.search(r"generate: +(\[\[\d.*)\ncontinuous batching: \1\n", output)
+    assert len(re.findall(r"(reshape_and_cache\w+|varlen_attention) OpStats\(served=\d\d, reasons={}\)", output)) == 2
+
+
 def test_new_ops():
     assert finish(start(EXAMPLES / "new_ops.py")).count("OpStats(served=1, reasons={})") == 3
 

@@ -22,7 +22,7 @@ from tritops.harness.benchmarks.timing import Bench
 from tritops.harness.cases import shapes
 from tritops.harness.cases.timed_call import TimedCall
 from tritops.harness.programs import suite as programs
-from tritops.harness.suites import arithmetic, calls, fused, muon, random_shapes
+from tritops.harness.suites import arithmetic, calls, fused, muon, paged, random_shapes
 from tritops.reports.results import Row
 
 OPERATORS = """*group_norm* _weight_norm* *avg_pool* adaptive_max_pool2d* upsample_* constant_pad_nd mse_loss*
@@ -100,6 +100,7 @@ SUITES: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "operators": _operators,
     "products": arithmetic.products,
     "attention": arithmetic.attention,
+    "paged": paged.rows,
     "lists": lambda bench: _module("lists").ops(bench),
     "lists-moving": lambda bench: _module("lists").ops(bench, moving=True),
     "steps": lambda bench: _module("lists").steps(bench),
