@@ -36,6 +36,11 @@ class Rounding:
     neighbours: Callable[[], Iterable[Neighbour]] = tuple
     units: float = 0  # The results may be those of arguments that are this many times `epsilon` off.
     slack: Callable[[Tensor], Tensor | float] | None = None  # A further error, given one of PyTorch's results.
+    rounds_complex: bool = False  # Each part of a complex result is then judged as a real one. Else it must be exact.
+
+
+def as_real(x: Tensor) -> Tensor:
+    return torch.view_as_real(x.resolve_conj().resolve_neg()) if x.is_complex() else x
 
 
 def epsilon(dtype: torch.dtype) -> float:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from tritops.harness.conformance.accuracy import Rounding, faults, fetch
+from tritops.harness.conformance.accuracy import Rounding, as_real, faults, fetch
 from tritops.runtime import torch_private
 from tritops.runtime.dtypes import dtype_name
 from tritops.runtime.torch_private import pytree
@@ -79,6 +79,10 @@ def in_fp64(tree: Tree, device: str | None = None) -> Tree:
     def widen(x: object) -> object:
         if isinstance(x, Tensor) and x.is_floating_point():
             return x.to(torch.float64, copy=True)
+        if isinstance(x, Tensor) and x.is_complex():
+            return x.to(torch.complex128, copy=True)
+        if isinstance(x, torch.dtype) and x.is_complex:
+            return torch.complex128
         return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
 
     return pytree.tree_map(widen, replicate(tree, device))
@@ -111,9 +115,9 @@ def _assert_values(
     pairs = {index: (a.detach(), b.detach()) for index, (a, b) in pairs.items()}
     rounded = {}
     for (index, (a, b)), equal in zip(pairs.items(), fetch([(a == b).all() for a, b in pairs.values()])):
-        if not equal and a.is_floating_point():
-            rounded[index] = a, b
-        elif not equal:  # Complex numbers are only ever copied.
+        if not equal and (a.is_floating_point() or (a.is_complex() and rounding.rounds_complex)):
+            rounded[index] = as_real(a), as_real(b)
+        elif not equal:
             torch.testing.assert_close(a.cpu(), b.cpu(), rtol=0, atol=0, equal_nan=True)
     for index, fault in faults(rounded, exact, rounding):
         raise AssertionError(f"tensor {index}: {fault}")
@@ -152,4 +156,4 @@ def assert_agree(
             kept[index] = a, b
         elif not (index and a.numel() and not b.numel()):  # The CPU saves no statistics in evaluation.
             kept[index] = a.to(b.device), b.to(a.dtype)
-    _assert_values(kept, lambda index: fp64_results()[index].detach() if fp64_results() else None, rounding)
+    _assert_values(kept, lambda index: as_real(fp64_results()[index].detach()) if fp64_results() else None, rounding)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from tritops.harness.cases.recipe import is_pointwise, recipe_for
-from tritops.harness.conformance.accuracy import Neighbour, Rounding, epsilon
+from tritops.harness.conformance.accuracy import Neighbour, Rounding, as_real, epsilon
 from tritops.harness.conformance.agreement import Arguments, Run, Tree, in_fp64, replicate, tensors_in
 from tritops.runtime.dtypes import opmath
+from tritops.runtime.planning.signature import COPIES
 from tritops.runtime.registry import Op
 from tritops.runtime.torch_private import pytree
 
@@ -32,6 +33,8 @@ def _shrunk(tree: Tree, step: float, generator: torch.Generator) -> Tree:
     """Towards zero, so that a probability stays one."""
 
     def shrink(x: Tensor) -> Tensor:
+        if x.is_complex():
+            return torch.view_as_complex(shrink(as_real(x)).contiguous())
         if not (x.is_floating_point() and x.layout is torch.strided and x.numel()):
             return x
         uniform = torch.rand(min(x.numel(), FACTORS), generator=generator, dtype=opmath(x.dtype), device="cpu")
@@ -71,7 +74,7 @@ class Reference:
         return self._in_fp64(self.arguments)
 
     def _neighbours(self) -> Iterator[Neighbour]:
-        steps = [_step(x.dtype) for x in tensors_in(self.arguments) if x.is_floating_point()]
+        steps = [_step(x.dtype) for x in map(as_real, tensors_in(self.arguments)) if x.is_floating_point()]
         generator = torch.Generator("cpu").manual_seed(0)
         for _ in range(NEIGHBOURS if steps else 0):
             shrink = functools.partial(_shrunk, step=max(steps), generator=generator)
@@ -84,7 +87,7 @@ class Reference:
                 stock = tensors_in(self._run(arguments))
             except ERRORS:
                 return
-            yield Neighbour(stock, exact or stock, max(steps))
+            yield Neighbour([*map(as_real, stock)], [*map(as_real, exact or stock)], max(steps))
 
     def rounding(self) -> Rounding:
         """A sum's error grows as the root of its length, which for a product is about the root of an operand's size."""
@@ -93,4 +96,5 @@ class Reference:
         units = max(FORMULA_UNITS, 4 * max(sizes, default=0) ** 0.25)
         if recipe.tf32(self.arguments):
             units += 8 * 2**13  # TF32 has 13 bits fewer.
-        return Rounding(self._neighbours, units, recipe.slack and functools.partial(recipe.slack, self.arguments))
+        slack = recipe.slack and functools.partial(recipe.slack, self.arguments)
+        return Rounding(self._neighbours, units, slack, rounds_complex=not (self.op and self.op.name in COPIES))
