@@ -168,7 +168,7 @@ PROGRAM = """
     print(sys.argv[1:], __name__, tritops.__file__)
     x = torch.linspace(0, 1, 12, device=DEVICE).view(3, 4).t().requires_grad_()
     (x[0].tanh() * 2).relu().sum().backward()
-    x.detach().cfloat() * 2
+    x.detach().chalf() * 2
     y = x.tanh()
     sys.exit(3)
 """

@@ -75,11 +75,11 @@ def test_a_composite_or_misspelt_name_is_explained():
 def test_hand_backs_are_counted_with_their_reason():
     x = tensor([1], torch.float16)
     with on(["mul", "remainder"]):
-        products = x * 1j, x.cfloat() * x, x * 2
+        products = x * 2**63, x * 1j, x.chalf() * x, x * 2
         assert_values(tensor([7], torch.int8).remainder(261), [2])
-    assert [product.item() for product in products] == [1j, 1, 2]
-    assert tritops.stats()["mul"] == tritops.OpStats(1, {"unsupported argument": 1, "unsupported dtype": 1})
-    assert tritops.stats()["mul"].handed_back == 2
+    assert [product.item() for product in products] == [torch.inf, 1j, 1, 2]
+    assert tritops.stats()["mul"] == tritops.OpStats(1, {"unsupported argument": 1, "unsupported dtype": 2})
+    assert tritops.stats()["mul"].handed_back == 3
     tritops.reset_stats()
     assert tritops.stats() == {}
 

@@ -359,7 +359,7 @@ def another_library():
 
 def negate_twice():
     """One call that we serve, and one that we hand back."""
-    assert tensor([1]).neg().item() == -1 and tensor([1]).cfloat().neg().item() == -1
+    assert tensor([1]).neg().item() == -1 and tensor([1]).chalf().neg().item() == -1
 
 
 def test_the_kernel_below_ours_is_removed(executor):

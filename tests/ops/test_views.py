@@ -103,9 +103,9 @@ def test_a_view_is_resolved_in_place():
 
 
 def test_what_stays_with_pytorch():
-    real, pairs, truths = randn(4), numbers(4, dtype=torch.complex64), torch.ones(4, dtype=torch.bool, device=DEVICE)
+    real, pairs, truths = randn(4), numbers(4, dtype=torch.complex32), torch.ones(4, dtype=torch.bool, device=DEVICE)
     for target, source in itertools.permutations([real, pairs]):
         assert check(aten.copy_.default, target, source) == "unsupported dtype"
     assert check(aten.copy_.default, truths, torch._neg_view(real)) == "raised"
     assert check(aten.neg.default, pairs) == check(aten.cat.default, [pairs, pairs]) == "unsupported dtype"
-    assert check(aten._to_copy.default, real, dtype=torch.complex64) == "unsupported dtype"
+    assert check(aten._to_copy.default, real, dtype=torch.complex32) == "unsupported dtype"

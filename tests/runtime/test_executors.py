@@ -69,7 +69,7 @@ numbers = st.one_of(st.booleans(), st.integers(-(2**63), 2**63 - 1), st.floats()
 def test_both_executors_build_the_same_key(data, shape, scalar):
     x = data.draw(views(shape))
     others = x, x.clone(), scalar, torch.tensor(scalar), x.flatten()[:1], x.cfloat(), torch._neg_view(x.float())
-    others += (x.cdouble().conj(),)
+    others += x.cdouble().conj(), complex(scalar, 2), torch.tensor(complex(0.5, scalar))
     y = others[data.draw(st.integers(0, len(others) - 1))]
     overload, args, kwargs = [
         (aten.add_.Tensor, (x, y), {"alpha": scalar}),
@@ -78,8 +78,9 @@ def test_both_executors_build_the_same_key(data, shape, scalar):
         (aten._foreach_mul_.ScalarList, ([x, x.clone(), x], [scalar, 1.5, 2]), {}),
         (aten.var.correction, (x, [0, -1]), {"correction": scalar}),
         (aten._to_copy.default, (x,), {"dtype": torch.half, "device": x.device, "memory_format": torch.channels_last}),
+        (aten.sum.default, (x,), {"dtype": torch.cfloat}),
         (aten.normal_.default, (x, 1.5), {"generator": torch.Generator(data.draw(st.sampled_from(["cpu", DEVICE])))}),
-    ][data.draw(st.integers(0, 6))]
+    ][data.draw(st.integers(0, 7))]
     calls = [lambda overload: overload(*args, **kwargs)]
     assert signatures(native_install(), overload, calls)[0] == signatures(python_route.install, overload, calls)[0]
 
@@ -116,7 +117,7 @@ def test_calls_that_differ_in_one_respect_never_share_a_plan(install):
         y[0, 0],
         y.cfloat().conj(),
     ]
-    seconds += [2, 2.0, True, 2.5, 1e39, float("nan"), torch.tensor(2.0, dtype=torch.float64)]
+    seconds += [2, 2.0, True, 2.5, 1e39, float("nan"), torch.tensor(2.0, dtype=torch.float64), 2j, 2 + 0j]
     calls = [lambda overload, second=second: overload(x, second) for second in seconds]
     calls += [
         lambda overload: overload(x, y, alpha=2),
@@ -224,7 +225,7 @@ def test_switching_while_other_threads_call():
         def work():
             x = torch.ones(8, device=DEVICE, requires_grad=True)
             while not stop.is_set():
-                if torch.autograd.grad((x * x + 1j).real.sum(), x)[0].tolist() != [2] * 8:
+                if torch.autograd.grad((x * x + 2**63).sum(), x)[0].tolist() != [2] * 8:
                     wrong.append(1)
         threads = [threading.Thread(target=work) for _ in range(3)]
         for thread in threads:
@@ -242,7 +243,7 @@ def test_switching_while_other_threads_call():
 
 
 def test_stats_are_exact_across_threads():
-    empty, odd = tensor([]), tensor([1]).cfloat()
+    empty, odd = tensor([]), tensor([1]).chalf()
 
     def work():
         for _ in range(500):

@@ -3,7 +3,7 @@
 import fnmatch
 from collections.abc import Sequence
 
-from tritops.runtime.registry import Op
+from tritops.runtime.registry import COMPLEX_PLANNERS, Op
 
 # The families that have been timed beside PyTorch on a GPU. Ours that are missing here are off by default.
 _TIMED = """
@@ -22,7 +22,7 @@ _CALLS = {
     ),
     "cudnn_batch_norm*": "channels last, where cuDNN keeps the batch on the chip",
     "*cudnn_attention*": "shapes that are likely to recur",
-    "copy_ clone": "large strided complex tensors",
+    "copy_ clone": "large strided complex tensors, and casts between real and complex",
     "fill_ zero_": "large views with gaps",
     "_weight_norm_interface": "long fp32 slices that fit in the L2 cache",
     "binary_cross_entropy": "many elements with no reduction",
@@ -52,4 +52,5 @@ def untimed(ops: Sequence[Op]) -> set[str]:
 
 def slower_calls(name: str) -> str | None:
     matches = (calls for globs, calls in _CALLS.items() for glob in globs.split() if fnmatch.fnmatchcase(name, glob))
-    return next(matches, None)
+    takes_complex = any(overload.partition(".")[0] == f"aten::{name}" for overload in COMPLEX_PLANNERS)
+    return "; ".join(filter(None, [next(matches, ""), "complex numbers" * takes_complex])) or None

@@ -17,7 +17,7 @@ CODES = {
 }
 BY_CODE = {code: dtype for dtype, code in CODES.items()}
 
-# Only copies take complex tensors, which they see as pairs of these parts.
+# Kernels see a complex tensor as pairs of these parts. Only copies take complex32.
 PARTS = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
 COPIED_CODES = CODES | {torch.complex32: 8, torch.complex64: 9, torch.complex128: 10}
 COPIED_BY_CODE = {code: dtype for dtype, code in COPIED_CODES.items()}

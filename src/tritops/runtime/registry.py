@@ -68,6 +68,11 @@ class Op:
         return torch_private.qualified_name(self.schema)
 
     @functools.cached_property
+    def complex_planner(self) -> Planner | None:
+        """It gets the calls that have a complex tensor, number or dtype, so that `planner` never meets one."""
+        return COMPLEX_PLANNERS.get(self.qualified_name)
+
+    @functools.cached_property
     def types(self) -> tuple[str, ...]:
         return tuple(str(argument.real_type) for argument in self.schema.arguments)
 
@@ -94,6 +99,7 @@ class Op:
 
 OPS: dict[str, Op] = {}
 STEPS: dict[str, Op] = {}
+COMPLEX_PLANNERS: dict[str, Planner] = {}
 
 
 def register(schema: torch.FunctionSchema, planner: Planner, **traits: Any) -> None:
@@ -168,21 +174,29 @@ def _inputs(schema: torch.FunctionSchema) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in schema.arguments if not argument.is_out]
 
 
+def forms(overload: str) -> list[torch.FunctionSchema]:
+    """An ATen overload such as "sum.dim_IntList" and its `out=` forms, as far as they may be overridden."""
+    name, _, overload_name = overload.partition(".")
+    by_name = {schema.overload_name: schema for schema in torch_private.schemas(name)}
+    if (named := by_name.get(overload_name)) is None:
+        known = ", ".join(f"{name}.{each}".rstrip(".") for each in by_name) or "no op of that name"
+        raise ValueError(f"PyTorch has no overload {overload}; it has {known}")
+    # An out= form that takes a list is composed from the functional one.
+    return [
+        schema
+        for schema in leaves(name)
+        if _inputs(schema) == _inputs(named)
+        and not any(argument.is_out and "List" in str(argument.type) for argument in schema.arguments)
+    ]
+
+
 def op(*overloads: str, **traits: Any) -> Callable[[AnyPlanner], AnyPlanner]:
     """Make a function the planner of ATen overloads such as "sum.dim_IntList", and of their `out=` forms."""
 
     def decorate(planner: AnyPlanner) -> AnyPlanner:
         for overload in overloads:
-            name, _, overload_name = overload.partition(".")
-            by_name = {schema.overload_name: schema for schema in torch_private.schemas(name)}
-            if (named := by_name.get(overload_name)) is None:
-                known = ", ".join(f"{name}.{each}".rstrip(".") for each in by_name) or "no op of that name"
-                raise ValueError(f"PyTorch has no overload {overload}; it has {known}")
-            for schema in leaves(name):
-                # An out= form that takes a list is composed from the functional one.
-                listed = any(argument.is_out and "List" in str(argument.type) for argument in schema.arguments)
-                if _inputs(schema) == _inputs(named) and not listed:
-                    register(schema, planner, **traits)
+            for schema in forms(overload):
+                register(schema, planner, **traits)
         return planner
 
     return decorate

@@ -38,7 +38,7 @@ class Case:
 
     @functools.cached_property
     def op(self) -> Op:
-        overloads = [op for op in aten_ops() if op.name == self.name and op.inputs == len(op.types)]
+        overloads = [op for op in aten_ops() if op.name == self.name]
         if (named := recipe_for(self.name).overload) is not None:
             return next(op for op in overloads if op.schema.overload_name == named)
 
@@ -46,7 +46,7 @@ class Case:
             takes_dim = any(argument.name == "dim" for argument in op.schema.arguments)
             return takes_dim, op.types.count("List[Tensor]"), op.types.count("Tensor")
 
-        return max(overloads, key=rank)
+        return max((op for op in overloads if op.inputs == len(op.types)), key=rank)
 
     @property
     def overload(self) -> Overload:

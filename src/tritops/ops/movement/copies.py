@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.elementwise import arange, concatenation, multi_tensor, pointwise
+from tritops.engines.elementwise import arange, complex_parts, concatenation, multi_tensor, pointwise
 from tritops.engines.language import Tile
 from tritops.engines.layout import SMALL, broadcast, ceil_div, strides_like, suggested_order, wrap_dim
 from tritops.ops.elementwise.arithmetic import neg
@@ -36,18 +36,18 @@ def _resolved(x: Tile, NEGATE: tl.constexpr, CONJUGATE: tl.constexpr) -> Tile:
     return x
 
 
-def _as_pairs(x: Tensor) -> Tensor:
-    """As `torch.view_as_real`."""
-    return Tensor(PARTS[x.dtype], (*x.shape, 2), (*[2 * stride for stride in x.strides], 1), x.register, x.aligned)
-
-
 def _copy_values(plan: Builder, target: Tensor, source: Tensor) -> Tensor:
     """A copy that honours both sides' negative and conjugate bits. As in PyTorch, a sign changes after the cast."""
     negate, conjugate, into = target.negated != source.negated, False, target
-    if target.dtype in PARTS or source.dtype in PARTS:
-        require(target.dtype in PARTS and source.dtype in PARTS, "unsupported dtype")
+    if (target.dtype in PARTS) != (source.dtype in PARTS):
+        require(torch.complex32 not in (target.dtype, source.dtype), "unsupported dtype")
+        require(not (negate or target.conjugated or source.conjugated), "not a plain tensor")
+        complex_parts.leave_by_default(plan)
+        return complex_parts.cast(plan, target, source)
+    if target.dtype in PARTS:
         plan.slower_if(target.numel > SMALL and not multi_tensor.is_regular([target, source]), "strided pairs")
-        conjugate, into, source = target.conjugated != source.conjugated, _as_pairs(target), _as_pairs(source)
+        conjugate = target.conjugated != source.conjugated
+        into, source = complex_parts.as_real(target), complex_parts.as_real(source)
     if negate or conjugate:
         require(into.dtype in NUMERIC)
         functor = pointwise.Functor(_resolved, (into.dtype,), (opmath(into.dtype),), (negate, conjugate))
@@ -146,8 +146,8 @@ def foreach_zero_(plan: Builder, targets: list[Tensor]) -> None:
     plan.bump(targets)
 
 
-@op("cat")
-def cat(plan: Builder, tensors: list[Tensor], dim: int) -> Tensor:
+def place_parts(plan: Builder, tensors: list[Tensor], dim: int) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+    """The result of `cat`, and the (target, source) pairs that fill it."""
     parts = [tensor for tensor in tensors if tensor.shape != (0,)]  # A legacy empty tensor joins anything.
     require(parts and parts[0].ndim)
     shape, dim = list(parts[0].shape), wrap_dim(dim, parts[0].ndim)
@@ -158,7 +158,10 @@ def cat(plan: Builder, tensors: list[Tensor], dim: int) -> Tensor:
     orders = {tuple(suggested_order(tensor)) for tensor in tensors}
     dtype = functools.reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
     result = plan.output(shape, dtype, dense_strides(shape, orders.pop() if len(orders) == 1 else None))
-    pairs = [(result.narrow(dim, start, part.shape[dim]), part) for start, part in zip(starts, parts) if part.numel]
+    return result, [(result.narrow(dim, start, x.shape[dim]), x) for start, x in zip(starts, parts) if x.numel]
+
+
+def copy_parts(plan: Builder, result: Tensor, pairs: list[tuple[Tensor, Tensor]], dim: int) -> None:
     if len(pairs) > MAX_BATCHED_COPIES:
         plan.slower_if(not all(map(multi_tensor.is_regular, pairs)), "many interleaved parts")
         copy_pairs(plan, pairs)
@@ -166,6 +169,12 @@ def cat(plan: Builder, tensors: list[Tensor], dim: int) -> Tensor:
         concatenation.apply(plan, result, sources, dim)
     elif pairs:
         pointwise.copy_all(plan, pairs)
+
+
+@op("cat")
+def cat(plan: Builder, tensors: list[Tensor], dim: int) -> Tensor:
+    result, pairs = place_parts(plan, tensors, dim)
+    copy_parts(plan, result, pairs, wrap_dim(dim, result.ndim))
     return result
 
 

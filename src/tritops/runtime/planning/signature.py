@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import torch
 
 from tritops.runtime import torch_private
-from tritops.runtime.dtypes import BY_CODE, CODES, COPIED_BY_CODE, COPIED_CODES
+from tritops.runtime.dtypes import BY_CODE, CODES, COPIED_BY_CODE, COPIED_CODES, PARTS
 from tritops.runtime.errors import HandBack, require
 from tritops.runtime.planning.sizes import float_bits
-from tritops.runtime.planning.specs import VECTOR_BYTES, Number, Tensor, place_of
+from tritops.runtime.planning.specs import VECTOR_BYTES, ComplexNumber, Number, Tensor, place_of
 from tritops.runtime.process import settings
 from tritops.runtime.registry import Op, Role
 
@@ -33,14 +33,15 @@ LIST = 5  # length; then the items
 STRING = 6  # length; then a word for each byte
 DEVICE = 7
 REFUSED = 8  # index into REFUSALS; the signature ends here
+COMPLEX = 9  # 2; then a NUMBER for each part
 
-# The ops that take complex tensors, and those that PyTorch has yet to negate or conjugate.
+# The ops whose one planner also takes complex tensors, and those that PyTorch has yet to negate or conjugate.
 COPIES = ("copy_", "clone")
 
 REFUSALS = ("unsupported argument", "unsupported dtype", "not a plain tensor", "devices differ", "operands overlap")
 KINDS = (bool, int, float)
 MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
-_ENUMS: dict[Any, int] = {**CODES, torch.strided: 0, **{layout: code for code, layout in enumerate(MEMORY_FORMATS)}}
+_ENUMS: dict[Any, int] = {**COPIED_CODES, torch.strided: 0, **{each: code for code, each in enumerate(MEMORY_FORMATS)}}
 
 
 class Flags(NamedTuple):
@@ -82,6 +83,7 @@ class Call:
     device: int = -1
     generator: torch.Generator | None = None
     copies: bool = False
+    takes_complex: bool = False
 
     def add(self, value: object, role: int) -> None:
         if isinstance(value, torch.Tensor):
@@ -107,6 +109,8 @@ class Call:
             require(value.device.type == self.device_type, "devices differ")
             self.generator = value
             self.words.append(NONE)
+        elif isinstance(value, complex) and self.takes_complex:
+            self._add_complex(value, role)
         else:
             raise HandBack("unsupported argument")
 
@@ -130,13 +134,20 @@ class Call:
             self.words.append(NUMBER | kind << 8 | place_of(float(value)) << 16 | (host_dtype + 1) << 24)
             self.numbers.append(value)
 
+    def _add_complex(self, value: complex, role: int, host_part: int = -1) -> None:
+        self.words.append(COMPLEX | 2 << 8)
+        self._add_number(value.real, role, host_part)
+        self._add_number(value.imag, role, host_part)
+
     def _add_tensor(self, tensor: torch.Tensor, role: int) -> None:
         lazy = tensor.is_neg() << 1 | tensor.is_conj() << 2
         if not torch_private.is_plain(tensor) or (lazy and not self.copies):
             raise HandBack("not a plain tensor")
-        if (code := (COPIED_CODES if self.copies else CODES).get(tensor.dtype)) is None:
+        if (code := (COPIED_CODES if self.copies or self.takes_complex else CODES).get(tensor.dtype)) is None:
             raise HandBack("unsupported dtype")
         if tensor.is_cpu and self.device_type != "cpu" and not (tensor.dim() or role & Role.WRITTEN or self.copies):
+            if tensor.dtype in PARTS:
+                return self._add_complex(tensor.item(), role, CODES[PARTS[tensor.dtype]])
             return self._add_number(tensor.item(), role, code)
         self._claim(tensor.device)
         if role & Role.WRITTEN:
@@ -180,6 +191,7 @@ def encode(op: Op, arguments: Sequence[object], device_type: str) -> Call:
     if convolves(op):
         flags |= torch_private.allows_tf32("conv") << 2 | torch_private.cudnn_is_enabled() << 3
     call = Call(device_type, [flags | CODES[torch.get_default_dtype()] << 8, 0], copies=op.name in COPIES)
+    call.takes_complex = op.complex_planner is not None
     try:
         for value, role in zip(arguments, op.roles):
             call.add(value, role)
@@ -203,7 +215,7 @@ def size_ranges(op: Op, signature: Sequence[int]) -> Iterator[tuple[int, range]]
         if tag in (TENSOR, INTEGER) or (tag == EXACT and KINDS[length] is int):
             yield tag, range(position + 1, position + 1 + following)
         position += 1 + following
-        remaining += (length if tag == LIST else 0) - 1
+        remaining += (length if tag in (LIST, COMPLEX) else 0) - 1
 
 
 def size_positions(op: Op, signature: Sequence[int]) -> list[int]:
@@ -219,11 +231,19 @@ class Decoder:
         self._words: Iterator[int] = iter(words)
         self._numbers = 0
         self.tensors: list[Tensor] = []
+        self.is_complex = False  # Whether the call is one for the op's `complex_planner`.
         self.arguments = [self._next(kind) for kind in op.types]
         for register in self._words:
             if not op.checks_aliases:
                 raise HandBack("operands overlap")
             self.tensors[register].alias_group = next(self._words)
+
+    def _dtype(self, code: int) -> torch.dtype:
+        dtype = COPIED_BY_CODE[code]
+        if dtype in PARTS and self._op.name not in COPIES:
+            require(self._op.complex_planner and dtype is not torch.complex32, "unsupported dtype")
+            self.is_complex = True
+        return dtype
 
     def _next(self, kind: str) -> Any:
         words = self._words
@@ -231,7 +251,7 @@ class Decoder:
         tag, low = word & 0xFF, word >> 8 & 0xFF
         if tag == TENSOR:
             shape, strides = tuple(islice(words, word >> 24)), tuple(islice(words, word >> 24))
-            tensor = Tensor(COPIED_BY_CODE[low], shape, strides, len(self.tensors), bool(word >> 16 & 1))
+            tensor = Tensor(self._dtype(low), shape, strides, len(self.tensors), bool(word >> 16 & 1))
             tensor.negated, tensor.conjugated = bool(word >> 17 & 1), bool(word >> 18 & 1)
             self.tensors.append(tensor)
             return tensor
@@ -240,6 +260,12 @@ class Decoder:
                 raise HandBack("scalar on the host")
             self._numbers += 1
             return Number(KINDS[low], word >> 16 & 0xFF, self._numbers - 1, BY_CODE.get((word >> 24) - 1))
+        if tag == COMPLEX:
+            self.is_complex = True
+            return ComplexNumber(self._next(kind), self._next(kind))
+        if tag == INTEGER and "ScalarType" in kind:
+            require((code := next(words)) in COPIED_BY_CODE, "unsupported dtype")
+            return self._dtype(code)
         if tag == INTEGER:
             return _literal(next(words), kind)
         if tag == LIST:
@@ -257,10 +283,6 @@ class Decoder:
 
 
 def _literal(value: int, kind: str) -> Any:
-    if "ScalarType" in kind:
-        if value not in BY_CODE:
-            raise HandBack("unsupported dtype")
-        return BY_CODE[value]
     if "Layout" in kind and value:
         raise HandBack("not a plain tensor")
     return MEMORY_FORMATS[value] if "MemoryFormat" in kind else bool(value) if "bool" in kind else value

@@ -165,3 +165,11 @@ class Number:
         if dtype is torch.int64 and self.kind is float and self.equals(float(high)):
             return False  # The float nearest to the limit lies just past it.
         return self.within(float(low), float(high))
+
+
+@dataclass(slots=True, eq=False)
+class ComplexNumber:
+    """A complex Python scalar, or a complex 0-dim tensor on the host."""
+
+    real: Number
+    imag: Number

@@ -78,6 +78,9 @@ class Target:
         decoded, backend = Decoder(op, signature[2:]), self.platform.backend
         if not self.everything:
             self._require_speed(op, decoded, signature[1])
+        if decoded.is_complex:
+            assert op.complex_planner
+            return self._plan(op, op.complex_planner, decoded, signature)
         if backend.specialised or backend.architectures:
             for origin, specialist in backend.specialists(self.platform.describe(signature[1]), op.name):
                 try:

@@ -43,7 +43,7 @@ class Native:
         # PyDLL keeps the GIL, which spares a miss two handovers. None of these functions waits for anything.
         self._library = library = ctypes.PyDLL(str(build.library_path()))
         library.tritops_reply.argtypes = (c_void_p, c_void_p, c_int64, c_void_p, c_int64)
-        library.tritops_install.argtypes = (c_int64, c_char_p, c_char_p, _Words, c_int64, c_bool, c_bool, c_int64)
+        library.tritops_install.argtypes = (c_int64, c_char_p, c_char_p, _Words, c_int64, *[c_bool] * 3, c_int64)
         library.tritops_install.restype = c_char_p
         library.tritops_launch.argtypes = (c_void_p, c_int64, c_char_p, c_int64, c_void_p)
         library.tritops_launch.restype = c_char_p
@@ -91,7 +91,8 @@ class Native:
             self._entries.append((target, op))
         identity, roles = self._ids[target, op], (c_int64 * len(op.roles))(*op.roles)
         names = op.schema.name.encode(), op.schema.overload_name.encode()
-        traits = convolves(op), op.name in COPIES, DISPATCH_KEYS.index(target.platform.dispatch_key)
+        takes_complex = op.complex_planner is not None
+        traits = convolves(op), op.name in COPIES, takes_complex, DISPATCH_KEYS.index(target.platform.dispatch_key)
         if error := self._library.tritops_install(identity, *names, roles, len(roles), *traits):
             raise RuntimeError(error.decode())
         torch_private.forget_dispatch(op.qualified_name)

@@ -81,12 +81,12 @@ void tritops_reply(void* address, const Word* plan, Word plan_length, const Word
 
 // Returns null, or what went wrong.
 const char* tritops_install(Word id, const char* name, const char* overload, const Word* roles, Word count, bool convolves,
-                            bool copies, Word backend) try {
+                            bool copies, bool takes_complex, Word backend) try {
   auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
   Original dropped;
   std::lock_guard lock(op_table.registering);
   auto& entry = op_table.entry(handle, backend);
-  if (!entry) entry = new Op{handle, Words(roles, roles + count), convolves, copies, backend};
+  if (!entry) entry = new Op{handle, Words(roles, roles + count), convolves, copies, takes_complex, backend};
   Op& op = *(op_table.installed[id] = entry);
   op.id = id;
   if (!op.registration) dropped = register_kernel(op);

@@ -24,7 +24,7 @@ constexpr BackendKey BACKENDS[] = {{c10::kCPU, c10::DispatchKey::CPU}, {c10::kCU
 struct Op {
   c10::OperatorHandle handle;
   Words roles;
-  bool convolves, copies;
+  bool convolves, copies, takes_complex;
   Word backend;  // Its place in BACKENDS.
   std::atomic<Word> id;  // Which of bridge.py's targets serves it, or OFF.
   Original original;  // Guarded by the plan cache's mutex. Null for the few kernels that PyTorch lacks on the CPU.

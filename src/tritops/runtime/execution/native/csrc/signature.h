@@ -14,7 +14,7 @@
 
 namespace {
 
-enum Tag : Word { NONE, TENSOR, NUMBER, EXACT, INTEGER, LIST, STRING, DEVICE, REFUSED };
+enum Tag : Word { NONE, TENSOR, NUMBER, EXACT, INTEGER, LIST, STRING, DEVICE, REFUSED, COMPLEX };
 enum Refusal : Word { ACCEPTED = -1, BAD_ARGUMENT, BAD_DTYPE, NOT_PLAIN, DEVICES_DIFFER, OVERLAP };
 enum Role : Word { ROLE_NUMBER = 1, ROLE_WRITTEN = 2, ROLE_EXACT = 4 };
 enum Kind : Word { KIND_BOOL, KIND_INT, KIND_FLOAT };
@@ -69,7 +69,7 @@ struct Number { Kind kind; Word integer; double real; };
 struct Call {
   c10::DeviceType device_type;
   Word device;
-  bool writes, copies;
+  bool writes, copies, takes_complex;
   const c10::IValue* generator;  // On the caller's stack, or null.
   Words words;
   std::vector<Operand> tensors;
@@ -80,6 +80,7 @@ struct Call {
 
   void encode(const Op& op, Word id, c10::ArrayRef<c10::IValue> arguments) {
     device_type = BACKENDS[op.backend].type, device = -1, writes = false, copies = op.copies, generator = nullptr;
+    takes_complex = op.takes_complex;
     tensors.clear(), numbers.clear();
     words = {id, 0, 0};
     Refusal refusal = ACCEPTED;
@@ -125,6 +126,8 @@ struct Call {
       if (value.toGenerator().device().type() != device_type) return DEVICES_DIFFER;
       generator = &value;
       words.push_back(NONE);
+    } else if (value.isComplexDouble() && takes_complex) {
+      add_complex(value.toComplexDouble(), role);
     } else {
       return BAD_ARGUMENT;
     }
@@ -147,16 +150,26 @@ struct Call {
     numbers.push_back(number);
   }
 
+  [[gnu::noinline]] void add_complex(c10::complex<double> value, Word role, Word host_part = -1) {
+    words.push_back(COMPLEX | 2 << 8);
+    for (double part : {value.real(), value.imag()}) add_number({KIND_FLOAT, 0, part}, role, host_part);
+  }
+
   [[gnu::flatten]] Refusal add_tensor(const at::Tensor& tensor, Word role) {
     auto* impl = tensor.unsafeGetTensorImpl();
     auto dtype = tensor.scalar_type();
     bool written = role & ROLE_WRITTEN, wrapped = impl->is_wrapped_number();
     Word lazy = lazy_bits(*impl);
     if (!is_plain(tensor) || (lazy && !copies)) return NOT_PLAIN;
-    if (!((copies && !wrapped ? host->copied_mask : host->dtype_mask) >> Word(dtype) & 1))
+    if (!((takes_complex || (copies && !wrapped) ? host->copied_mask : host->dtype_mask) >> Word(dtype) & 1))
       return wrapped ? BAD_ARGUMENT : BAD_DTYPE;
     if (wrapped && !tensor.is_cpu()) return BAD_ARGUMENT;  // PyTorch's own pow wraps its base on the device.
     if (!written && (wrapped || (device_type != c10::kCPU && tensor.is_cpu() && !tensor.dim() && !copies))) {
+      if (c10::isComplexType(dtype)) {
+        Word host_part = wrapped ? -1 : Word(c10::toRealValueType(dtype));
+        add_complex(c10::fetch_and_cast<c10::complex<double>>(dtype, impl->data()), role, host_part);
+        return ACCEPTED;
+      }
       Kind kind = dtype == c10::kBool ? KIND_BOOL : c10::isFloatingType(dtype) ? KIND_FLOAT : KIND_INT;
       Word integer = kind == KIND_FLOAT ? 0 : c10::fetch_and_cast<Word>(dtype, impl->data());
       add_number({kind, integer, c10::fetch_and_cast<double>(dtype, impl->data())}, role, wrapped ? -1 : Word(dtype));
@@ -248,7 +261,7 @@ void family_key(const Op& op, const Words& signature, Words& key) {
     Word following = tag == TENSOR ? 2 * (word >> 24) : tag == STRING ? length : tag == INTEGER || tag == EXACT;
     if (tag == TENSOR || tag == INTEGER || (tag == EXACT && length == KIND_INT)) std::fill_n(key.begin() + at, following, 0);
     at += following;
-    if (tag == LIST) remaining += length;
+    if (tag == LIST || tag == COMPLEX) remaining += length;
   }
 }
 

@@ -1,0 +1,1 @@
+"""The complex calls of ops, and the ops that make complex tensors."""
