@@ -83,10 +83,11 @@ def test_no_other_op_takes_complex_numbers(request):
     assert {name.rstrip("_") for name in recording.served} >= {name.rstrip("_") for name in NAMES}
 
 
-@pytest.mark.parametrize("value", [numbers(2), 1j], ids=["tensor", "number"])
-def test_a_signature_refuses_complex_numbers_unless_its_op_has_a_planner_for_them(value):
+def test_a_signature_refuses_complex_numbers_unless_its_op_has_a_planner_for_them():
     others = [op for op in OPS.values() if op.name not in (*NAMES, *signature.COPIES)]
-    assert {signature.encode(op, [value], DEVICE).words[-1] & 0xFF for op in others} == {signature.REFUSED}
+    for value, reason in (numbers(2), "unsupported dtype"), (1j, "unsupported argument"):
+        refusal = signature.REFUSED | signature.REFUSALS.index(reason) << 8
+        assert {signature.encode(op, [value], DEVICE).words[-1] for op in others} == {refusal}
 
 
 def test_complex_calls_stay_with_pytorch_by_default(executor):
@@ -327,6 +328,15 @@ def test_no_square_overflows_or_vanishes(dtype):
     assert_same(logarithms.real, magnitudes.log())
 
 
+@pytest.mark.parametrize("number", [3e38 + 2e38j, 1e39, 1e-40, 1e-50j])
+def test_a_number_is_inverted_in_fp64(number):
+    z = grid(torch.complex64, [1e38, -3.0])
+    with served("div"):
+        quotients = z / number
+    one, divisor = (torch.tensor(x, dtype=torch.complex128, device=DEVICE) for x in (1, number))
+    assert_same(quotients, z * (one / divisor).to(z.dtype))
+
+
 def test_the_check_judges_each_part_by_its_own_magnitude(monkeypatch):
     """A fault in the smaller part is far below the last place of the whole."""
     z, attempt = torch.complex(randn(9), randn(9) * 1e-12), oracle.attempt
@@ -392,6 +402,7 @@ def every_formula(shape, dtype):
         *((overload, z, z) for overload in BINARY),
         *((overload, z) for overload in UNARY),
         (aten.div.Tensor, z, 2j),
+        (aten.mul.Tensor, z, z.view(shape[::-1]).t()),
         (aten.mul.Tensor, x, z[0, 0]),
         (aten.conj_physical_.default, z),
         (aten.complex.default, x, x),

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 import triton
@@ -29,6 +29,13 @@ Value: TypeAlias = Tensor | Number | ComplexNumber
 COMPLEX_OF = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 
+class Substitute(NamedTuple):
+    """What a rule may return: another formula to run, and the dtype of the parts that it takes."""
+
+    function: Function
+    part: torch.dtype
+
+
 def _real_part(x: Value) -> Tensor | Number:
     if isinstance(x, ComplexNumber):
         return x.real
@@ -43,14 +50,14 @@ def plan_formula(formula: Formula, in_place: bool, plan: Builder, *arguments: An
     part = result_type([*map(_real_part, promoted)], plan.flags.default_dtype)
     require(part in COMPLEX_OF and any(map(is_complex, promoted)) == ("Complex" in roles), "unsupported dtype")
     require(all(getattr(x, "dtype", None) is torch.bool for x, role in zip(arguments, roles) if role == "Mask"))
-    function, *_ = (formula.rule and formula.rule(part, *arguments)) or (formula.function,)
+    chosen = cast(Substitute | None, formula.rule and formula.rule(part, *arguments))
     returns = inspect.get_annotations(formula.function.fn)["return"]
     result = {"Complex": COMPLEX_OF[part], "Tile": part, "Mask": torch.bool}[returns]
     target = arguments[0] if in_place else plan.outs.pop() if plan.outs else None
     require(target is None or returns == "Complex" or target.dtype is result, "dtypes differ")
     output = formula.output(plan, arguments, result, target)
     as_is = [{"Tile": part, "Mask": torch.bool}.get(role) for role in roles]
-    return complex_parts.apply(plan, function, part, output, arguments, as_is)
+    return complex_parts.apply(plan, *(chosen or Substitute(formula.function, part)), output, arguments, as_is)
 
 
 def _register(schemas: Iterable[torch.FunctionSchema], planner: registry.Planner) -> None:

@@ -9,9 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tritops.engines.elementwise.complex_formulas import Coefficient, Value, complex_formula
+from tritops.engines.elementwise.complex_formulas import Coefficient, Substitute, Value, complex_formula
 from tritops.engines.elementwise.complex_parts import Complex
-from tritops.engines.elementwise.formulas import Substitute
 from tritops.engines.language import INFINITY, Mask, constant, divide, is_finite
 from tritops.ops.elementwise.arithmetic import neg as negated
 from tritops.runtime.errors import require
@@ -74,7 +73,10 @@ def rsub(x: Complex, y: Complex, alpha: Coefficient) -> Complex:
 
 
 def _choose_division(part: torch.dtype, x: Value, y: Value) -> Substitute | None:
-    return None if isinstance(y, Tensor) else (_times_inverse,)
+    """A number is inverted in fp64, whatever the dtype."""
+    if isinstance(y, Tensor):
+        return None
+    return Substitute(_times_inverse if part is torch.float64 else _times_rounded_inverse, torch.float64)
 
 
 @complex_formula(rule=_choose_division)
@@ -97,6 +99,16 @@ def _inverse(z: Complex) -> Complex:
 @triton.jit
 def _times_inverse(x: Complex, y: Complex) -> Complex:
     return mul(x, _inverse(y))
+
+
+@triton.jit
+def _rounded(z: Complex) -> Complex:
+    return Complex(z.real.to(tl.float32), z.imag.to(tl.float32))
+
+
+@triton.jit
+def _times_rounded_inverse(x: Complex, y: Complex) -> Complex:
+    return mul(_rounded(x), _rounded(_inverse(y)))
 
 
 @complex_formula()
