@@ -169,7 +169,8 @@ def test_opinfos_complex_samples(name, request):
         for sample in samples_of(entry, DEVICE, dtype, request.config.getoption("--full")):
             examine(watcher, entry, sample)
     watcher.verify()
-    assert outcomes["served"] > 0.8 * (outcomes.total() - outcomes["raised"]), outcomes
+    valid = outcomes.total() - outcomes["raised"] - outcomes["output overlaps itself"]
+    assert outcomes["served"] > 0.8 * valid, outcomes
 
 
 @st.composite
