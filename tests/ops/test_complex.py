@@ -14,9 +14,9 @@ import tritops
 from tests.engines.targets import TARGETS, build, variants_for
 from tests.engines.test_properties import shapes
 from tests.oracle import check
-from tests.support import DEVICE, ON_GPU, examples, on, plan_for, randn, served, setting
+from tests.support import DEVICE, ON_GPU, assert_accurate, examples, on, plan_for, randn, served, setting
 from tritops.harness.conformance import oracle
-from tritops.harness.conformance.agreement import tensors_in
+from tritops.harness.conformance.agreement import replicate, tensors_in
 from tritops.harness.conformance.opinfo import entries_for, examine, exercise, samples_of
 from tritops.runtime import torch_private
 from tritops.runtime.planning import signature
@@ -155,12 +155,28 @@ def test_errors_are_pytorchs():
 # ---- values
 
 
+def with_gaps(x):
+    """The CPU then takes c10::complex's operators, as CUDA does. Its vector code overflows in other ways."""
+    return torch.stack([x, x], -1)[..., 0]
+
+
+def overflows(x, y):
+    return all(torch.is_tensor(z) and z.isfinite().all() for z in (x, y)) and not (x * y).isfinite().all()
+
+
 @pytest.mark.parametrize("name", sorted(set(NAMES) - {"complex", "polar", "abs_", "eq_", "ne_"}))
 def test_opinfos_complex_samples(name, request):
     """The ops left out take real samples, or would write a real result to a complex tensor."""
 
     def counting(overload, arguments):
-        outcome = check(overload, *arguments[0], **arguments[1])
+        args, kwargs = arguments
+        if name in ("mul", "mul_") and not ON_GPU and overflows(*args):  # The CPU's loops disagree among themselves.
+            args, kwargs = replicate(arguments)
+            with served(name):
+                ours = overload(*args, **kwargs)
+            assert_accurate(ours, lambda x, y: with_gaps(x) * with_gaps(y), *arguments[0])
+            return "served"
+        outcome = check(overload, *args, **kwargs)
         outcomes[outcome] += all(x.numel() for x in tensors_in(arguments))
         return outcome
 
@@ -268,9 +284,9 @@ def test_conjugate_and_negative_views(executor):
 
 
 def grid(dtype, values):
-    """Every pair of parts, with gaps. The CPU then takes c10::complex's operators as CUDA does, and not its vectors."""
-    parts = torch.tensor([[(real, imag)] * 2 for real in values for imag in values], dtype=dtype.to_real())
-    return torch.view_as_complex(parts.to(DEVICE))[:, 0]
+    """Every pair of parts."""
+    parts = torch.tensor(list(itertools.product(values, repeat=2)), dtype=dtype.to_real(), device=DEVICE)
+    return with_gaps(torch.view_as_complex(parts))
 
 
 def assert_same(ours, expected):
@@ -291,7 +307,7 @@ def test_special_values_of_two_operands(overload, dtype):
     for x, y in (z[:, None], z), (z[:, None], z.real[:7]), (z.imag[:7, None], z):
         with served(OPS[overload.name()].name):
             ours = overload(x, y)
-        x, y = (torch.stack([each.to(dtype)] * 2, -1)[..., 0] for each in torch.broadcast_tensors(x, y))
+        x, y = (with_gaps(each.to(dtype)) for each in torch.broadcast_tensors(x, y))
         assert_same(ours, overload(x, y))
 
 

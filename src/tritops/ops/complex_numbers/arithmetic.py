@@ -39,7 +39,8 @@ def neg(z: Complex) -> Complex:
 
 @complex_formula()
 def mul(x: Complex, y: Complex) -> Complex:
-    return Complex(x.real * y.real - x.imag * y.imag, x.real * y.imag + x.imag * y.real)
+    """Compilers fuse one product of each part in PyTorch's, so two that overflow give an infinity and no NaN."""
+    return Complex(tl.fma(x.real, y.real, negated(x.imag * y.imag)), tl.fma(x.real, y.imag, x.imag * y.real))
 
 
 def _is_bool(x: Value) -> bool:
