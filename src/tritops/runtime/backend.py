@@ -26,6 +26,8 @@ RANDOM_VALUES = frozenset(
     _fused_dropout cauchy_ geometric_ log_normal_ random_ rrelu_with_noise rrelu_with_noise_""".split()
 )
 RANDOM_INDICES = frozenset(("multinomial", "randperm"))
+RANDOM_BY_REJECTION = frozenset(("_standard_gamma", "_sample_dirichlet", "poisson", "binomial"))
+RANDOM_OPS = RANDOM_VALUES | RANDOM_INDICES | RANDOM_BY_REJECTION
 
 
 @dataclass(frozen=True, eq=False)
