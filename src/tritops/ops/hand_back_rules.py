@@ -3,7 +3,7 @@
 import fnmatch
 from collections.abc import Sequence
 
-from tritops.runtime.registry import Op
+from tritops.runtime.registry import COMPLEX_PLANNERS, Op
 
 # The families that have been timed beside PyTorch on a GPU. Ours that are missing here are off by default.
 _TIMED = """
@@ -22,7 +22,7 @@ _CALLS = {
     ),
     "cudnn_batch_norm*": "channels last, where cuDNN keeps the batch on the chip",
     "*cudnn_attention*": "shapes that are likely to recur",
-    "copy_ clone": "large strided complex tensors, and fp8",
+    "copy_ clone": "large strided complex tensors, casts between real and complex, and fp8",
     "fill_ zero_": "large views with gaps, and fp8",
     "_to_copy index index_select where eq ne": "fp8, which has not been timed",
     "_weight_norm_interface": "long fp32 slices that fit in the L2 cache",
@@ -53,4 +53,5 @@ def untimed(ops: Sequence[Op]) -> set[str]:
 
 def slower_calls(name: str) -> str | None:
     matches = (calls for globs, calls in _CALLS.items() for glob in globs.split() if fnmatch.fnmatchcase(name, glob))
-    return next(matches, None)
+    takes_complex = any(overload.partition(".")[0] == f"aten::{name}" for overload in COMPLEX_PLANNERS)
+    return "; ".join(filter(None, [next(matches, ""), "complex numbers" * takes_complex])) or None

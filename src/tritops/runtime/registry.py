@@ -68,6 +68,11 @@ class Op:
         return torch_private.qualified_name(self.schema)
 
     @functools.cached_property
+    def complex_planner(self) -> Planner | None:
+        """It gets the calls that have a complex tensor, number or dtype, so that `planner` never meets one."""
+        return COMPLEX_PLANNERS.get(self.qualified_name)
+
+    @functools.cached_property
     def types(self) -> tuple[str, ...]:
         return tuple(str(argument.real_type) for argument in self.schema.arguments)
 
@@ -94,6 +99,7 @@ class Op:
 
 OPS: dict[str, Op] = {}
 STEPS: dict[str, Op] = {}
+COMPLEX_PLANNERS: dict[str, Planner] = {}
 FLOAT8_PLANNERS: dict[str, Planner] = {}
 
 
@@ -169,7 +175,7 @@ def _inputs(schema: torch.FunctionSchema) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in schema.arguments if not argument.is_out]
 
 
-def _forms(overload: str) -> Iterator[torch.FunctionSchema]:
+def forms(overload: str) -> Iterator[torch.FunctionSchema]:
     """An overload and its `out=` forms."""
     name, _, overload_name = overload.partition(".")
     by_name = {schema.overload_name: schema for schema in torch_private.schemas(name)}
@@ -188,7 +194,7 @@ def op(*overloads: str, **traits: Any) -> Callable[[AnyPlanner], AnyPlanner]:
 
     def decorate(planner: AnyPlanner) -> AnyPlanner:
         for overload in overloads:
-            for schema in _forms(overload):
+            for schema in forms(overload):
                 register(schema, planner, **traits)
         return planner
 
@@ -200,7 +206,7 @@ def float8_op(*overloads: str) -> Callable[[AnyPlanner], AnyPlanner]:
 
     def decorate(planner: AnyPlanner) -> AnyPlanner:
         for overload in overloads:
-            FLOAT8_PLANNERS.update(dict.fromkeys(map(torch_private.qualified_name, _forms(overload)), planner))
+            FLOAT8_PLANNERS.update(dict.fromkeys(map(torch_private.qualified_name, forms(overload)), planner))
         return planner
 
     return decorate

@@ -77,11 +77,16 @@ class Target:
         """A specialist also declines if its kernel does not compile, as when its block is too big for the chip."""
         decoded, backend = Decoder(op, signature[2:]), self.platform.backend
         has_float8 = decoded.has_float8
-        require(not has_float8 or op.qualified_name in FLOAT8_PLANNERS, "unsupported dtype")
+        require(
+            not has_float8 or (op.qualified_name in FLOAT8_PLANNERS and not decoded.is_complex), "unsupported dtype"
+        )
         if not self.everything:
             self._require_speed(op, decoded, signature[1])
         if has_float8:
             return self._plan(op, FLOAT8_PLANNERS[op.qualified_name], decoded, signature)
+        if decoded.is_complex:
+            assert op.complex_planner
+            return self._plan(op, op.complex_planner, decoded, signature)
         if backend.specialised or backend.architectures:
             for origin, specialist in backend.specialists(self.platform.describe(signature[1]), op.name):
                 try:
