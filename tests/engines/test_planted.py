@@ -10,6 +10,7 @@ import triton.language as tl
 from tests.fusion.comparing import assert_fuses
 from tests.fusion.test_fuse import rms_norm
 from tests.ops import test_decode_attention, test_experts, test_fused_attention, test_matvec, test_muon_ops
+from tests.serving import test_rotary, test_routing, test_sampling
 from tests.support import ON_GPU, randn, setting
 from tritops import backends, engines
 from tritops.harness.conformance import checks, oracle
@@ -227,6 +228,10 @@ PLANTED_IN_LAYERS = [
     ("grouped", check_experts, MOVES),
     ("grouping", check_experts, (zeros,)),
     ("combination", check_experts, MOVES),
+    ("routers", test_routing.check_topk_softmax, MOVES),
+    ("padded_grouping", test_routing.check_blocks, (zeros,)),
+    ("rotation", test_rotary.check_rotary, MOVES),
+    ("nucleus", test_sampling.check_masks, MOVES),
     ("decode", test_decode_attention.test_a_group_that_takes_several_programs, (zeros, dropped_tail)),
     ("matvec", test_matvec.check_a_long_sum, (zeros, dropped_tail, half_accumulator)),
     ("symmetric", check_symmetric_products, (zeros, dropped_tail)),

@@ -9,6 +9,15 @@ from tritops.fused.losses import CrossEntropyLoss, LinearCrossEntropyLoss, cross
 from tritops.fused.mixture import experts
 from tritops.fused.norms import LayerNorm, RMSNorm, layer_norm, rms_norm
 from tritops.fused.rotary import RotaryEmbedding, rotary_embedding
+from tritops.fused.serving.activations import act_and_mul
+from tritops.fused.serving.experts import fused_experts
+from tritops.fused.serving.rotary import apply_rotary_pos_emb
+from tritops.fused.serving.routing import grouped_topk, moe_align_block_size, moe_sum, topk_softmax
+from tritops.fused.serving.sampling import (
+    apply_repetition_penalties,
+    apply_top_k_top_p,
+    top_k_top_p_sampling_from_logits,
+)
 
 __all__ = [
     "CrossEntropyLoss",
@@ -19,17 +28,27 @@ __all__ = [
     "RMSNorm",
     "RotaryEmbedding",
     "SiluAndMul",
+    "act_and_mul",
+    "apply_repetition_penalties",
+    "apply_rotary_pos_emb",
+    "apply_top_k_top_p",
     "attention",
     "cross_entropy",
     "decode_attention",
     "experts",
+    "fused_experts",
     "gelu_and_mul",
+    "grouped_topk",
     "js_divergence",
     "kl_divergence",
     "layer_norm",
     "linear_cross_entropy",
+    "moe_align_block_size",
+    "moe_sum",
     "rms_norm",
     "rotary_embedding",
     "silu_and_mul",
     "token_log_probs",
+    "top_k_top_p_sampling_from_logits",
+    "topk_softmax",
 ]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tritops.fused.rules import Context, Gradients, OpInputs, differentiable
+from tritops.fused.serving.activations import act_and_mul
 
 
 def _save(ctx: Context, inputs: OpInputs, output: Tensor) -> None:
@@ -27,23 +28,25 @@ def _gated(gate: Tensor, value: Tensor, activation: str) -> Tensor:
     return _op(gate, value, activation)
 
 
-def silu_and_mul(a: Tensor, b: Tensor) -> Tensor:
-    """`silu(a) * b`."""
-    return _gated(a, b, "silu")
+def silu_and_mul(a: Tensor, b: Tensor | None = None) -> Tensor:
+    """`silu(a) * b`. Without `b`, the two are the halves of the last dimension of `a`."""
+    return act_and_mul(a, "silu") if b is None else _gated(a, b, "silu")
 
 
-def gelu_and_mul(x: Tensor, y: Tensor, approximate: str = "none") -> Tensor:
-    """`gelu(x, approximate) * y`."""
+def gelu_and_mul(x: Tensor, y: Tensor | None = None, approximate: str = "none") -> Tensor:
+    """`gelu(x, approximate) * y`. Without `y`, the two are the halves of the last dimension of `x`."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
+    if y is None:
+        return act_and_mul(x, "gelu" if approximate == "none" else "gelu_tanh")
     return _gated(x, y, approximate)
 
 
 class SiluAndMul(nn.Module):
-    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+    def forward(self, a: Tensor, b: Tensor | None = None) -> Tensor:
         return silu_and_mul(a, b)
 
 
 class GeluAndMul(nn.GELU):
-    def forward(self, x: Tensor, y: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         return gelu_and_mul(x, y, self.approximate)

@@ -9,6 +9,7 @@ import torch
 import tritops
 from tests.compat import calls as compat_calls
 from tests.fusion.test_fuse import large_calls as fused_graph_calls
+from tests.serving.calls import small_calls as serving_calls
 from tests.support import DEVICE, fused_by_us, on, randn, served
 from tritops import fused, optim
 from tritops.compat import apex, flag_gems
@@ -95,6 +96,7 @@ def test_every_op_declares_its_writes():
         call_every_own_op()
     calls += [(overload, (args, {})) for overload, *args in fused_graph_calls(None)]  # `fuse` runs under no mode.
     calls += [(overload, (args, {})) for overload, *args in compat_calls.large_calls(compat_calls.filled)]
+    calls += [(overload, (args, {})) for overload, *args in serving_calls()]
     tritops.reset_stats()
     found = collections.defaultdict(set)
     for overload, arguments in calls:

@@ -26,6 +26,7 @@ from tritops.engines.gemm.split_k import steps_of_split
 from tritops.engines.gemm.tiling import BATCH, COLUMNS, ROWS, Config, GemmShape
 from tritops.engines.language import (
     TYPES,
+    Function,
     Pointer,
     Scalar,
     Tile,
@@ -71,6 +72,14 @@ def _sources(x: Matrices, tokens: Pointer, rows: Tile, end: Scalar) -> Tile:
     return sources
 
 
+@triton.jit
+def _gates_and_values(first: Scalar, half: Scalar, PAIRS: tl.constexpr) -> Tile:
+    """Columns of the two halves in turn. A thread holds neighbouring sums, so it gets a gate and its value."""
+    lane = tl.arange(0, 2 * PAIRS)
+    pair = first + lane // 2
+    return tl.where(pair < half, pair + lane % 2 * half, 2 * half)
+
+
 @kernel
 def grouped_product(
     pid: Scalar,
@@ -85,6 +94,7 @@ def grouped_product(
     block: GemmShape,
     COMPUTE: tl.constexpr,
     TF32: tl.constexpr,
+    GATE: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP_M: tl.constexpr,
     WIDE: tl.constexpr,
@@ -96,12 +106,16 @@ def grouped_product(
     if first < end:
         rows, columns = first + tl.arange(0, block.m), tile_n * block.n + tl.arange(0, block.n)
         sources = _sources(a, tokens, rows, end)
-        accumulator = tl.zeros((block.m, block.n), COMPUTE)
+        read = columns if GATE is None else _gates_and_values(tile_n * block.n, result.shape.columns, block.n)
+        accumulator = tl.zeros((block.m, read.shape[0]), COMPUTE)
         for step in range(steps_of_split(tl.cdiv(a.shape.columns, block.k), 0, 1, USES_DOT=True)):
             inner = step * block.k + tl.arange(0, block.k).to(rows.dtype)
-            accumulator = dot(load(a, 0, sources, inner), load(b, group, inner, columns), accumulator, TF32)
+            accumulator = dot(load(a, 0, sources, inner), load(b, group, inner, read), accumulator, TF32)
         if len(bias) > 0:
-            accumulator += widen(load(bias, group, tl.arange(0, 1), columns))
+            accumulator += widen(load(bias, group, tl.arange(0, 1), read))
+        if GATE is not None:
+            gate, value = tl.split(tl.reshape(accumulator, (block.m, block.n, 2)))
+            accumulator = GATE(gate, value)
         addresses, mask = locate(result, 0, rows, columns)
         store(addresses, accumulator, mask & (rows[:, None] < end))
 
@@ -192,10 +206,17 @@ def _are_small(*tensors: Tensor) -> bool:
 
 
 def product(
-    plan: Builder, result: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, ends: Tensor, tokens: Tensor | None
+    plan: Builder,
+    result: Tensor,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    ends: Tensor,
+    tokens: Tensor | None,
+    gate: Function | None = None,
 ) -> None:
-    """Write `a[rows] @ b[group] + bias[group]` to each group's rows of `result`."""
-    (rows, n), (groups, k, _) = result.shape, b.shape
+    """Write `a[rows] @ b[group] + bias[group]` to each group's rows of `result`, or `gate` of its two halves."""
+    rows, (groups, k, n) = result.shape[0], b.shape
     require(power_of_two(groups) <= plan.device.max_block, "too many experts")
     if not rows:
         return
@@ -215,11 +236,12 @@ def product(
         tiles_m,
         *(operand(x, small) for x in matrices),
         operand(bias.unsqueeze(ROWS), small) if bias else (),
-        constant_fields(block),
+        constant_fields(block._replace(n=block.n // 2) if gate else block),
         warps=warps,
         stages=stages,
         COMPUTE=TYPES[opmath(a.dtype)],
         TF32=_uses_tf32(plan, a),
+        GATE=gate,
         GROUPS=power_of_two(groups),
         GROUP_M=GROUP_M,
         WIDE=needs_wide(result, a, b, bias or b),

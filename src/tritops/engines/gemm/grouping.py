@@ -32,11 +32,18 @@ def bounds(ends: Pointer, group: Tile, mask: Mask) -> Tuple:
 
 
 @triton.jit
-def _groups_of(indices: Matrices, pairs: Tile, experts: Scalar, TOP_K: tl.constexpr) -> Tuple:
-    """Each pair's group, and whether it is kept. Lanes past the last pair get a group that no program has."""
+def groups_of(indices: Matrices, pairs: Tile, experts: Scalar, TOP_K: tl.constexpr, names: Tuple) -> Tuple:
+    """Each pair's group, and whether it is kept. Lanes past the last pair get a group that no program has.
+
+    `names` may be a map's address and length. An index is then looked up there, and the last group has no expert.
+    """
     _, token_stride, slot_stride = indices.strides
     exists = pairs < indices.shape.rows * TOP_K
     index = tl.load(indices.data + pairs // TOP_K * token_stride + pairs % TOP_K * slot_stride, exists, other=0)
+    if len(names) > 0:
+        table, length = names
+        index = tl.load(table + index, (index >= 0) & (index < length), other=-1)
+        index = tl.where(index < experts - 1, index, -1)
     kept = (index >= 0) & (index < experts)
     return tl.where(exists, tl.where(kept, index.to(tl.int32), experts - 1), experts), kept
 
@@ -49,6 +56,7 @@ def sort_by_expert(
     ends: Pointer,
     experts: Scalar,
     indices: Matrices,
+    names: Tuple,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     WIDE: tl.constexpr,
@@ -59,12 +67,12 @@ def sort_by_expert(
     lanes, count = tl.arange(0, BLOCK).to(expert.dtype), indices.shape.rows * TOP_K
     earlier = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, count, BLOCK):
-        groups, _kept = _groups_of(indices, first + lanes, experts, TOP_K)
+        groups, _kept = groups_of(indices, first + lanes, experts, TOP_K, names)
         earlier += (groups < expert).to(tl.int32)
     end = tl.sum(earlier)
     for first in range(0, count, BLOCK):
         pairs = first + lanes
-        groups, kept = _groups_of(indices, pairs, experts, TOP_K)
+        groups, kept = groups_of(indices, pairs, experts, TOP_K, names)
         own = groups == expert
         rows = end + tl.cumsum(own.to(tl.int32), 0) - 1
         tl.store(tokens + rows, tl.where(kept, pairs // TOP_K, indices.shape.rows).to(tl.int32), own)
@@ -73,14 +81,16 @@ def sort_by_expert(
     tl.store(ends + expert, end)
 
 
-def sort(plan: Builder, result: Grouping, indices: Tensor) -> None:
-    """`indices` is (tokens, top k)."""
+def sort(plan: Builder, result: Grouping, indices: Tensor, expert_map: Tensor | None = None) -> None:
+    """`indices` is (tokens, top k). With a contiguous map from those to experts, `ends` has one more group, for the
+    dropped pairs alone."""
     plan.launch(
         sort_by_expert,
         result.ends.numel,
         *result,
         result.ends.numel,
         operand(indices.unsqueeze(0), small=True),
+        (expert_map, expert_map.numel) if expert_map else (),
         warps=WARPS,
         TOP_K=indices.shape[1],
         BLOCK=plan.device.block(WARPS, PER_THREAD),

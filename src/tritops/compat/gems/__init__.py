@@ -1,0 +1,1 @@
+"""FlagGems' fused and directly called ops, under its own spellings."""

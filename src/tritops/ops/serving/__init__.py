@@ -1,0 +1,1 @@
+"""The fused ops that inference engines call."""

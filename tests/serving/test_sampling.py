@@ -1,0 +1,98 @@
+"""Penalties, masks and draws, against their definitions in fp64."""
+
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from tests.serving.ways import BRAIN, DTYPES, SINGLE, WAYS, assert_rounded, each_way, kernels
+from tests.support import DEVICE, examples, randn, tensor
+from tritops import fused
+
+INF = torch.inf
+SLACK = 1e-5  # Of a sum of probabilities in fp32.
+
+
+@examples(8)
+@given(st.integers(0, 4), st.integers(1, 300), st.sampled_from(DTYPES))
+@example(3, 11001, BRAIN)
+def test_repetition_penalties(rows, width, dtype):
+    logits, masks, penalties = randn(rows, width, dtype=dtype), randn(2, rows, width) > 1, randn(rows).abs() + 0.5
+    seen = masks.any(0)
+    expected = logits * penalties.double()[:, None] ** (-logits.sign() * seen)
+    for way in WAYS:
+        with way("repetition_penalties_"):
+            fused.apply_repetition_penalties(found := logits.clone(), *masks, penalties)
+        assert_rounded(found, expected)
+        assert torch.equal(found[~seen], logits[~seen])
+
+
+def kept(row, k, p):
+    """A logit stays if fewer than k, and less than p of what top-k leaves, lie above it."""
+    row = row.double()
+    ascending = row.sort().values
+    past = torch.searchsorted(ascending, row, right=True)
+    in_top = len(row) - past < (k if k > 0 else INF)
+    below = ascending.where(ascending >= row[in_top].min(), -INF).softmax(0).cumsum(0)
+    return in_top & ((1 - below[past - 1] < p) | (row == row.max()) | (p >= 1)) & (row > -INF)
+
+
+def check_masks(logits=None, k=(4, 0), p=(0.9, 0.6), ways=(kernels,)):
+    logits = randn(2, 37).sort().values if logits is None else logits
+    limits = k and tensor(k, torch.int32), p and tensor(p)
+    for way in ways:
+        masked = logits.clone()
+        with way("top_k_top_p_"):
+            assert fused.apply_top_k_top_p(masked, *limits) is masked
+        for row, result, top_k, top_p in zip(logits, masked, k or [0] * len(logits), p or [1] * len(logits)):
+            found, slack = result > -INF, SLACK * (top_p < 1)
+            assert (kept(row, top_k, top_p - slack) <= found).all() and (found <= kept(row, top_k, top_p + slack)).all()
+            assert torch.equal(result[found], row[found]) and (result[~found] == -INF).all()
+
+
+@examples(15)
+@given(
+    st.integers(1, 700),
+    st.sampled_from(DTYPES),
+    st.sampled_from([1e-30, 1, 5, 1000]),
+    st.none() | st.lists(st.integers(-1, 60), min_size=2, max_size=2),
+    st.none() | st.lists(st.floats(0, 1, width=32), min_size=2, max_size=2),
+)
+@example(16400, SINGLE, 3, [50, 16400], [1.0, 0.95])
+def test_top_k_and_top_p(width, dtype, scale, k, p):
+    logits = randn(2, width)
+    logits[1] = (logits[1] * 4).round() / 4  # Ties, and zeros of both signs.
+    logits[0, 1::3] = -INF
+    check_masks((logits * scale).to(dtype), k, p, WAYS)
+
+
+@each_way
+def test_rows_that_are_not_finite(way):
+    logits = tensor([[-INF] * 4, [1, torch.nan, 2, 0], [0, INF, 5, -3e38], [-INF, -INF, 3e38, -INF]])
+    with way("top_k_top_p_", "top_k_top_p_sample"):
+        tokens = fused.top_k_top_p_sampling_from_logits(logits, 3, 0.5)
+        fused.apply_top_k_top_p(logits, 2, 0.9)
+        assert fused.top_k_top_p_sampling_from_logits(logits[:0], 2).shape == (0,)
+    assert tokens.tolist() == [0, 2, 1, 2]
+    assert (logits > -INF).int().tolist() == [[0, 0, 0, 0], [1, 0, 1, 0], [0, 1, 0, 0], [0, 0, 1, 0]]
+
+
+@examples(8)
+@given(st.integers(1, 1500), st.sampled_from(DTYPES), st.integers(0, 60), st.floats(0.125, 1, width=32))
+def test_a_draw_is_where_the_generators_number_falls(width, dtype, k, p):
+    logits, generator = randn(3, width, dtype=dtype) * 2, torch.Generator(DEVICE)
+    uniform = torch.rand(3, generator=generator.manual_seed(width), device=DEVICE)
+    for way in WAYS:
+        with way("top_k_top_p_sample", "top_k_top_p_"):
+            tokens = fused.top_k_top_p_sampling_from_logits(logits, k, p, generator=generator.manual_seed(width))
+            chances = fused.apply_top_k_top_p(logits.clone(), k, p).double().softmax(1)
+        own, reached = (x.gather(1, tokens[:, None])[:, 0] for x in (chances, chances.cumsum(1)))
+        assert ((own > 0) & (reached - own - SLACK <= uniform) & (uniform <= reached + SLACK)).all()
+
+
+@each_way
+def test_the_ends_of_the_range_draw_no_masked_token(way):
+    logits = tensor([[0, 5, 6, 1]] * 2)
+    with way("top_k_top_p_sample"):
+        fused.top_k_top_p_sampling_from_logits(logits)
+        tokens = torch.ops.tritops.top_k_top_p_sample(logits, tensor([2, 2], torch.int64), None, tensor([0, 1]))
+    assert tokens.tolist() == [1, 2]
