@@ -54,8 +54,11 @@ def test_a_wrong_dtype_or_shape_raises_before_anything_is_written(index):
     overload, *arguments = small_calls()[index]
     before = replicate(arguments)
     for position, x in enumerate(arguments):
-        wrong = [(TypeError, x.to(torch.int16)), (ValueError, x.new_empty(3, 1, 7, 1, 3))] if torch.is_tensor(x) else []
-        for error, replacement in wrong:
+        if not torch.is_tensor(x):
+            continue
+        wrong = [(TypeError, x.to(torch.int16)), (ValueError, x.new_empty(3, 1, 7, 1, 0))]
+        takes_any_shape = (NAMES[index], position) in {("quantize_static", 0), ("act_and_mul", 0)}
+        for error, replacement in wrong[: 2 - takes_any_shape]:
             with pytest.raises(error, match=r"must|cannot"), on_our_kernels():
                 overload(*arguments[:position], replacement, *arguments[position + 1 :])
     assert all(map(torch.equal, written(overload, arguments), written(overload, before)))
@@ -81,6 +84,11 @@ def on_our_kernels():
         (ValueError, "activation must be", lambda x, ids: fused.act_and_mul(x, "swigluoai")),
         (ValueError, "for 9 experts", lambda x, ids: fused.fused_experts(x, x, x, x, ids, global_num_experts=9)),
         (ValueError, "have only 3", lambda x, ids: fused.apply_rotary_pos_emb(*randn(2, 1, 4, 2, 16), x, x)),
+        (ValueError, "must be even", lambda x, ids: fused.act_and_mul(x[:, :7])),
+        (ValueError, "groups of 3", lambda x, ids: fused.per_token_group_quant_fp8(x, 3)),
+        (TypeError, "quantizes to", lambda x, ids: fused.per_token_group_quant_fp8(x, 4, dtype=torch.float8_e5m2)),
+        (ValueError, "scale_ub bounds", lambda x, ids: fused.scaled_fp8_quant(x, scale_ub=x[0, 0])),
+        (NotImplementedError, "asymmetric", lambda x, ids: fused.scaled_int8_quant(x, symmetric=False)),
         (ValueError, "one device", lambda x, ids: fused.apply_top_k_top_p(x, ids[:, 0].to("meta"), None)),
         (RuntimeError, "no gradient", lambda x, ids: fused.apply_top_k_top_p(x.requires_grad_(), 2, None)),
     ],
@@ -105,7 +113,8 @@ def test_a_step_compiles_whole_for_any_number_of_tokens():
         x = fused.silu_and_mul(qkv.flatten(1))
         weights, ids = fused.grouped_topk(x[:, :4], 2, 1, 2, True, 1.0, table[0], 1)
         logits = fused.fused_experts(x, w1, w2, weights, ids)
-        return fused.apply_top_k_top_p(logits, 3, 0.9), fused.moe_align_block_size(ids, 4, 4), qkv
+        codes, _ = fused.rms_norm_dynamic_per_token_quant(logits, w1[0, 0], 1e-6, torch.float8_e4m3fn, None, x)
+        return fused.apply_top_k_top_p(logits, 3, 0.9), fused.moe_align_block_size(ids, 4, 4), codes.float(), qkv
 
     compiled = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)
     for tokens in 3, 5:

@@ -24,6 +24,7 @@ def calls_of(make, tokens=4096, width=2048, experts=128, vocabulary=32000):
     w1, w2 = make(5, width, width), make(5, width, width // 2)
     q, k, angles = make(tokens, 32, 128), make(tokens, 8, 128), [make(64, 64)] * 2
     logits, seen = make(tokens, vocabulary, dtype=SINGLE), make(tokens, vocabulary, dtype=torch.bool)
+    scale = make(1, dtype=SINGLE)
     return [
         (ops.topk_softmax_.default, weights, ids, make(tokens, 8, dtype=INT), make(tokens, experts), True),
         (ops.grouped_topk.default, make(tokens, 256), make(256, dtype=SINGLE), 8, 4, 8, True, 2.5, True),
@@ -37,6 +38,24 @@ def calls_of(make, tokens=4096, width=2048, experts=128, vocabulary=32000):
         (ops.clamped_swiglu_.default, make(tokens, width), x, x, 7.0),
         (ops.rotary_pos_emb.default, q, k, *angles, positions, False),
         (ops.rotary_pos_emb_.default, q, None, *angles, positions, True),
+        (ops.quantize.default, x, False, True, 128, 1e-10, None, False, True),
+        (ops.quantize.default, x, True, False, None, 1e-10, scale, True, False),
+        (ops.quantize_static.default, x, scale, True),
+        (ops.fp8_scale.default, x, 1e-10),
+        (
+            ops.rms_norm_quantize.default,
+            x,
+            make(width),
+            make(tokens, width),
+            1e-6,
+            True,
+            None,
+            0.1,
+            scale,
+            False,
+            False,
+        ),
+        (ops.rms_norm_quantize.default, x, make(width), None, 1e-6, True, 128, 0.1, None, False, False),
         (ops.repetition_penalties_.default, logits, seen, seen, by_token),
         (ops.top_k_top_p_.default, logits, positions, by_token),
         (ops.top_k_top_p_sample.default, logits, positions, by_token, by_token),

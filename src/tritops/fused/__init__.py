@@ -11,6 +11,15 @@ from tritops.fused.norms import LayerNorm, RMSNorm, layer_norm, rms_norm
 from tritops.fused.rotary import RotaryEmbedding, rotary_embedding
 from tritops.fused.serving.activations import act_and_mul
 from tritops.fused.serving.experts import fused_experts
+from tritops.fused.serving.quantization import (
+    per_token_group_quant_fp8,
+    per_token_group_quant_int8,
+    rms_norm_dynamic_per_token_quant,
+    rms_norm_per_block_quant,
+    scaled_fp8_quant,
+    scaled_int8_quant,
+    silu_and_mul_per_block_quant,
+)
 from tritops.fused.serving.rotary import apply_rotary_pos_emb
 from tritops.fused.serving.routing import grouped_topk, moe_align_block_size, moe_sum, topk_softmax
 from tritops.fused.serving.sampling import (
@@ -45,9 +54,16 @@ __all__ = [
     "linear_cross_entropy",
     "moe_align_block_size",
     "moe_sum",
+    "per_token_group_quant_fp8",
+    "per_token_group_quant_int8",
     "rms_norm",
+    "rms_norm_dynamic_per_token_quant",
+    "rms_norm_per_block_quant",
     "rotary_embedding",
+    "scaled_fp8_quant",
+    "scaled_int8_quant",
     "silu_and_mul",
+    "silu_and_mul_per_block_quant",
     "token_log_probs",
     "top_k_top_p_sampling_from_logits",
     "topk_softmax",

@@ -27,6 +27,7 @@ __all__ = [
     "moe_align_block_size_triton",
     "moe_sum",
     "outplace_fused_experts",
+    "per_token_group_quant_fp8",
     "reglu",
     "silu_and_mul_out",
     "silu_and_mul_with_clamp",
@@ -121,6 +122,17 @@ def inplace_fused_experts(*arguments: Any, **named: Any) -> None:
 
 def outplace_fused_experts(*arguments: Any, **named: Any) -> Tensor:
     return fused_experts_impl(**_by_name(arguments), **named, inplace=False)
+
+
+def per_token_group_quant_fp8(
+    x: Tensor,
+    group_size: int,
+    eps: float = 1e-10,
+    dtype: torch.dtype | None = None,
+    column_major_scales: bool = False,
+    scale_ue8m0: bool = False,
+) -> tuple[Tensor, Tensor]:
+    return fused.per_token_group_quant_fp8(x, group_size, eps, dtype, column_major_scales, use_ue8m0=scale_ue8m0)
 
 
 def swiglu(input_tensor: Tensor, quantizer: None = None) -> Tensor:
