@@ -19,7 +19,7 @@ from tritops import backends
 from tritops.backends import nvidia
 from tritops.compat import flag_gems
 from tritops.dispatch import switch
-from tritops.runtime.backend import RANDOM_INDICES, RANDOM_VALUES
+from tritops.runtime.backend import RANDOM_OPS
 from tritops.runtime.planning.target import Target
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -34,6 +34,12 @@ CALLS = {
     "exponential_": lambda x: x.exponential_(0.3),
     "bernoulli_": lambda x: x.bernoulli_(0.3),
     "bernoulli": torch.bernoulli,
+    "cauchy_": lambda x: x.cauchy_(0.3, 1.7),
+    "geometric_": lambda x: x.geometric_(0.3),
+    "log_normal_": lambda x: x.log_normal_(0.3, 0.7),
+    "random_": lambda x: x.random_(-7, 200),
+    "rrelu_with_noise": lambda x: F.rrelu(x - 0.5, training=True),
+    "_fused_dropout": lambda x: torch._fused_dropout(x, 0.7),
 }
 LAYOUTS = {
     "dense": lambda make: make(0),
@@ -106,7 +112,7 @@ def test_every_bit_and_the_offset_are_pytorchs(name, dtype, monkeypatch):
             with tritops.enabled(name, everything=True):
                 ours = drawn(CALLS[name], x)
             torch.testing.assert_close(ours, expected, rtol=0, atol=0, msg=f"{height} x {width}, {label}")
-            may_differ = name == "native_dropout" and label not in ("dense", "gaps")
+            may_differ = "dropout" in name and label not in ("dense", "gaps")
             assert tritops.stats()[name].served or (may_differ and OTHER_LAYOUT in tritops.stats()[name].reasons)
 
 
@@ -166,11 +172,11 @@ def test_a_checkpointed_dropout_is_recomputed_after_the_block(block, reentrant, 
 def test_other_numbers_must_be_asked_for(backend):
     def random_ops(include=None, everything=False):
         setting = switch.resolve(include, None, backend, everything, backend != "interpreter")
-        return {op.name for op in setting.ops} & (RANDOM_VALUES | RANDOM_INDICES)
+        return {op.name for op in setting.ops} & RANDOM_OPS
 
     assert not random_ops()
     assert random_ops(["add", "native_dropout"]) == {"native_dropout"}
-    assert random_ops(everything=True) == RANDOM_VALUES | RANDOM_INDICES
+    assert random_ops(everything=True) == RANDOM_OPS
 
 
 def test_every_op_that_draws_is_known_to():
@@ -181,7 +187,7 @@ def test_every_op_that_draws_is_known_to():
         in getattr(getattr(torch.ops.aten, op.name), op.schema.overload_name or "default").tags
     }
     without_dropout = {name for name in seeded if "cudnn_attention" in name}  # They hand back every call that draws.
-    assert seeded - without_dropout == RANDOM_VALUES | RANDOM_INDICES | {ATTENTION}
+    assert seeded - without_dropout == RANDOM_OPS | {ATTENTION}
 
 
 def test_asking_for_them_in_a_block_warns():

@@ -40,7 +40,8 @@ def _lowers(name: str) -> Callable[[Lowering], Lowering]:
 
 
 def can_lower(op: str) -> bool:
-    return op in LOWERINGS or op in FORMULAS
+    """After an earlier formula, the lanes past a tensor's end may hold a value on which a loop would never end."""
+    return op in LOWERINGS or (op in FORMULAS and not FORMULAS[op].loops)
 
 
 def lower(op: str, arguments: Sequence[Any], dtype: torch.dtype, default: torch.dtype) -> Value:
@@ -66,7 +67,7 @@ def _formula(formula: Formula, given: Sequence[Any], default: torch.dtype) -> Va
         x.to(through) if isinstance(x, Value) else values.of_number(x, through)
         for x, through in zip(formula.inputs(arguments), functor.through)
     ]
-    if dtype not in FLOATS or id(function) in DISCONTINUOUS:
+    if dtype not in FLOATS or formula.jumps or id(function) in DISCONTINUOUS:
         operands = [x.rounded() for x in operands]
     if function is arithmetic.div and not isinstance(arguments[1], Value):  # As PyTorch's GPU kernel does.
         function, operands[1] = arithmetic.mul, values.apply(arithmetic.reciprocal, operands[1:], compute[1])

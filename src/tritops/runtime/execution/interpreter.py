@@ -44,13 +44,22 @@ _LIBDEVICE: dict[str, Function] = {
     **{name: getattr(np, name) for name in "sqrt trunc fmod hypot copysign".split()},
     **{f"a{name}": getattr(np, f"arc{name}") for name in "sin cos tan sinh cosh tanh tan2".split()},
     **{name: np.vectorize(getattr(math, name), otypes=[np.float64]) for name in ("erf", "erfc")},
-    **{f"fast_{name}f": getattr(np, name) for name in ("sin", "cos", "log")},
+    **{f"fast_{name}f": getattr(np, name) for name in ("sin", "cos", "tan", "exp", "log")},
     "sinpi": lambda x: np.sin(np.pi * x),
     "cospi": lambda x: np.cos(np.pi * x),
     "pow": np.power,
     "nearbyint": np.rint,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
+
+
+def _float8_values(codes: np.ndarray, dtype: tl.dtype) -> np.ndarray:
+    """e5m2 is the upper half of fp16. The bits of e4m3, one place lower, are the fp16 that is 2^8 times smaller."""
+    bits = codes.astype(np.uint16)
+    if dtype == tl.float8e5:
+        return (bits << 8).view(np.float16).astype(np.float32)
+    smaller = (bits >> 7 << 15 | (bits & 0x7F) << 7).view(np.float16).astype(np.float32)
+    return np.where(bits & 0x7F == 0x7F, np.float32("nan"), smaller * 256)
 
 
 def _values(handle: Handle) -> np.ndarray:
@@ -82,7 +91,8 @@ def _shift_right(builder: stock.InterpreterBuilder, left: Handle, right: Handle)
 
 
 def _dot(builder: stock.InterpreterBuilder, left: Handle, right: Handle, total: Handle, *precision: object) -> Handle:
-    return _handle(np.matmul(_values(left), _values(right), dtype=total.data.dtype) + total.data, total.dtype.scalar)
+    a, b = (_float8_values(x.data, x.dtype.scalar) if x.dtype.scalar.is_fp8() else _values(x) for x in (left, right))
+    return _handle(np.matmul(a, b, dtype=total.data.dtype) + total.data, total.dtype.scalar)
 
 
 def _assert(builder: stock.InterpreterBuilder, condition: Handle, message: str) -> None:
