@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from tests.serving.test_activations import ACTIVATIONS, glu
 from tests.serving.ways import BRAIN, DTYPES, HALF, SINGLE, WAYS, assert_rounded, each_way, kernels
-from tests.support import DEVICE, examples, randn, tensor
+from tests.support import DEVICE, examples, fused_by_us, randn, tensor
 from tritops import fused
+from tritops.compat.gems import layers
 
 
 def layer(tokens, width, experts, inner, top_k, dtype=SINGLE):
@@ -65,6 +66,39 @@ def test_the_weight_on_the_input():
     with kernels("fused_experts"):
         result = fused.fused_experts(*arguments, apply_router_weight_on_input=True)
     assert_rounded(result, looped(x * weights, w1, w2, torch.ones_like(weights), ids), 3)
+
+
+def in_blocks(weight):
+    """Small whole codes, scales that are powers of two, and what they stand for."""
+    scales = 2 ** (randn(len(weight), *(size // 128 for size in weight.shape[1:])).round() - 4)
+    spread = scales.repeat_interleave(128, 1).repeat_interleave(128, 2)
+    codes = (weight.float() * 16).round().clamp(-2, 2).to(torch.float8_e4m3fn)
+    return codes, scales, codes.double() * spread
+
+
+def rounded_to_fp8(rows):
+    groups = rows.float().unflatten(1, (-1, 128))
+    scales = groups.abs().amax(2, keepdim=True) / tensor(448)
+    return ((groups / scales).to(torch.float8_e4m3fn).double() * scales).flatten(1)
+
+
+@pytest.mark.parametrize("way", [*WAYS, fused_by_us])  # The interpreter's own device widens fp8.
+@pytest.mark.parametrize("sizes", [(0, 128, 2, 128, 1), (5, 256, 4, 128, 2), (90, 128, 3, 256, 2)], ids=str)
+def test_experts_in_fp8(sizes, way):
+    """The first product is exact even in the few bits of a matrix unit, so both sides quantize the same rows."""
+    x, *matrices, weights, ids = layer(*sizes, BRAIN)
+    x = (x * 3).round().clamp(-7, 7)
+    x[:, ::128] = 7
+    x *= (2 ** randn(len(x), x.shape[1] // 128).round().sub(2)).repeat_interleave(128, 1)
+    (w1, w1_scale, up), (w2, w2_scale, down) = map(in_blocks, matrices)
+    options = {"use_fp8_w8a8": True, "w1_scale": w1_scale, "w2_scale": w2_scale, "block_shape": [128, 128]}
+    with way("fused_experts"):
+        result = layers.fused_experts_impl(x, w1, w2, weights, ids, **options)
+    expected = torch.zeros_like(x, dtype=torch.float64)
+    for token, slot in ((ids >= 0) & (ids < len(up))).nonzero().tolist():
+        both = (rounded_to_fp8(x[token, None]) @ up[ids[token, slot]].T).to(BRAIN).double()
+        expected[token] += weights[token, slot] * down[ids[token, slot]] @ rounded_to_fp8(glu(both, "silu"))[0]
+    assert_rounded(result, expected, 3)
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from tests.serving.test_activations import glu
 from tests.serving.ways import BRAIN, DTYPES, SINGLE, WAYS, each_way, kernels
-from tests.support import examples, randn, tensor
+from tests.support import examples, fused_by_us, randn, tensor
 from tritops import fused
 from tritops.compat.gems import layers
 
@@ -73,7 +73,7 @@ def test_tokens_and_whole_tensors(tokens, width, dtype):
             assert_quantized((codes.flatten(), scale), x.flatten(), FP8, x.numel(), 1e-30)
 
 
-@each_way
+@pytest.mark.parametrize("way", [*WAYS, fused_by_us])  # The interpreter's own device has no instruction for fp8.
 @pytest.mark.parametrize("scale", [1.0, 3.0, 0.013, 7 / 448])
 def test_every_bf16_number_rounds_as_its_quotient_does(scale, way):
     x, scale = tensor(range(-(1 << 15), 1 << 15), torch.int16).view(BRAIN), tensor([scale])

@@ -98,10 +98,20 @@ def fused_experts_impl(
     _refuse(use_int8_w8a8=use_int8_w8a8, use_int8_w8a16=use_int8_w8a16, use_int4_w4a16=use_int4_w4a16)
     _refuse(ocp_mx_scheme=ocp_mx_scheme, per_channel_quant=per_channel_quant)
     _refuse(w1_zp=w1_zp, w2_zp=w2_zp, a1_scale=a1_scale, a2_scale=a2_scale)
-    _refuse(use_fp8_w8a8=use_fp8_w8a8, w1_scale=w1_scale, w2_scale=w2_scale, block_shape=block_shape)
     options = inplace, activation, apply_router_weight_on_input, global_num_experts, expert_map
     return fused.fused_experts(
-        hidden_states, w1, w2, topk_weights, topk_ids, *options, w1_bias=w1_bias, w2_bias=w2_bias
+        hidden_states,
+        w1,
+        w2,
+        topk_weights,
+        topk_ids,
+        *options,
+        w1_bias=w1_bias,
+        w2_bias=w2_bias,
+        use_fp8_w8a8=use_fp8_w8a8,
+        w1_scale=w1_scale,
+        w2_scale=w2_scale,
+        block_shape=block_shape,
     )
 
 

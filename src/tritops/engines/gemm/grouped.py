@@ -63,7 +63,7 @@ def find_tile(ends: Pointer, groups: Scalar, tile: Scalar, HEIGHT: tl.constexpr,
 
 
 @triton.jit
-def _sources(x: Matrices, tokens: Pointer, rows: Tile, end: Scalar) -> Tile:
+def source_rows(x: Matrices, tokens: Pointer, rows: Tile, end: Scalar) -> Tile:
     """Which rows of `x` to read. From `end` on, it is one that `load` masks."""
     if tokens is None:
         sources = tl.where(rows < end, rows, x.shape.rows)
@@ -105,7 +105,7 @@ def grouped_product(
     group, first, end = find_tile(ends, groups, tile_m, block.m, GROUPS)
     if first < end:
         rows, columns = first + tl.arange(0, block.m), tile_n * block.n + tl.arange(0, block.n)
-        sources = _sources(a, tokens, rows, end)
+        sources = source_rows(a, tokens, rows, end)
         read = columns if GATE is None else _gates_and_values(tile_n * block.n, result.shape.columns, block.n)
         accumulator = tl.zeros((block.m, read.shape[0]), COMPUTE)
         for step in range(steps_of_split(tl.cdiv(a.shape.columns, block.k), 0, 1, USES_DOT=True)):
@@ -143,12 +143,12 @@ def grouped_outer_product(
     rows, columns = tile_m * block.m + tl.arange(0, block.m), tile_n * block.n + tl.arange(0, block.n)
     start, end = bounds(ends, group, group >= 0)
     inner = start + tl.arange(0, block.k).to(rows.dtype)
-    a_rows, b_rows = _sources(a, a_tokens, inner, end), _sources(b, b_tokens, inner, end)
+    a_rows, b_rows = source_rows(a, a_tokens, inner, end), source_rows(b, b_tokens, inner, end)
     accumulator = tl.zeros((block.m, block.n), COMPUTE)
     for step in range(steps_of_split(tl.cdiv(end - start, block.k), 0, 1, USES_DOT=True)):
         accumulator = dot(tl.trans(load(a, 0, a_rows, rows)), load(b, 0, b_rows, columns), accumulator, TF32)
         following = inner + (step + 1) * block.k
-        a_rows, b_rows = _sources(a, a_tokens, following, end), _sources(b, b_tokens, following, end)
+        a_rows, b_rows = source_rows(a, a_tokens, following, end), source_rows(b, b_tokens, following, end)
     addresses, mask = locate(result, group, rows, columns)
     store(addresses, accumulator, mask)
 
@@ -169,7 +169,7 @@ def grouped_sum(
     start, end = bounds(ends, group, group >= 0)
     total = tl.zeros((block.rows, block.columns), COMPUTE)
     for first in range(start, end, block.rows):
-        total += widen(load(x, 0, _sources(x, None, first + tl.arange(0, block.rows).to(tile.dtype), end), columns))
+        total += widen(load(x, 0, source_rows(x, None, first + tl.arange(0, block.rows).to(tile.dtype), end), columns))
     addresses, mask = locate(result, group, tl.arange(0, 1), columns)
     store(addresses, tl.sum(total, 0, keep_dims=True), mask)
 

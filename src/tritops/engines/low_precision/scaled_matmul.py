@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tritops.engines.gemm import grouped
-from tritops.engines.gemm.grouped import find_tile
+from tritops.engines.gemm.grouped import find_tile, source_rows
 from tritops.engines.gemm.grouping import bounds
 from tritops.engines.gemm.matmul import GROUP_M, Matrices, config_for, load, locate, operand
 from tritops.engines.gemm.split_k import steps_of_split
@@ -42,6 +42,8 @@ class Groups(NamedTuple):
 
     ends: Tensor
     along: Literal["m", "k"]
+    tokens: Tensor | None = None  # Along M, the row of the first operand that each row of the result is made from.
+    trusted: bool = False  # The plan has made the ends itself.
 
 
 class _Form(NamedTuple):
@@ -74,6 +76,7 @@ def _load_scales(scales: Matrices, batch: Scalar, rows: Tile, column: Scalar, HE
 def scaled_matmul(
     pid: Scalar,
     ends: Pointer,
+    tokens: Pointer,
     groups: Scalar,
     tiles_m: Scalar,
     result: Matrices,
@@ -111,13 +114,14 @@ def scaled_matmul(
         start, end = 0, a.shape.columns
     if first < last:
         rows, columns = first + tl.arange(0, block.m), tile_n * block.n + tl.arange(0, block.n)
+        sources = rows if tokens is None else source_rows(a, tokens, rows, last)
         total = tl.zeros((block.m, block.n), tl.float32)
         for step in range(steps_of_split(tl.cdiv(end - start, block.k), 0, 1, USES_DOT=True)):
             inner = start + step * block.k + tl.arange(0, block.k).to(columns.dtype)
-            left = _load_float8(a, batch, rows, inner, end, a_form.FORMAT, NATIVE)
+            left = _load_float8(a, batch, sources, inner, end, a_form.FORMAT, NATIVE)
             right = tl.trans(_load_float8(b, batch, columns, inner, end, b_form.FORMAT, NATIVE))
             if BLOCKWISE:
-                by_row = _load_scales(a_scales, batch, rows, step * block.k // _SCALE_BLOCK, a_form.HEIGHT)
+                by_row = _load_scales(a_scales, batch, sources, step * block.k // _SCALE_BLOCK, a_form.HEIGHT)
                 by_column = _load_scales(b_scales, batch, columns, step * block.k // _SCALE_BLOCK, b_form.HEIGHT)
                 total += tl.dot(left, right) * by_row[:, None] * by_column[None, :]
             elif NATIVE and not FAST:
@@ -125,7 +129,7 @@ def scaled_matmul(
             else:
                 total = tl.dot(left, right, total)
         if not BLOCKWISE:
-            total *= _load_scales(a_scales, batch, rows, 0, a_form.HEIGHT)[:, None]
+            total *= _load_scales(a_scales, batch, sources, 0, a_form.HEIGHT)[:, None]
             total *= _load_scales(b_scales, batch, columns, 0, b_form.HEIGHT)[None, :]
         if len(bias) > 0:
             total += widen(load(bias, 0, tl.arange(0, 1), columns))
@@ -170,7 +174,7 @@ def product(
     """
     batch, m, n, k = problem = GemmShape.of(result.shape, a.matrices.shape)
     count, along = (groups.ends.numel, groups.along) if groups else (1, None)
-    if groups:
+    if groups and not groups.trusted:
         grouped.check(plan, groups.ends, m if along == "m" else k)
     if groups and along == "k":
         plan.launch(check_depths, 1, groups.ends, count, BLOCK=plan.device.block(4, 1))
@@ -188,6 +192,7 @@ def product(
         scaled_matmul,
         batch * tiles_m * ceil_div(n, block.n),
         groups and groups.ends,
+        groups and groups.tokens,
         count,
         tiles_m,
         *(operand(x, small) for x in matrices),

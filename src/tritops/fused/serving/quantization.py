@@ -10,20 +10,13 @@ from torch import Tensor
 from tritops.fused.serving.inference import call
 
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
-# The least magnitude for which a scale is made, so that none is zero. They give vLLM's least scales.
-_FLOORS = {FP8: 2.0**-9, INT8: 127 * torch.finfo(torch.float32).eps}
 _LEAST_FOR_UE8M0 = 448e-10  # No scale that is a power of two is below 1e-10.
 _TINY = 1e-30  # Where vLLM has no least scale.
 
 
-def _is_fp8(dtype: torch.dtype) -> bool:
-    if dtype not in (FP8, INT8):
-        raise TypeError(f"tritops quantizes to {FP8} or {INT8}, not to {dtype}")
-    return dtype == FP8
-
-
-def _typed(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    return codes if codes.dtype == INT8 else codes.view(FP8), scales
+def _floor(dtype: torch.dtype) -> float:
+    """The least magnitude for which a scale is made. It gives vLLM's least scale."""
+    return 2.0**-9 if dtype == FP8 else 127 * 2.0**-23
 
 
 def _as_matrix(x: Tensor) -> Tensor:
@@ -43,11 +36,11 @@ def scaled_fp8_quant(
         scale_ub: One number, which bounds the magnitude that a token's scale is made for. Larger values saturate.
     """
     if scale is None and use_per_token_if_dynamic:
-        return _typed(*call("quantize", input, False, True, None, _FLOORS[FP8], scale_ub, False, False))
+        return call("quantize", input, False, FP8, None, _floor(FP8), scale_ub, False, False)
     if scale_ub is not None:
         raise ValueError("scale_ub bounds only the scales that are found for each token")
     scale = call("fp8_scale", input, _TINY) if scale is None else scale
-    return _typed(call("quantize_static", input, scale, True), scale)
+    return call("quantize_static", input, scale, FP8), scale
 
 
 def scaled_int8_quant(
@@ -57,8 +50,8 @@ def scaled_int8_quant(
     if azp is not None or not symmetric:
         raise NotImplementedError("tritops has no asymmetric quantization")
     if scale is not None:
-        return call("quantize_static", input, scale, False), scale, None
-    codes, scales = call("quantize", input, False, False, None, _TINY, None, False, False)
+        return call("quantize_static", input, scale, INT8), scale, None
+    codes, scales = call("quantize", input, False, INT8, None, _TINY, None, False, False)
     return codes, _as_matrix(scales), None
 
 
@@ -77,8 +70,8 @@ def per_token_group_quant_fp8(
         eps: The least magnitude for which a scale is made.
         use_ue8m0: Round each scale up to a power of two.
     """
-    is_fp8, eps = _is_fp8(dtype or FP8), max(eps, _LEAST_FOR_UE8M0) if use_ue8m0 else eps
-    return _typed(*call("quantize", x, False, is_fp8, group_size, eps, None, use_ue8m0, column_major_scales))
+    eps = max(eps, _LEAST_FOR_UE8M0) if use_ue8m0 else eps
+    return call("quantize", x, False, dtype or FP8, group_size, eps, None, use_ue8m0, column_major_scales)
 
 
 def per_token_group_quant_int8(
@@ -95,8 +88,8 @@ def silu_and_mul_per_block_quant(
     is_scale_transposed: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`silu_and_mul(input)`, with a scale for each group. A group as wide as the result gives one for each token."""
-    scaling = _is_fp8(quant_dtype), group_size, _FLOORS[quant_dtype], scale_ub, False, is_scale_transposed
-    return _typed(*call("quantize", input, True, *scaling))
+    scaling = quant_dtype, group_size, _floor(quant_dtype), scale_ub, False, is_scale_transposed
+    return call("quantize", input, True, *scaling)
 
 
 def rms_norm_dynamic_per_token_quant(
@@ -124,6 +117,6 @@ def rms_norm_per_block_quant(
     """`rms_norm_dynamic_per_token_quant` with (tokens, groups) scales, for a `group_size` of [1, columns]."""
     if len(group_size) != 2 or group_size[0] != 1:
         raise ValueError(f"group_size must be [1, columns], not {list(group_size)}")
-    scaling = _is_fp8(quant_dtype), group_size[1], _FLOORS[quant_dtype], scale_ub, False, is_scale_transposed
+    scaling = quant_dtype, group_size[1], _floor(quant_dtype), scale_ub, False, is_scale_transposed
     codes, scales = call("rms_norm_quantize", input, weight, residual, epsilon, *scaling)
-    return _typed(codes, _as_matrix(scales))
+    return codes, _as_matrix(scales)

@@ -12,7 +12,7 @@ from tritops.runtime.dtypes import HALVES, dtype_name
 from tritops.runtime.errors import HandBack
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Tensor
-from tritops.runtime.registry import AnyPlanner, layer_op
+from tritops.runtime.registry import FLOAT8_PLANNERS, AnyPlanner, layer_op
 
 AnyTensor: TypeAlias = torch.Tensor | Tensor
 
@@ -37,9 +37,12 @@ def _is_expanded(x: AnyTensor) -> bool:
 
 
 def checked_op(
-    schema: str, check: Callable[..., None], in_torch: Callable[..., Any], **traits: Any
+    schema: str, check: Callable[..., None], in_torch: Callable[..., Any], float8: bool = False, **traits: Any
 ) -> Callable[[AnyPlanner], AnyPlanner]:
-    """A `layer_op` whose planner and fallback both get only the calls for which `check` raises nothing."""
+    """A `layer_op` whose planner and fallback both get only the calls for which `check` raises nothing.
+
+    With `float8`, the planner also gets those that have an fp8 dtype.
+    """
     parameters = schema.partition("(")[2].partition(") -> ")[0].split(", ")
     written = [position for position, parameter in enumerate(parameters) if "!" in parameter]
 
@@ -67,6 +70,8 @@ def checked_op(
             return planner(plan, *arguments)
 
         layer_op(schema, fallback, **traits)(checked)
+        if float8:
+            FLOAT8_PLANNERS[f"tritops::{schema.partition('(')[0]}"] = checked
         return planner
 
     return decorate

@@ -53,7 +53,7 @@ def rms_norm_quantize(values: Tuple, statistics: Tuple, width: Scalar, options: 
     squares, magnitude = statistics
     total, rstd = _total(values, options), tl.rsqrt(squares / width + eps)
     scale = scale_for(magnitude * rstd, floor, bound, options)
-    return codes_of(total * weight * rstd, scale, options.FP8), total, scale, rstd
+    return codes_of(total * weight * rstd, scale, options.CODING), total, scale, rstd
 
 
 @triton.jit
@@ -83,6 +83,7 @@ def _in_torch(
     f"rms_norm_quantize(Tensor x, Tensor weight, Tensor(a!)? residual, float eps, {SCALING}) -> (Tensor, Tensor)",
     _check,
     _in_torch,
+    float8=True,
 )
 def plan_norm(
     plan: Builder, x: Tensor, weight: Tensor, residual: Tensor | None, eps: Number, *arguments: Any
@@ -92,7 +93,8 @@ def plan_norm(
     codes, scales = outputs = quantization.outputs_for(plan, x, scaling)
     if not x.numel:
         return outputs
-    options = Format(scaling.fp8, scaling.power_of_two, ROUNDED_TO=residual and TYPES[residual.dtype])
+    coding = quantization.coding(plan, scaling.dtype)
+    options = Format(coding, scaling.power_of_two, ROUNDED_TO=residual and TYPES[residual.dtype])
     op = rows.RowOp(rms_norm_quantize, _SQUARES_AND_MAGNITUDE, _square_and_magnitude, options, tile_outputs=2)
     inputs = [x, weight, number(eps, torch.float32), *quantization.limits(scaling), *filter(None, [residual])]
     if scales.shape[-1] == 1:

@@ -62,6 +62,17 @@ def _float8_values(codes: np.ndarray, dtype: tl.dtype) -> np.ndarray:
     return np.where(bits & 0x7F == 0x7F, np.float32("nan"), smaller * 256)
 
 
+def _nearest_e4m3(values: np.ndarray) -> np.ndarray:
+    """As NVIDIA's instruction converts: ties go to the even code, and what is too large saturates."""
+    finite = _float8_values(np.arange(0x7F), tl.float8e4nv)
+    low, high = (np.searchsorted((finite[1:] + finite[:-1]) / 2, np.abs(values), side) for side in ("left", "right"))
+    return np.where(np.isnan(values), 0x7F, np.where(low % 2, high, low) | np.signbit(values) << 7)
+
+
+def _convert_float(builder: stock.InterpreterBuilder, source: Handle, to: tl.dtype, rounding: object) -> Handle:
+    return _handle(_nearest_e4m3(_values(source)) if to.scalar == tl.float8e4nv else _values(source), to.scalar)
+
+
 def _values(handle: Handle) -> np.ndarray:
     """A handle's numbers, with bf16 widened to the fp32 that has the same upper half."""
     if handle.dtype.scalar == tl.bfloat16 and handle.data.dtype == np.uint16:
@@ -103,7 +114,7 @@ def _assert(builder: stock.InterpreterBuilder, condition: Handle, message: str) 
 _BUILDER: dict[str, Function] = {
     "binary_op": _binary,
     "cast_impl": lambda _, source, to: _handle(_values(source), to.scalar),
-    "create_fp_to_fp": lambda _, source, to, rounding: _handle(_values(source), to.scalar),
+    "create_fp_to_fp": _convert_float,
     "create_fneg": lambda _, source: _handle(-_values(source), source.dtype.scalar),
     "create_fma": lambda _, a, b, c: _handle(a.data.astype(np.longdouble) * b.data + c.data, c.dtype.scalar),
     "create_maxnumf": lambda builder, a, b: _binary(builder, a, b, np.fmax),
