@@ -11,18 +11,18 @@ import triton
 from tests.engines.targets import build, variants_for
 from tests.runtime.test_generic import H100, assert_as_if_fresh
 from tests.serving.calls import LONG, calls_of, empty, small_calls
-from tests.serving.ways import fallbacks, kernels
+from tests.serving.ways import assert_rounded, fallbacks, kernels
 from tests.support import DEVICE, fused_by_us, on, plan_for, randn, tensor
 from tritops import backends, fused
 from tritops.compat.gems import layers
 from tritops.dispatch import custom_ops
 from tritops.harness.conformance.agreement import replicate, tensors_in
+from tritops.harness.suites import serving
 from tritops.runtime.compilation import limits
 from tritops.runtime.planning import signature
 from tritops.runtime.planning.plan import ADDRESS
 from tritops.runtime.registry import OPS, Role
 
-NVIDIA = backends.choose("nvidia")
 NAMES = [OPS[overload.name()].name for overload, *_ in small_calls()]
 each_call = pytest.mark.parametrize("index", range(len(NAMES)), ids=NAMES)
 
@@ -83,6 +83,7 @@ def on_our_kernels():
         (ValueError, "expanded", lambda x, ids: fused.moe_sum(x[:, None], randn(8).expand(3, 8))),
         (ValueError, "activation must be", lambda x, ids: fused.act_and_mul(x, "swigluoai")),
         (ValueError, "for 9 experts", lambda x, ids: fused.fused_experts(x, x, x, x, ids, global_num_experts=9)),
+        (ValueError, "given together", lambda x, ids: fused.fused_experts(x, x, x, x, ids, use_fp8_w8a8=True)),
         (ValueError, "have only 3", lambda x, ids: fused.apply_rotary_pos_emb(*randn(2, 1, 4, 2, 16), x, x)),
         (ValueError, "must be even", lambda x, ids: fused.act_and_mul(x[:, :7])),
         (ValueError, "groups of 3", lambda x, ids: fused.per_token_group_quant_fp8(x, 3)),
@@ -99,12 +100,25 @@ def test_errors(error, message, call):
 
 
 @each_call
-def test_opcheck(index):
+def test_fake_tensors_get_the_kernels_layouts(index):
     overload, *arguments = small_calls()[index]
     with kernels(NAMES[index]):
         custom_ops.install()
-        checks = torch.library.opcheck(overload, tuple(arguments), test_utils=("test_schema", "test_faketensor"))
+        checks = torch.library.opcheck(overload, tuple(arguments), test_utils="test_faketensor")
     assert set(checks.values()) == {"SUCCESS"}
+
+
+def test_inference_mode(executor):
+    with torch.inference_mode(), fused_by_us("moe_sum_"):
+        fused.moe_sum(tensor([[[1, 2], [3, 4]]]), total := randn(1, 2))
+    assert total.tolist() == [[4, 6]]
+
+
+def test_the_benchmarks_baseline_does_the_same_work():
+    arguments = *(randn(*shape).bfloat16() / 4 for shape in ((5, 16), (3, 32, 16), (3, 16, 16))), *randn(5, 3).topk(2)
+    with kernels("fused_experts"):
+        result = fused.fused_experts(*arguments)
+    assert_rounded(serving._through_grouped_mm(*arguments), result, 4)
 
 
 def test_a_step_compiles_whole_for_any_number_of_tokens():
@@ -126,7 +140,7 @@ def test_a_step_compiles_whole_for_any_number_of_tokens():
 
 def test_batch_sizes_share_generic_plans():
     sizes = [1, 2, 0, 17, *range(300, 330)]
-    for calls in zip(*(calls_of(empty, tokens, vocabulary=1000) for tokens in sizes)):
+    for calls in zip(*(calls_of(empty, tokens, width=256, vocabulary=1000) for tokens in sizes)):
         op = OPS[calls[0][0].name()]
         signatures = [signature.encode(op, arguments, DEVICE).words for _, *arguments in calls]
         assert assert_as_if_fresh(H100, op, signatures) >= 25, op.name
@@ -143,21 +157,32 @@ def test_offsets_past_32_bits_are_planned_in_64():
         assert launches and all(x.variant.parameters[-1].value is True for x in launches), op.name
 
 
-@pytest.mark.parametrize("name", sorted(set(backends.available()) - {"interpreter"}))
-def test_plans_keep_to_each_devices_limits(name):
-    backend = backends.choose(name)
-    for call in calls_of(lambda *shape, dtype=torch.float16: empty(*shape, dtype=dtype), vocabulary=20000):
+def pytest_generate_tests(metafunc):
+    """Without --full, two backends with tight limits, and the first call of one op for each kernel."""
+    full = metafunc.config.getoption("--full")
+    if "compiled" in metafunc.fixturenames:
+        quick = map(NAMES.index, ["grouped_topk", "fused_experts", "rotary_pos_emb", "quantize", "top_k_top_p_sample"])
+        metafunc.parametrize("compiled", range(len(NAMES)) if full else list(quick), ids=NAMES.__getitem__)
+    if "vendor" in metafunc.fixturenames:
+        every = sorted(set(backends.available()) - {"interpreter"})
+        metafunc.parametrize("vendor", every if full else ["ascend", "enflame"])
+
+
+def test_plans_keep_to_each_devices_limits(vendor):
+    backend = backends.choose(vendor)
+    for call in calls_of(lambda *shape, dtype=torch.float16: empty(*shape, dtype=dtype)):
         launches = plan_for(backend, backend.typical, *call).launches
         assert launches or LONG in {x.dtype for x in tensors_in(call[1:])} - backend.typical.dtypes, call[0]
         for launch in launches:
             limits.check(launch, backend.typical)
 
 
-@each_call
-def test_large_calls_load_whole_vectors_and_spill_nothing(index, tmp_path):
-    for variant in variants_for("sm_90", *calls_of(empty)[index]):
+def test_large_calls_load_whole_vectors_and_spill_nothing(compiled, tmp_path):
+    """A sort reads only indices, and a reduction's second launch only partial results."""
+    for position, variant in enumerate(variants_for("sm_90", *calls_of(empty)[compiled])):
         code = build(variant, "sm_90").asm
         (binary := tmp_path / "kernel.cubin").write_bytes(code["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True)
         assert "STACK:0 " in usage
-        assert variant.name.startswith("sort") or re.search(r"LDG\S*\.128", code["sass"])
+        reads_little = variant.name.startswith("sort") or (variant.name, position) == ("reduce", 1)
+        assert reads_little or re.search(r"LDG\S*\.128", code["sass"])

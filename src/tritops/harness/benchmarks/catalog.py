@@ -22,7 +22,7 @@ from tritops.harness.benchmarks.timing import Bench
 from tritops.harness.cases import shapes
 from tritops.harness.cases.timed_call import TimedCall
 from tritops.harness.programs import suite as programs
-from tritops.harness.suites import arithmetic, calls, fused, muon, random_shapes
+from tritops.harness.suites import arithmetic, calls, fused, muon, random_shapes, serving
 from tritops.reports.results import Row
 
 OPERATORS = """*group_norm* _weight_norm* *avg_pool* adaptive_max_pool2d* upsample_* constant_pad_nd mse_loss*
@@ -109,6 +109,7 @@ SUITES: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "models": lambda bench: _module("models").steps(bench),
     "losses": lambda bench: _module("models").losses(bench),
     "fused": fused.layers,
+    "serving": serving.layers,
     "patched": lambda bench: _module("patched").steps(bench),
     "patched-losses": lambda bench: _module("patched").losses(bench),
     "replay": lambda bench: _module("replay").steps(bench),
