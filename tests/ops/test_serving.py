@@ -12,11 +12,12 @@ from tests.engines.targets import build, variants_for
 from tests.runtime.test_generic import H100, assert_as_if_fresh
 from tests.serving.calls import LONG, calls_of, empty, small_calls
 from tests.serving.ways import assert_rounded, fallbacks, kernels
-from tests.support import DEVICE, fused_by_us, on, plan_for, randn, tensor
+from tests.support import DEVICE, fused_by_us, on, plan_for, randn, setting, tensor
 from tritops import backends, fused
 from tritops.compat.gems import layers
-from tritops.dispatch import custom_ops
+from tritops.dispatch import custom_ops, python_route, switch
 from tritops.harness.conformance.agreement import replicate, tensors_in
+from tritops.harness.conformance.verify import Verifier
 from tritops.harness.suites import serving
 from tritops.runtime.compilation import limits
 from tritops.runtime.planning import signature
@@ -106,6 +107,15 @@ def test_fake_tensors_get_the_kernels_layouts(index):
         custom_ops.install()
         checks = torch.library.opcheck(overload, tuple(arguments), test_utils="test_faketensor")
     assert set(checks.values()) == {"SUCCESS"}
+
+
+def test_verify_checks_the_gates_and_lets_the_rest_through():
+    verifier = Verifier()
+    with switch.applied(python_route.observed(setting([]), verifier)):
+        custom_ops.install()
+        for overload, *arguments in small_calls():
+            overload(*arguments)
+    assert verifier.checked == 3 and verifier.unchecked.total() == len(NAMES) - 3
 
 
 def test_inference_mode(executor):

@@ -100,7 +100,7 @@ def grouped_product(
     WIDE: tl.constexpr,
 ) -> None:
     """A program takes one output tile, whose rows are all of one group. It reads memory as `matmul` does, and never
-    the matrix of an empty group. An absent bias is `()`."""
+    the matrix of an empty group. An absent bias is `()`. With a GATE, `b` is twice as wide as the result."""
     tile_m, tile_n = grouped_order(program_id(pid, WIDE), tiles_m, tl.cdiv(result.shape.columns, block.n), GROUP_M)
     group, first, end = find_tile(ends, groups, tile_m, block.m, GROUPS)
     if first < end:

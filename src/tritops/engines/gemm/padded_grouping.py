@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritops.engines.gemm.grouping import PER_THREAD, WARPS, groups_of
+from tritops.engines.gemm.grouping import WARPS, groups_of
 from tritops.engines.gemm.matmul import Matrices, operand
 from tritops.engines.language import Pointer, Scalar, kernel, program_id
 from tritops.engines.layout import needs_wide, power_of_two
@@ -15,6 +15,7 @@ from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Tensor
 
+PER_THREAD = 4  # With twice as many, the histogram spills on AMD.
 MAX_EXPERTS = 4096  # Their counts are kept in registers.
 
 

@@ -88,7 +88,9 @@ def glu_in_torch(x: torch.Tensor, activation: str) -> torch.Tensor:
     return x.new_empty(gate.shape).copy_(_activate(gate, activation) * value)
 
 
-@checked_op("act_and_mul(Tensor x, str activation) -> Tensor", check_halves, glu_in_torch, differentiable=True)
+@checked_op(
+    "act_and_mul(Tensor x, str activation) -> Tensor", check_halves, glu_in_torch, differentiable=True, comparable=True
+)
 def act_and_mul(plan: Builder, x: Tensor, activation: str) -> Tensor:
     gate, value = halves(x)
     result = plan.output(gate.shape, x.dtype)
@@ -113,7 +115,10 @@ def _backward_in_torch(grad: torch.Tensor, x: torch.Tensor, activation: str) -> 
 
 
 @checked_op(
-    "act_and_mul_backward(Tensor grad, Tensor x, str activation) -> Tensor", _check_backward, _backward_in_torch
+    "act_and_mul_backward(Tensor grad, Tensor x, str activation) -> Tensor",
+    _check_backward,
+    _backward_in_torch,
+    comparable=True,
 )
 def act_and_mul_backward(plan: Builder, grad: Tensor, x: Tensor, activation: str) -> Tensor:
     result = plan.output(x.shape, x.dtype)
@@ -138,6 +143,7 @@ def _clamped_in_torch(out: torch.Tensor, gate: torch.Tensor, value: torch.Tensor
     _check_clamped,
     _clamped_in_torch,
     checks_aliases=True,
+    comparable=True,
 )
 def clamped_swiglu_(plan: Builder, out: Tensor, gate: Tensor, value: Tensor, limit: Number) -> None:
     pointwise.check_overlap(out, [gate, value])

@@ -12,7 +12,7 @@ from tritops.runtime.dtypes import HALVES, dtype_name
 from tritops.runtime.errors import HandBack
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Tensor
-from tritops.runtime.registry import FLOAT8_PLANNERS, AnyPlanner, layer_op
+from tritops.runtime.registry import FLOAT8_PLANNERS, AnyPlanner, custom_op, register_fake
 
 AnyTensor: TypeAlias = torch.Tensor | Tensor
 
@@ -39,11 +39,12 @@ def _is_expanded(x: AnyTensor) -> bool:
 def checked_op(
     schema: str, check: Callable[..., None], in_torch: Callable[..., Any], float8: bool = False, **traits: Any
 ) -> Callable[[AnyPlanner], AnyPlanner]:
-    """A `layer_op` whose planner and fallback both get only the calls for which `check` raises nothing.
+    """A traceable `custom_op` whose planner and fallback both get only the calls for which `check` raises nothing.
 
-    With `float8`, the planner also gets those that have an fp8 dtype.
+    With `float8`, the planner also gets those that have an fp8 dtype. Only an op that takes fp64 can be `comparable`.
     """
-    parameters = schema.partition("(")[2].partition(") -> ")[0].split(", ")
+    name, _, rest = schema.partition("(")
+    parameters = rest.partition(") -> ")[0].split(", ")
     written = [position for position, parameter in enumerate(parameters) if "!" in parameter]
 
     def validate(arguments: Sequence[Any]) -> list[Any]:
@@ -69,9 +70,10 @@ def checked_op(
                 raise HandBack("invalid arguments") from None
             return planner(plan, *arguments)
 
-        layer_op(schema, fallback, **traits)(checked)
+        custom_op(schema, fallback, **traits)(checked)
+        register_fake(name, fallback)
         if float8:
-            FLOAT8_PLANNERS[f"tritops::{schema.partition('(')[0]}"] = checked
+            FLOAT8_PLANNERS[f"tritops::{name}"] = checked
         return planner
 
     return decorate
