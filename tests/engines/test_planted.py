@@ -19,6 +19,7 @@ from tests.ops import (
     test_paged_cache,
     test_varlen_attention,
 )
+from tests.serving import test_rotary, test_routing, test_sampling
 from tests.support import ON_GPU, randn, setting
 from tritops import backends, engines
 from tritops.harness.conformance import checks, oracle
@@ -241,6 +242,10 @@ PLANTED_IN_LAYERS = [
     ("int4", test_low_precision.check_an_int4_product, (zeros, dropped_tail, half_accumulator)),
     ("grouping", check_experts, (zeros,)),
     ("combination", check_experts, MOVES),
+    ("routers", test_routing.check_topk_softmax, MOVES),
+    ("padded_grouping", test_routing.check_blocks, (zeros,)),
+    ("rotation", test_rotary.check_rotary, MOVES),
+    ("nucleus", test_sampling.check_masks, MOVES),
     ("decode", test_decode_attention.test_a_group_that_takes_several_programs, (zeros, dropped_tail)),
     ("cache_write", test_paged_cache.check_a_write, MOVES),
     ("varlen_forward", test_varlen_attention.check_a_batch, COMPUTES),
