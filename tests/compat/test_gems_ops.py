@@ -38,6 +38,12 @@ DIRECT = {
         lambda f, x: f(x, training=True)[0],
         lambda x: F.batch_norm(x, None, None, training=True),
     ),
+    "instance_norm": ("native_batch_norm", lambda f, x: f(x[None]), lambda x: F.instance_norm(x[None])),
+    "cross_entropy_loss": (
+        "_log_softmax",
+        lambda f, x: f(x, x.argmax(1), None, "sum"),
+        lambda x: F.cross_entropy(x, x.argmax(1), reduction="sum"),
+    ),
     "rms_norm": (None, lambda f, x: f(x / 999, [8], x[0]), lambda x: F.rms_norm(x / 999, [8], x[0], 1e-5)),
 }
 

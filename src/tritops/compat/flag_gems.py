@@ -1,4 +1,4 @@
-"""FlagGems' switches and fused functions, so that a program written for it runs by changing its import."""
+"""FlagGems' switches and functions, so that a program written for it runs by changing its import."""
 
 from __future__ import annotations
 
@@ -10,16 +10,18 @@ import itertools
 import os
 import traceback
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 
-from tritops import backends, fused
-from tritops.compat.gems import direct
+from tritops import backends
+from tritops.compat.gems import attention, direct, layers, modules
+from tritops.compat.gems.modules import fused_add_rms_norm as fused_add_rms_norm
+from tritops.compat.gems.modules import skip_layer_norm as skip_layer_norm
 from tritops.compat.gems.pointwise import pointwise_dynamic as pointwise_dynamic
-from tritops.dispatch import custom_ops, python_route, selection, switch
+from tritops.dispatch import python_route, selection, switch
 from tritops.dispatch.leaves import COMPOSITES
 from tritops.fused import gelu_and_mul as gelu_and_mul
 from tritops.fused import silu_and_mul as silu_and_mul
@@ -48,6 +50,7 @@ _LEAVES = {
 _DEFAULT_LISTS = {"include": ["softmax", "cumsum"], "exclude": []}  # FlagGems has one such file, for every vendor.
 _VENDOR_VARIABLES = "GEMS_VENDOR", "FLAGGEMS_VENDOR", "GEMS_BACKEND", "FLAGGEMS_BACKEND"
 DEFAULT_LOG = Path("~/.flaggems/oplist.log")
+_FUSED = {name: getattr(source, name) for source in (attention, layers, modules) for name in source.__all__}
 aten_lib = registrar = None  # The defaults of `lib` and `registrar`, for a program that passes them.
 
 
@@ -60,6 +63,8 @@ def __getattr__(name: str) -> Any:
     if name in ("device", "vendor_name"):
         backend = backends.choose(_vendor())
         return "cpu" if backend is None else backend.device_type if name == "device" else backend.name
+    if name in _FUSED:
+        return _FUSED[name]
     if name.endswith("__") or (op := direct.aten_name(name)) is None:
         raise AttributeError(f"tritops does not offer flag_gems.{name}; docs/flag-gems.md has a table of the names")
     return globals().setdefault(name, direct.function(name, op, _vendor))
@@ -251,25 +256,3 @@ def all_registered_keys() -> list[str]:
     """The overloads that are being served now, such as `add.Tensor` and `_softmax`."""
     setting = switch.current()
     return sorted(op.qualified_name.removeprefix("aten::") for op in setting.ops) if setting else []
-
-
-def fused_add_rms_norm(
-    x: torch.Tensor, residual: torch.Tensor, normalized_shape: Sequence[int], weight: torch.Tensor, eps: float = 1e-5
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """In place: `residual` becomes the sum of the two, and `x` that sum normalised."""
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, residual, weight)):
-        result, total = fused.rms_norm(x, normalized_shape, weight, eps, residual=residual, out_dtype=x.dtype)
-        return x.copy_(result), residual.copy_(total)
-    custom_ops.ops().add_rms_norm_.default(x, residual, normalized_shape, weight, eps)
-    return x, residual
-
-
-def skip_layer_norm(
-    x: torch.Tensor,
-    residual: torch.Tensor,
-    normalized_shape: Sequence[int],
-    weight: torch.Tensor,
-    bias: torch.Tensor,
-    eps: float = 1e-5,
-) -> torch.Tensor:
-    return fused.layer_norm(x, normalized_shape, weight, bias, eps, residual=residual, out_dtype=x.dtype)[0]

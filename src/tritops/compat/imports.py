@@ -1,7 +1,8 @@
-"""Gives our stand-ins the names of Apex's and TransformerEngine's modules, for code that cannot be edited."""
+"""Gives our stand-ins the names of other libraries' modules, for code that cannot be edited."""
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import sys
 from collections.abc import Mapping
@@ -9,7 +10,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from tritops.compat import amp_c, apex, normalization, transformer_engine
+from triton.language.extra import libdevice
+
+from tritops.compat import amp_c, apex, flag_gems, normalization, transformer_engine
 from tritops.optim import clip_grad_norm_
 
 Contents = Mapping[str, object]
@@ -78,7 +81,18 @@ def _transformer_engine() -> dict[str, Contents]:
     }
 
 
-_LIBRARIES = {"apex": _apex(), "amp_C": {"amp_C": _pick(amp_c)}, "transformer_engine": _transformer_engine()}
+def _flag_gems() -> dict[str, Contents]:
+    """Each module that holds functions finds any of them, when it is first asked for."""
+    modules = ".modules", ".modules.activation", ".modules.normalization", ".modules.rotary_embedding"
+    paths = "", ".ops", ".fused", *modules
+    return {
+        **{f"flag_gems{path}": {"__getattr__": functools.partial(getattr, flag_gems)} for path in paths},
+        "flag_gems.utils": {"pointwise_dynamic": flag_gems.pointwise_dynamic, "tl_extra_shim": libdevice},
+    }
+
+
+_USUAL = {"apex": _apex(), "amp_C": {"amp_C": _pick(amp_c)}, "transformer_engine": _transformer_engine()}
+_LIBRARIES = _USUAL | {"flag_gems": _flag_gems()}
 _provided: dict[str, ModuleType] = {}
 
 
@@ -105,14 +119,15 @@ def _provide(path: str, contents: Contents) -> None:
 def install(*libraries: str) -> list[str]:
     """Make imports of "apex", "amp_C" and "transformer_engine", or of those that are named, find our stand-ins.
 
-    Call it before importing the code that looks for them. A library that is really installed is left alone.
+    "flag_gems" may be named too. Call it before importing the code that looks for them. A library that is really
+    installed is left alone.
 
     Returns:
         The libraries that tritops now stands in for.
     """
     if unknown := [name for name in libraries if not isinstance(name, str) or name not in _LIBRARIES]:
         raise ValueError(f"tritops can stand in for {', '.join(_LIBRARIES)}, but not for {unknown.pop()!r}")
-    missing = [library for library in libraries or _LIBRARIES if not _is_taken(library)]
+    missing = [library for library in libraries or _USUAL if not _is_taken(library)]
     for library in missing:
         for path, contents in _LIBRARIES[library].items():
             _provide(path, contents)

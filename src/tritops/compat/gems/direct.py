@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tritops.dispatch import switch
 from tritops.dispatch.leaves import COMPOSITES
@@ -42,6 +43,11 @@ _DEFAULTS: dict[str, tuple[int, dict[str, object]]] = {
     "_log_softmax": (2, {"half_to_float": False}),
     "_softmax": (2, {"half_to_float": False}),
     "cumsum": (1, {"dim": 1}),
+    "instance_norm": (
+        1,
+        dict.fromkeys(("weight", "bias", "running_mean", "running_var"))
+        | {"use_input_stats": True, "momentum": 0.1, "eps": 1e-5, "cudnn_enabled": False},
+    ),
     "native_batch_norm": (
         1,
         dict.fromkeys(("weight", "bias", "running_mean", "running_var"))
@@ -52,6 +58,19 @@ _DEFAULTS: dict[str, tuple[int, dict[str, object]]] = {
     "native_layer_norm": (2, {"weight": None, "bias": None, "eps": 1e-5}),
     "rms_norm": (3, {"eps": 1e-5}),
 }
+
+
+def _cross_entropy_loss(
+    inp: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    return F.cross_entropy(
+        inp, target, weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
+    )
 
 
 def aten_name(name: str) -> str | None:
@@ -71,6 +90,8 @@ def function(name: str, op: str, vendor: Callable[[], str | None]) -> Callable[.
     packet, (start, defaults) = getattr(torch.ops.aten, op), _DEFAULTS.get(op, (0, {}))
     if op in ("std", "var", "var_mean"):  # ATen's plain overload would take a dimension for a flag.
         packet = packet.correction
+    elif op == "cross_entropy_loss":  # ATen's takes the reduction as a number.
+        packet = _cross_entropy_loss
 
     def switched_on() -> contextlib.AbstractContextManager[None]:
         return switch.for_block(switch.resolve(_leaves(op), None, vendor(), False, False))
