@@ -157,6 +157,6 @@ def test_error_inputs(name):
     oracle.verify()
 
 
-@pytest.mark.parametrize("name, file", ELSEWHERE.items())
+@pytest.mark.parametrize("name, file", sorted(ELSEWHERE.items()))
 def test_op_without_a_table_is_tested_elsewhere(name, file, request):
     assert name in (request.path.parents[2] / file).read_text()
