@@ -101,7 +101,8 @@ def test_ops(tritops):
     assert set(found["mm"]["forms"]) == {"default", "out"}
     [product] = tritops.json("ops mm --backend nvidia")
     assert product["kernel"] == "generic" and "unaligned" in product["off_for"]
-    assert "tritops tune" in found["abs"]["off_for"] and not tritops.json("ops abs --backend nvidia")[0]["off_for"]
+    assert "tritops tune" in found["abs"]["off_for"]
+    assert tritops.json("ops abs --backend nvidia")[0]["off_for"] == "complex numbers"
     assert [entry["op"] for entry in tritops.json("ops softmax")] == ["_softmax", "_softmax_backward_data"]
 
 
@@ -184,7 +185,7 @@ def test_run_keeps_arguments_and_status_and_counts_calls(tritops, target):
 
 
 def test_run_shows_where_time_goes(tritops):
-    tritops.write("program.py", "import torch\ntorch.special.i0e(torch.ones(5, 1237, device=DEVICE).neg().t())")
+    tritops.write("program.py", "import torch\ntorch.fft.rfft(torch.ones(5, 1237, device=DEVICE).neg().t())")
     output = tritops("run --json calls.json program.py")
     plain = tritops.read("calls.json")
     assert re.search(r"neg +1 +0 +[\d.]+\n", output) and "tritops run --profile adds" in output.splitlines()[-1]
@@ -193,8 +194,8 @@ def test_run_shows_where_time_goes(tritops):
     output = tritops("run --profile --exclude fill_ --json calls.json program.py")
     profiled = tritops.read("calls.json")
     assert profiled["calls"]["neg"] == plain["calls"]["neg"] and profiled["device_seconds"]["neg"] > 0
-    assert list(profiled["without_kernel"]) == ["special_i0e"] and profiled["profile_ended_early"] is None
-    assert re.search(r"special_i0e +1 +[\d.]+", output) and re.search(r"fill_ +0 +0 +[\d.]+ +off", output)
+    assert list(profiled["without_kernel"]) == ["_fft_r2c"] and profiled["profile_ended_early"] is None
+    assert re.search(r"_fft_r2c +1 +[\d.]+", output) and re.search(r"fill_ +0 +0 +[\d.]+ +off", output)
 
 
 def test_run_shows_the_programs_own_error(tritops):
@@ -279,9 +280,9 @@ def test_a_run_that_dies_does_not_leave_the_results_of_the_one_before(tritops, m
 
 def test_a_suite(tritops):
     rows = tritops.json("bench --suite small --quick")["rows"]
-    assert len(rows) > 20 and all(
-        bool(row["served"]) != row["op"].startswith("hand-back") for row in rows if "mm" not in row["op"]
-    )
+    handed_back = {row["op"] for row in rows if not row["served"] and "mm" not in row["op"]}
+    # The interpreter's backend has no rules of speed, so it serves complex numbers too.
+    assert len(rows) > 20 and handed_back == ({"hand-back: complex add"} if ON_GPU else set())
 
 
 @pytest.mark.parametrize("line, key, number", [("bench", "rows", signal.SIGINT), ("test", "verdicts", signal.SIGTERM)])

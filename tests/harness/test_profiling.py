@@ -52,11 +52,11 @@ def test_cycles_lose_no_call_and_may_end_inside_a_labelled_block():
         with torch.profiler.record_function("training"):
             count = 0
             while len(cycles) < 10:
-                torch.special.i0e(x.view(2, 4).neg()).sum().backward()
+                torch.fft.rfft(x.view(2, 4).neg()).real.sum().backward()
                 count += 1
     """
     checks = """
-        assert times.without_kernel["special_i0e"].calls == count and times.ops["neg"] > 0, (times, count)
+        assert times.without_kernel["_fft_r2c"].calls == count and times.ops["neg"] > 0, (times, count)
         assert times.ended_early is None and not {"view", "empty", "as_strided"} & {*times.without_kernel}, times
         assert max(cycles) < sum(cycles) / 2, cycles
     """
@@ -72,13 +72,13 @@ def test_a_program_may_run_its_own_profiler(how):
             names.update(event.name for event in theirs.events())
 
         names = set()
-        torch.special.i0e(x)
+        torch.fft.rfft(x)
         {how}
-        torch.special.i0e(x)
+        torch.fft.rfft(x)
     """
     checks = """
-        assert {"mine", "aten::cos"} <= names and "aten::special_i0e" not in names, names
-        assert times.without_kernel["special_i0e"].calls == 1 and "profiler of its own" in times.ended_early, times
+        assert {"mine", "aten::cos"} <= names and "aten::_fft_r2c" not in names, names
+        assert times.without_kernel["_fft_r2c"].calls == 1 and "profiler of its own" in times.ended_early, times
     """
     assert "checked" in profile(program, checks)
 
