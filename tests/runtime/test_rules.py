@@ -233,3 +233,8 @@ def test_a_file_of_version_1_keeps_its_winners_when_measurements_join_them(file)
     tuning.save([], [measured("neg", 10, WINS), measured("neg", 20, TIES)])
     assert json.loads(file.read_text())["version"] == 2 and sorted(tuning.read(file)) == sorted(winners)
     assert [each.outcome for each in tuning.load().measurements] == [WINS, TIES]
+
+
+def test_an_op_does_not_count_as_timed_for_sharing_the_planner_of_one_that_is():
+    off = coverage.coverage(Interpreter(backends.choose("nvidia")), tuning.load()).off
+    assert {"scatter", "index_copy", "index_copy_", "index_reduce", "index_reduce_"} - off == {"scatter"}

@@ -49,6 +49,7 @@ def scatter_op(*overloads: str) -> Callable[[Writer], Writer]:
         return result
 
     def decorate(write: Writer) -> Writer:
+        planner.__module__ = write.__module__  # That is the op's family, which decides whether it is on by default.
         for name, dot, overload in (name.partition(".") for name in overloads):
             op(name + dot + overload)(functools.partial(planner, write, False))
             op(f"{name}_{dot}{overload}")(functools.partial(planner, write, True))
