@@ -56,3 +56,9 @@ def test_it_differs_from_vllms_only_in_the_order_of_its_last_arguments():
     theirs, ours = (inspect.signature(module.flash_attn_varlen_func).parameters for module in (gems, fused))
     assert {name: each.default for name, each in theirs.items()} == {name: each.default for name, each in ours.items()}
     assert list(theirs)[:24] == list(ours)[:24] and list(theirs)[24] == "s_aux" and list(ours)[24] == "num_splits"
+
+
+def test_a_query_that_sees_no_key_has_a_log_sum_exp_of_plus_infinity():
+    with fused_by_us("varlen_attention"):
+        _, lse = gems.flash_attn_varlen_func(**Batch([(2, 1)]).arguments(), causal=True, return_softmax_lse=True)
+    assert lse[:, MARGIN].isposinf().all() and lse[:, MARGIN + 1].isfinite().all()

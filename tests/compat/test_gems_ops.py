@@ -128,3 +128,14 @@ def test_bad_calls_write_nothing():
 def test_a_bad_promotion_is_refused(options):
     with pytest.raises(ValueError, match="promotion"):
         flag_gems.pointwise_dynamic(axpy._function.formula, **options)
+
+
+def test_an_op_hides_no_builtin_of_its_name():
+    assert flag_gems.any is flag_gems.ops.any and flag_gems.all is flag_gems.fused.all
+    assert not {"any", "all"} & vars(flag_gems).keys()
+
+
+def test_a_number_keeps_the_precision_of_doubles():
+    x = tensor([0, 0], torch.float64)
+    with fused_by_us("user_pointwise"):
+        assert [axpy(x + 1, x + 1, alpha)[0].item() for alpha in (0.1, 1e300)] == [1.1, 1e300]

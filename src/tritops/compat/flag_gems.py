@@ -8,6 +8,7 @@ import functools
 import inspect
 import itertools
 import os
+import sys
 import traceback
 import warnings
 from collections.abc import Iterable
@@ -63,11 +64,13 @@ def __getattr__(name: str) -> Any:
     if name in ("device", "vendor_name"):
         backend = backends.choose(_vendor())
         return "cpu" if backend is None else backend.device_type if name == "device" else backend.name
+    if name in ("fused", "ops"):
+        return sys.modules[__name__]
     if name in _FUSED:
         return _FUSED[name]
     if name.endswith("__") or (op := direct.aten_name(name)) is None:
         raise AttributeError(f"tritops does not offer flag_gems.{name}; docs/flag-gems.md has a table of the names")
-    return globals().setdefault(name, direct.function(name, op, _vendor))
+    return direct.function(name, op, _vendor)  # Among the globals, `any` or `all` would hide the builtin.
 
 
 def _warn(message: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -61,11 +62,15 @@ def flash_attn_varlen_func(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """FlagGems orders the last arguments differently, and takes the longest lengths as tensors too.
 
-    Reading one from a device would wait for it, so a bound that follows from the shapes stands in.
+    Reading one from a device would wait for it, so a bound that follows from the shapes stands in. The log-sum-exp
+    of a query that sees no key is plus infinity there.
     """
     arguments = dict(locals())
     keys = k.shape[0] if block_table is None else block_table.shape[-1] * k.shape[1]
     for name, bound in ("max_seqlen_q", q.shape[0]), ("max_seqlen_k", keys):
         if isinstance(longest := arguments[name], Tensor):
             arguments[name] = int(longest) if longest.is_cpu else bound
-    return fused.flash_attn_varlen_func(**arguments)
+    if not return_softmax_lse:
+        return fused.flash_attn_varlen_func(**arguments)
+    result, lse = fused.flash_attn_varlen_func(**arguments)
+    return result, lse.masked_fill(lse.isneginf(), math.inf)

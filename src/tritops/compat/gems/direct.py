@@ -85,6 +85,7 @@ def _leaves(op: str) -> Sequence[str]:
     return [op] if op in switch.list_ops() else COMPOSITES[op].forward if op in COMPOSITES else ()
 
 
+@functools.cache
 def function(name: str, op: str, vendor: Callable[[], str | None]) -> Callable[..., Any]:
     """While tritops is on its setting decides who serves the call. Otherwise the op is on for the call alone."""
     packet, (start, defaults) = getattr(torch.ops.aten, op), _DEFAULTS.get(op, (0, {}))

@@ -19,8 +19,6 @@ __all__ = [
     "skip_layer_norm",
 ]
 
-gems_silu_and_mul = fused.silu_and_mul
-
 
 def add_rms_norm(x1: Tensor, x2: Tensor, normalized_shape: Sequence[int], weight: Tensor, eps: float = 1e-5) -> Tensor:
     return fused.rms_norm(x1, normalized_shape, weight, eps, residual=x2, out_dtype=x1.dtype)[0]
@@ -47,6 +45,10 @@ def gems_rms_forward(x: Tensor, residual: Tensor | None, weight: Tensor, eps: fl
     if residual is None:
         return fused.rms_norm(x, weight.shape, weight, eps, out_dtype=x.dtype)
     return fused_add_rms_norm(x, residual, weight.shape, weight, eps)
+
+
+def gems_silu_and_mul(x: Tensor, y: Tensor) -> Tensor:
+    return fused.silu_and_mul(x, y)
 
 
 def gems_rope_forward(

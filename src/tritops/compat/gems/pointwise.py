@@ -38,7 +38,9 @@ class PointwiseDynamicFunction:
         outs = {k: out for k, name in enumerate(self._outs) if (out := named.pop(name, None)) is not None}
         if named or [isinstance(x, torch.Tensor) for x in inputs] != is_tensor:
             kinds = ", ".join("a tensor" if each else "a number" for each in is_tensor)
-            raise ValueError(f"{formula.__name__} takes {kinds} by position, and {', '.join(self._outs)} by name")
+            raise ValueError(
+                f"{formula.__name__} takes its inputs by position ({kinds}), and only {', '.join(self._outs)} by name"
+            )
         tensors, numbers = ([x for x, each in zip(inputs, is_tensor) if each is wanted] for wanted in (True, False))
         made = iter(custom_ops.ops().user_pointwise.default(self._name, tensors, numbers, [*outs.values()], [*outs]))
         results = [outs[k] if k in outs else next(made) for k in range(len(self._outs))]

@@ -18,7 +18,6 @@ from tritops.runtime.registry import custom_op
 from tritops.runtime.triton_private import JITFunction
 
 KINDS = "DEFAULT", "NO_OPMATH", "INT_TO_FLOAT", "ALWAYS_BOOL", "COMPLEX_TO_FLOAT", "BOOL_TO_LONG"
-_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float32}  # A float argument is fp32 in Triton.
 
 
 class Promotion(NamedTuple):
@@ -77,7 +76,9 @@ def user_pointwise(
         given.get(k) or plan.empty(shape, each.dtype(inputs, plan.flags.default_dtype), result_strides(shape, tensors))
         for k, each in enumerate(promotions)
     ]
-    types = tuple(x.dtype if isinstance(x, Tensor) else _NUMBERS[x.kind] for x in inputs)
+    is_double = any(x.dtype is torch.float64 for x in (*tensors, *results))
+    by_kind = {bool: torch.bool, int: torch.int64, float: torch.float64 if is_double else torch.float32}
+    types = tuple(x.dtype if isinstance(x, Tensor) else by_kind[x.kind] for x in inputs)
     pointwise.apply(plan, pointwise.Functor(formula, types, types), results, inputs)
     plan.bump(outs)
     return [result for k, result in enumerate(results) if k not in given]
