@@ -233,6 +233,15 @@ def test_no_offsets_lead_outside_the_tensors(numbers):
     assert out.isfinite().all() and memory[:, :40].isnan().all() and memory[:, 60:].isnan().all()
 
 
+@pytest.mark.parametrize("bound", ["max_seqlen_q", "max_seqlen_k"])
+@pytest.mark.parametrize("block_size", [None, 4])
+def test_the_fallback_refuses_to_cut_a_sequence_short(bound, block_size):
+    arguments = Batch([(3, 5)], block_size=block_size).arguments() | {bound: 2}
+    on_host = {name: x.cpu() if torch.is_tensor(x) else x for name, x in arguments.items()}  # A GPU would assert.
+    with fallbacks(), pytest.raises(RuntimeError, match=f"longer than {bound}"):
+        fused.flash_attn_varlen_func(**on_host)
+
+
 def test_the_kernels_do_not_rely_on_the_longest_lengths():
     Batch([(40, 300)], 1, 2, 64, HALF, block_size=16).check(max_seqlen_q=1, max_seqlen_k=1)
 

@@ -1,5 +1,6 @@
 """Penalties, masks and draws, against their definitions in fp64."""
 
+import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -96,3 +97,9 @@ def test_the_ends_of_the_range_draw_no_masked_token(way):
         fused.top_k_top_p_sampling_from_logits(logits)
         tokens = torch.ops.tritops.top_k_top_p_sample(logits, tensor([2, 2], torch.int64), None, tensor([0, 1]))
     assert tokens.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("k, p", [(0.9, 1), ([1, 2], None), (2, 90), (2, torch.nan), (None, -0.5)], ids=str)
+def test_a_limit_that_makes_no_sense_is_refused(k, p):
+    with pytest.raises((TypeError, ValueError), match=r"^[kp] must be"):
+        fused.apply_top_k_top_p(randn(2, 4), k, p)

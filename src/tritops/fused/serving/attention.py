@@ -37,7 +37,7 @@ _op = differentiable("varlen_attention", _save, _backward)
 
 
 def _window(window_size: Sequence[int] | None, causal: bool) -> tuple[int, int]:
-    if window_size is not None and len(window_size) != 2:
+    if window_size is not None and (not isinstance(window_size, Sequence) or len(window_size) != 2):
         raise ValueError(f"window_size must be (left, right), not {window_size}")
     before, after = (-1, -1) if window_size is None else window_size
     return before, 0 if causal else after
@@ -119,6 +119,8 @@ def flash_attn_varlen_func(
     if alibi_slopes is not None:
         refuse_gradient("alibi_slopes", (alibi_slopes,))
     if not is_fp8:
+        if k.dtype is not q.dtype:
+            raise TypeError(f"k must be of q's {q.dtype}, or k and v of one format of fp8, not {k.dtype} and {v.dtype}")
         k_descale = v_descale = None
     else:
         k, v = k.view(torch.uint8), v.view(torch.uint8)

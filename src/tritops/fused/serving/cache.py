@@ -22,6 +22,8 @@ _FORMATS = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5
 def _stored(cache: Tensor, kv_cache_dtype: str, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The cache and its scale as the ops take them."""
     if kv_cache_dtype == "auto":
+        if cache.dtype in _FORMATS.values():
+            raise TypeError(f'a cache of {cache.dtype} needs its format as kv_cache_dtype, not "auto"')
         return cache, None
     if kv_cache_dtype not in _FORMATS:
         raise ValueError(f"kv_cache_dtype must be one of {['auto', *_FORMATS]}, not {kv_cache_dtype!r}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from tritops.engines.low_precision.scaled_matmul import SCALE_BLOCK
@@ -47,9 +48,11 @@ def fused_experts(
         raise ValueError("use_fp8_w8a8, w1_scale, w2_scale and block_shape must be given together")
     if block_shape is not None and list(block_shape) != [SCALE_BLOCK] * 2:
         raise NotImplementedError(f"tritops supports only a block_shape of {[SCALE_BLOCK] * 2}, not {block_shape}")
-    named = w1 if expert_map is None else expert_map
+    if w1.dtype is torch.float8_e4m3fn and not use_fp8_w8a8:
+        raise TypeError("matrices of fp8 need use_fp8_w8a8 and their scales")
+    name, named = ("w1", w1) if expert_map is None else ("expert_map", expert_map)
     if global_num_experts != -1 and named.shape[:1] != (global_num_experts,):
-        raise ValueError(f"for {global_num_experts} experts, expert_map or else w1 cannot be {tuple(named.shape)}")
+        raise ValueError(f"global_num_experts is {global_num_experts}, but {name} has the shape {tuple(named.shape)}")
     biases = w1_bias, w2_bias
     rest = topk_ids, activation, expert_map, *biases, w1_scale, w2_scale
     if apply_router_weight_on_input:

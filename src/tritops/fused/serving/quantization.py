@@ -115,8 +115,8 @@ def rms_norm_per_block_quant(
     is_scale_transposed: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm_dynamic_per_token_quant` with (tokens, groups) scales, for a `group_size` of [1, columns]."""
-    if len(group_size) != 2 or group_size[0] != 1:
-        raise ValueError(f"group_size must be [1, columns], not {list(group_size)}")
+    if not isinstance(group_size, Sequence) or len(group_size) != 2 or group_size[0] != 1:
+        raise ValueError(f"group_size must be [1, columns], not {group_size}")
     scaling = quant_dtype, group_size[1], _floor(quant_dtype), scale_ub, False, is_scale_transposed
     codes, scales = call("rms_norm_quantize", input, weight, residual, epsilon, *scaling)
     return codes, _as_matrix(scales)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from numbers import Integral, Real
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,10 @@ def apply_repetition_penalties(
 
 
 def _limits(logits: Tensor, k: Tensor | int | None, p: Tensor | float | None) -> list[Tensor | None]:
+    if not isinstance(k, (Tensor, Integral, type(None))):
+        raise TypeError(f"k must be an int, a tensor or None, not {k!r}")
+    if not isinstance(p, Tensor | None) and not (isinstance(p, Real) and 0 <= p <= 1):
+        raise ValueError(f"p must be from 0 to 1, a tensor or None, not {p!r}")
     return [
         limit if isinstance(limit, Tensor | None) else logits.new_full(logits.shape[:1], limit, dtype=dtype)
         for limit, dtype in ((k, torch.int64), (p, torch.float32))

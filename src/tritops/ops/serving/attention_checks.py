@@ -22,8 +22,8 @@ def _check_sequences(call: Varlen) -> None:
     is_packed = call.cu_seqlens_k is not None
     if is_packed != (call.seqused_k is None) or is_packed != (call.block_table is None):
         raise ValueError("give either cu_seqlens_k for packed keys, or seqused_k and block_table for a paged cache")
-    check_shape("cu_seqlens_k", call.cu_seqlens_k, [call.sequences + 1])
-    check_shape("seqused_k", call.seqused_k, [call.sequences])
+    check_shape("going by cu_seqlens_q, cu_seqlens_k", call.cu_seqlens_k, [call.sequences + 1])
+    check_shape("going by cu_seqlens_q, seqused_k", call.seqused_k, [call.sequences])
     check_shape("block_table", call.block_table, [call.sequences, "blocks of a sequence"])
     for name in "max_seqlen_q", "max_seqlen_k", "num_splits":
         if getattr(call, name) < 0:

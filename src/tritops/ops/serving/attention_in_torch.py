@@ -25,6 +25,10 @@ class Padding(NamedTuple):
     rows: tuple[Tensor, ...]  # Indices of the shape (sequences, positions). A cache has two.
     exists: Tensor
 
+    def check_fits(self, bound: str) -> None:
+        fits = (self.lengths <= self.exists.shape[1]).all()
+        torch.ops.aten._assert_async.msg(fits, f"a sequence is longer than {bound}")
+
     def pad(self, packed: Tensor) -> Tensor:
         """By sequence, head, position and feature, with zeros where no row stands."""
         if not packed.numel():
@@ -62,6 +66,8 @@ class Dense:
         self.queries = _packed(call.cu_seqlens_q, len(call.q), call.max_seqlen_q)
         is_packed = call.block_table is None
         keys = _packed(call.cu_seqlens_k, len(call.k), call.max_seqlen_k) if is_packed else _paged(call)
+        self.queries.check_fits("max_seqlen_q")
+        keys.check_fits("max_seqlen_k")
         query, key = (torch.arange(each.exists.shape[1], device=call.q.device) for each in (self.queries, keys))
         age = (query + keys.lengths - self.queries.lengths)[..., None] - key
         visible = self.queries.exists[..., None] & (key < keys.lengths)[:, None]

@@ -11,7 +11,7 @@ import triton
 from tritops.engines.attention import cache_write
 from tritops.engines.attention.cache_write import Part
 from tritops.engines.language import Function, Tile
-from tritops.ops.optim.apex.fp8 import encode
+from tritops.engines.low_precision.float8 import encode
 from tritops.ops.serving.checks import (
     FLOATS,
     INDICES,
