@@ -83,7 +83,11 @@ def on_our_kernels():
         (ValueError, "may need 12", lambda x, ids: layers.moe_align_block_size_triton(ids, 4, 4, *ids.new_ones(3, 1))),
         (ValueError, "expanded", lambda x, ids: fused.moe_sum(x[:, None], randn(8).expand(3, 8))),
         (ValueError, "activation must be", lambda x, ids: fused.act_and_mul(x, "swigluoai")),
-        (ValueError, "for 9 experts", lambda x, ids: fused.fused_experts(x, x, x, x, ids, global_num_experts=9)),
+        (
+            ValueError,
+            "global_num_experts is 9",
+            lambda x, ids: fused.fused_experts(x, x, x, x, ids, global_num_experts=9),
+        ),
         (ValueError, "given together", lambda x, ids: fused.fused_experts(x, x, x, x, ids, use_fp8_w8a8=True)),
         (ValueError, "have only 3", lambda x, ids: fused.apply_rotary_pos_emb(*randn(2, 1, 4, 2, 16), x, x)),
         (ValueError, "must be even", lambda x, ids: fused.act_and_mul(x[:, :7])),
