@@ -24,14 +24,14 @@ OpInputs = tuple[Any, ...]  # An op's arguments, in the order of its schema.
 Gradients = tuple[torch.Tensor | None, ...]  # One for each of an op's arguments.
 
 
-def _needs_gradient(tensors: tuple[torch.Tensor | None, ...]) -> bool:
+def _needs_gradient(arguments: tuple[object, ...]) -> bool:
     if torch.compiler.is_compiling():  # The compiler cannot trace the quicker test, which also notices forward mode.
-        return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    return torch_private.is_recorded(tensors)
+        return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in arguments)
+    return torch_private.is_recorded(arguments)
 
 
-def refuse_gradient(name: str, tensors: tuple[torch.Tensor | None, ...]) -> None:
-    if _needs_gradient(tensors):
+def refuse_gradient(name: str, arguments: tuple[object, ...]) -> None:
+    if _needs_gradient(arguments):
         raise RuntimeError(f"tritops' {name} has no gradient, so call it under torch.no_grad()")
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 
 from tritops.engines.attention.varlen import Varlen
-from tritops.ops.serving.checks import FLOATS, INDICES, AnyTensor, check_dtype, check_shape, check_written
+from tritops.ops.fused.routing import INDICES
+from tritops.ops.serving.checks import AnyTensor, check_dtype, check_shape, check_written
+from tritops.runtime.dtypes import FLOATS
 
 
 def _check_broadcasts(name: str, x: AnyTensor | None, sequences: int, heads: int) -> None:

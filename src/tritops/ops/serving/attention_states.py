@@ -17,15 +17,8 @@ from tritops.engines.elementwise import pointwise
 from tritops.engines.language import INFINITY, Tile, Tuple
 from tritops.engines.reduction.combiners import shift_of
 from tritops.ops.fused.attention import DTYPES
-from tritops.ops.serving.checks import (
-    FLOATS,
-    AnyTensor,
-    check_devices,
-    check_dtype,
-    check_shape,
-    check_written,
-    require_valid,
-)
+from tritops.ops.serving.checks import AnyTensor, check_devices, check_dtype, check_shape, check_written, require_valid
+from tritops.runtime.dtypes import FLOATS
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Tensor

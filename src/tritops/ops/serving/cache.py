@@ -12,16 +12,9 @@ from tritops.engines.attention import cache_write
 from tritops.engines.attention.cache_write import Part
 from tritops.engines.language import Function, Tile
 from tritops.engines.low_precision.float8 import encode
-from tritops.ops.serving.checks import (
-    FLOATS,
-    INDICES,
-    AnyTensor,
-    check_devices,
-    check_dtype,
-    check_shape,
-    check_written,
-    require_valid,
-)
+from tritops.ops.fused.routing import INDICES
+from tritops.ops.serving.checks import AnyTensor, check_devices, check_dtype, check_shape, check_written, require_valid
+from tritops.runtime.dtypes import FLOATS
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.registry import custom_op, register_fake

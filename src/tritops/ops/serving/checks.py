@@ -7,14 +7,12 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
+from tritops.runtime.dtypes import dtype_name
 from tritops.runtime.errors import HandBack
 from tritops.runtime.planning.specs import Tensor
 
 AnyTensor: TypeAlias = Any  # PyTorch's, or a planner's.
 Checked = TypeVar("Checked")
-
-INDICES = torch.int32, torch.int64
-FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
 def require_valid(check: Callable[..., Checked], *arguments: object) -> Checked:
@@ -26,7 +24,7 @@ def require_valid(check: Callable[..., Checked], *arguments: object) -> Checked:
 
 def check_dtype(name: str, x: AnyTensor | None, dtypes: Collection[torch.dtype]) -> None:
     if x is not None and x.dtype not in dtypes:
-        raise TypeError(f"{name} must be of {' or '.join(map(str, dtypes))}, not {x.dtype}")
+        raise TypeError(f"{name} must be {' or '.join(sorted(map(dtype_name, dtypes)))}, not {dtype_name(x.dtype)}")
 
 
 def check_shape(name: str, x: AnyTensor | None, shape: Sequence[int | str]) -> None:

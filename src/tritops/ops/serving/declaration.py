@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from tritops.runtime.dtypes import HALVES, dtype_name
-from tritops.runtime.errors import HandBack
+from tritops.ops.serving.checks import check_devices, check_dtype, check_shape, check_written, require_valid
+from tritops.runtime.dtypes import HALVES
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Tensor
 from tritops.runtime.registry import FLOAT8_PLANNERS, AnyPlanner, custom_op, register_fake
@@ -21,19 +21,9 @@ ACTIVATION_DTYPES = HALVES | {torch.float32}
 
 def expect(name: str, x: AnyTensor | None, dtypes: Collection[torch.dtype], shape: Sequence[int | str] | None) -> None:
     """A word in the shape stands for any size, and None for any shape. An absent tensor passes."""
-    if x is None:
-        return
-    if x.dtype not in dtypes:
-        raise TypeError(f"{name} must be {' or '.join(sorted(map(dtype_name, dtypes)))}, not {dtype_name(x.dtype)}")
-    if shape is not None and (
-        x.ndim != len(shape) or any(not isinstance(size, str) and size != found for size, found in zip(shape, x.shape))
-    ):
-        raise ValueError(f"{name} must have the shape ({', '.join(map(str, shape))}), not {tuple(x.shape)}")
-
-
-def _is_expanded(x: AnyTensor) -> bool:
-    strides = x.strides if isinstance(x, Tensor) else x.stride()
-    return any(stride == 0 and size > 1 for size, stride in zip(x.shape, strides)) and 0 not in x.shape
+    check_dtype(name, x, dtypes)
+    if shape is not None:
+        check_shape(name, x, shape)
 
 
 def checked_op(
@@ -45,29 +35,24 @@ def checked_op(
     """
     name, _, rest = schema.partition("(")
     parameters = rest.partition(") -> ")[0].split(", ")
-    written = [position for position, parameter in enumerate(parameters) if "!" in parameter]
+    written = {position: parameter.split()[-1] for position, parameter in enumerate(parameters) if "!" in parameter}
 
     def validate(arguments: Sequence[Any]) -> list[Any]:
         """Returns the tensors that the call writes."""
         check(*arguments)
-        targets = [arguments[position] for position in written if arguments[position] is not None]
-        if any(map(_is_expanded, targets)):
-            raise ValueError("a tensor that is written cannot be an expanded one")
-        return targets
+        for position, target in written.items():
+            check_written(target, arguments[position])
+        return [arguments[position] for position in written if arguments[position] is not None]
 
     def fallback(*arguments: Any) -> Any:
         validate(arguments)
-        if len(devices := {x.device for x in arguments if isinstance(x, torch.Tensor)}) > 1:
-            raise ValueError(f"every tensor must be on one device, not on {' and '.join(sorted(map(str, devices)))}")
+        check_devices(*arguments)
         return in_torch(*arguments)
 
     def decorate(planner: AnyPlanner) -> AnyPlanner:
         @functools.wraps(planner)
         def checked(plan: Builder, *arguments: Any) -> Any:
-            try:
-                plan.bump(validate(arguments))
-            except (TypeError, ValueError):
-                raise HandBack("invalid arguments") from None
+            plan.bump(require_valid(validate, arguments))
             return planner(plan, *arguments)
 
         custom_op(schema, fallback, **traits)(checked)
