@@ -73,6 +73,7 @@ def _cross_entropy_loss(
     )
 
 
+@functools.cache
 def aten_name(name: str) -> str | None:
     """Of the op that a function stands for, if we have a kernel for that or for its leaves."""
     stem = name if hasattr(torch.ops.aten, name) else OVERLOAD.sub("", name)
