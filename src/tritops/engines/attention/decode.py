@@ -19,6 +19,7 @@ from tritops.engines.attention.scores import Lengths, Modifiers, Options, ScoreI
 from tritops.engines.gemm.tiling import MIN_DOT_SIDE
 from tritops.engines.language import (
     INFINITY,
+    NAN,
     Mask,
     Pointer,
     Scalar,
@@ -45,7 +46,6 @@ MAX_HEADS = 64  # More would leave no registers for their scores.
 MAX_SUMS = 4096  # A program's fp32 sums take 32 registers in each thread of four warps.
 
 _NEW = tl.constexpr(MIN_DOT_SIDE)  # The new key and value are the first rows of the shortest tiles that `dot` takes.
-_NAN = tl.constexpr(math.nan)
 _ABSENT: Any = ()  # In place of a record that the call does not have.
 
 
@@ -144,7 +144,7 @@ def attend_split(
             if head_block == 0:
                 store_tile(key_cache, batch, kv_head, slot, new_key)
                 store_tile(value_cache, batch, kv_head, slot, new_value)
-        denominator = tl.where(division.has_room, softmax.total, _NAN)
+        denominator = tl.where(division.has_room, softmax.total, NAN)
         if len(partials) == 0:
             store_tile(result, batch, kv_head, member, softmax.sums * (1 / denominator)[:, None])
         else:

@@ -86,7 +86,7 @@ def plan_loss(
     compute = opmath(functools.reduce(torch.promote_types, [x.dtype for x in inputs]))
     reduced = reduction != NONE.value
     result = plan.output((), like.dtype) if reduced else plan.output(like.shape, like.dtype, like.strides)
-    # Only the reduce engine zeroes the lanes past the end, on which an assertion could otherwise fail.
+    # The reduce engine always zeroes the lanes past the end, on which an assertion could otherwise fail.
     if not reduced and formula is not binary_cross_entropy:
         pointwise.apply(plan, typed(formula, len(inputs) + len(parameters), compute), [result], [*inputs, *parameters])
         return result
