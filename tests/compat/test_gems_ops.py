@@ -7,6 +7,7 @@ import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
+from triton.language.extra import libdevice
 
 import tritops
 from tests.compat.calls import axpy
@@ -94,6 +95,28 @@ def test_each_result_has_its_own_promotion(dtype):
     with fused_by_us("user_pointwise"):
         results = three_results(x)
     torch.testing.assert_close(results, (x / 2, x != 0, x.long() if dtype is torch.bool else x))
+
+
+power, tanh = libdevice.pow, libdevice.tanh
+
+
+@triton.jit
+def cube(x):
+    return power(x, 3)
+
+
+@flag_gems.pointwise_dynamic(promotion_methods=[(0, "DEFAULT")])
+@triton.jit
+def renamed(x):
+    return tanh(cube(x)) + power(2.0, x)
+
+
+def test_a_libdevice_function_may_have_another_name():
+    x, body = randn(9), power.__code__
+    with fused_by_us("user_pointwise"):
+        result = renamed(x)
+    torch.testing.assert_close(result, (x**3).tanh() + 2**x)
+    assert libdevice.pow is power and power.__code__ is body and power.__kwdefaults__ is None
 
 
 def test_outputs_are_written_in_place_and_counted_as_changed():

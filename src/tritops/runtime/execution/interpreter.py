@@ -165,15 +165,29 @@ def _scan(operation: stock.ReduceScanOpInterface, tiles: Sequence[tl.tensor]) ->
 
 
 def _libdevice(name: str) -> Function:
-    def call(*tiles: tl.tensor) -> tl.tensor:
+    def call(*operands: tl.tensor | tl.constexpr | float) -> tl.tensor:
+        tiles = [each if isinstance(each, tl.tensor) else tl.core.to_tensor(each) for each in operands]
         dtype = tiles[0].dtype
-        if dtype not in (tl.float32, tl.float64) or any(tile.dtype != dtype for tile in tiles):
+        allowed = (dtype, tl.int32) if name == "pow" else (dtype,)
+        if dtype not in (tl.float32, tl.float64) or any(tile.dtype not in allowed for tile in tiles):
             raise TypeError(f"libdevice.{name} does not compile for {[tile.dtype for tile in tiles]}")
         result = _LIBDEVICE[name](*(tile.handle.data.astype(np.float64) for tile in tiles))
         is_block = any(tile.type.is_block() for tile in tiles)
         return tl.tensor(_handle(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype)
 
     return call
+
+
+def _forward(*operands: object, to: Function) -> tl.tensor:
+    return to(*operands)
+
+
+def _libdevice_patches(name: str) -> dict[tuple[object, str], Any]:
+    """A module may keep the function under a name of its own, so the function's empty body is replaced too."""
+    empty, ours = getattr(libdevice, name, None), _libdevice(name)
+    if not isinstance(empty, types.FunctionType) or empty.__closure__:  # A vendor's Triton may have put its own there.
+        return {(libdevice, name): ours}
+    return {(libdevice, name): ours, (empty, "__code__"): _forward.__code__, (empty, "__kwdefaults__"): {"to": ours}}
 
 
 def _multiple_of(tile: tl.tensor, divisor: int) -> tl.tensor:
@@ -260,7 +274,8 @@ def _make_patches() -> list[Patch]:
     patches = _stock_patches()
     builder = stock.interpreter_builder
     patches |= {(type(builder), name): method for name, method in _BUILDER.items()}
-    patches |= {(libdevice, name): _libdevice(name) for name in _LIBDEVICE}
+    for name in _LIBDEVICE:
+        patches |= _libdevice_patches(name)
     patches |= {(tl.constexpr, name): _constant_operator(name) for name in ("__add__", "__sub__", "__mul__")}
     patches[builder, "options"] = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
     patches[stock.ReduceOps, "generic_reduce"] = _reduce
@@ -279,6 +294,10 @@ def _make_patches() -> list[Patch]:
 @functools.cache
 def _patches() -> list[Patch]:
     return uninterrupted(_make_patches)  # It patches the language for a moment.
+
+
+def _own(owner: object, name: str) -> object:
+    return getattr(owner, name) if isinstance(owner, types.FunctionType) else vars(owner).get(name, _ABSENT)
 
 
 def _assign(attributes: list[Patch]) -> None:
@@ -304,7 +323,7 @@ def _argument(parameter: Parameter, value: Any) -> Any:
 def run(variant: Variant, programs: int, arguments: tuple[object, ...]) -> None:
     builder = stock.interpreter_builder
     with language_lock, np.errstate(all="ignore"):
-        saved = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in _patches()]
+        saved = [(owner, name, _own(owner, name)) for owner, name, _ in _patches()]
         try:
             _assign(_patches())
             tiles = _argument(variant.parameters, arguments)
