@@ -12,9 +12,11 @@ from triton.language.extra import libdevice
 import tritops
 from tests.compat.calls import axpy
 from tests.engines.test_properties import shapes, views
-from tests.support import BACKEND, DEVICE, examples, fused_by_us, randn, tensor
+from tests.support import BACKEND, DEVICE, examples, fused_by_us, randn, served, tensor
 from tritops.compat import flag_gems
+from tritops.compat.gems import arguments
 from tritops.dispatch import switch
+from tritops.runtime import torch_private
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +57,81 @@ def test_a_direct_call_is_ours_and_leaves_tritops_off(name):
     result = call(getattr(flag_gems, name), x)
     assert switch.current() is None and (leaf is None or tritops.stats()[leaf].served == 1)
     torch.testing.assert_close(result, expected(x))
+
+
+# Calls that fit FlagGems' signatures and not ATen's. `x` is (4, 4), and `i` has its rows' indices.
+SPELLINGS = {
+    "index_add": ("index_add", lambda f, x, i: f(x, 0, i, x, 2), lambda x, i: x.index_add(0, i, x, alpha=2)),
+    "baddbmm": ("baddbmm", lambda f, x, i: f(x, x[None], x.T[None], 6, 2), lambda x, i: (6 * x + 2 * x @ x.T)[None]),
+    "addcdiv": ("addcdiv", lambda f, x, i: f(x, x, x, 3), lambda x, i: x + 3),
+    "div_mode": ("div", lambda f, x, i: f(x, 2, "floor"), lambda x, i: x // 2),
+    "aminmax": ("aminmax", lambda f, x, i: f(x, 1, True, out=None)[1], lambda x, i: x.amax(1, True)),
+    "scatter": ("scatter", lambda f, x, i: f(x, 1, i[None], x, None), lambda x, i: x.scatter(1, i[None], x)),
+    "amax": ("amax", lambda f, x, i: f(x, None), lambda x, i: x.max()),
+    "roll": ("roll", lambda f, x, i: f(x, 1, dims=None), lambda x, i: x.roll(1)),
+    "sum_dim": ("sum", lambda f, x, i: f(inp=x, keepdim=True), lambda x, i: x.sum().view(1, 1)),
+    "argmax": ("argmax", lambda f, x, i: f(x, 0, dtype=None), lambda x, i: x.argmax(0)),
+    "avg_pool2d": ("avg_pool2d", lambda f, x, i: f(x[None], 2, None), lambda x, i: F.avg_pool2d(x[None], 2)),
+    "sub": ("sub", lambda f, x, i: f(B=x, A=x.T, alpha=2), lambda x, i: x.T - 2 * x),
+    "clamp": ("clamp", lambda f, x, i: f(x, maxi=0), lambda x, i: x.clamp(max=0)),
+    "polygamma": ("polygamma", lambda f, x, i: f(A=x.exp(), n=1), lambda x, i: x.exp().polygamma(1)),
+    "nonzero": ("nonzero", lambda f, x, i: f(i, as_tuple=False), lambda x, i: i.nonzero()),
+    "arange": ("arange", lambda f, x, i: f(end=4, device=None), lambda x, i: i.flip(0)),
+    "conv2d": (
+        "convolution",
+        lambda f, x, i: f(x[None, None], x[None, None], None, 2, 1),
+        lambda x, i: F.conv2d(x[None, None], x[None, None], None, 2, 1),
+    ),
+    "upsample_nearest1d": (
+        "upsample_nearest1d",
+        lambda f, x, i: f(input=x[None], output_size=[8]),
+        lambda x, i: x[None].repeat_interleave(2, 2),
+    ),
+    "binary_cross_entropy": (
+        "binary_cross_entropy",
+        lambda f, x, i: f(x.sigmoid(), x.T.sigmoid(), None, "none"),
+        lambda x, i: F.binary_cross_entropy(x.sigmoid(), x.T.sigmoid(), reduction="none"),
+    ),
+    "nll_loss_forward": ("nll_loss_forward", lambda f, x, i: f(x, i)[0], F.nll_loss),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_flag_gems_signatures_bind(name):
+    (leaf, call, expected), x, i = SPELLINGS[name], randn(4, 4), tensor([3, 2, 1, 0], torch.int64)
+    with served(leaf):
+        result = call(getattr(flag_gems, name), x, i)
+    torch.testing.assert_close(result, expected(x, i))
+
+
+def test_out_goes_by_position():
+    x, i = randn(1, 4, 4), tensor([[[3, 2, 1, 0]] * 4], torch.int64)
+    outs = [torch.empty_like(x) for _ in range(3)]
+    with served("exp", "bmm", "gather"):
+        results = flag_gems.exp_out(x, outs[0]), flag_gems.bmm_out(x, x, outs[1]), flag_gems.gather(x, 2, i, outs[2])
+    assert all(result is out for result, out in zip(results, outs))
+    torch.testing.assert_close(outs, [x.exp(), x @ x, x.flip(2)])
+
+
+def test_a_call_that_fits_no_signature_raises_and_writes_nothing():
+    x, y = randn(4), tensor([1, 2, 3, 4])
+    for error, words, call in [
+        (TypeError, "exp.. takes at most 1", lambda: flag_gems.exp(x, y)),
+        (TypeError, "two values for A", lambda: flag_gems.sub(x, A=y)),
+        (TypeError, "two values for out", lambda: flag_gems.exp_out(x, y, out=y)),
+        (ValueError, "reduction must be", lambda: flag_gems.cross_entropy_loss(x, y, reduction="avg")),
+        (RuntimeError, "aten::atan2", lambda: flag_gems.atan2(y=y, x=x)),
+        (RuntimeError, "aten::nonzero", lambda: flag_gems.nonzero(x, as_tuple=True)),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
+    assert y.tolist() == [1, 2, 3, 4]
+
+
+def test_a_new_tensor_is_on_the_backends_device_unless_another_is_named():
+    signature = arguments.signature("eye", torch_private.schemas("eye"))
+    found = [signature.arrange([3], named, lambda: "cuda")[1] for named in ({}, {"device": None}, {"device": "cpu"})]
+    assert [each["device"] for each in found] == ["cuda", "cuda", "cpu"]
 
 
 def test_a_direct_call_follows_the_setting_and_has_a_gradient():
@@ -130,7 +207,7 @@ def test_outputs_are_written_in_place_and_counted_as_changed():
 def test_bad_calls_write_nothing():
     x = torch.arange(4.0, device=DEVICE)
     with fused_by_us():
-        for error, words, arguments, named in [
+        for error, words, inputs, named in [
             (ValueError, "a tensor, a tensor, a number", (x, 1, 1), {}),
             (ValueError, "out0 by name", (x, x, 1), {"out": x}),
             (RuntimeError, "broadcast", (x, x[:3], 1), {"out0": x}),
@@ -138,7 +215,7 @@ def test_bad_calls_write_nothing():
             (RuntimeError, "overlap", (x[1:], x[1:], 1), {"out0": x[:3]}),
         ]:
             with pytest.raises(error, match=words):
-                axpy(*arguments, **named)
+                axpy(*inputs, **named)
         tritops.reset_stats()
     assert x.tolist() == [0, 1, 2, 3]
 

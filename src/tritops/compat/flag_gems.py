@@ -17,8 +17,7 @@ from typing import Any, cast
 
 import torch
 
-from tritops import backends
-from tritops.compat.gems import attention, direct, layers, modules
+from tritops.compat.gems import attention, direct, layers, modules, runtime
 from tritops.compat.gems.modules import fused_add_rms_norm as fused_add_rms_norm
 from tritops.compat.gems.modules import skip_layer_norm as skip_layer_norm
 from tritops.compat.gems.pointwise import pointwise_dynamic as pointwise_dynamic
@@ -30,6 +29,8 @@ from tritops.runtime import torch_private
 from tritops.runtime.errors import TritopsWarning
 from tritops.runtime.process import settings, storage
 from tritops.runtime.process.locks import setup_lock
+
+__version__ = "5.3.4+tritops"  # The release of FlagGems that these names and arguments follow.
 
 Names = str | os.PathLike[str] | Iterable[str] | None
 
@@ -49,28 +50,23 @@ _LEAVES = {
     "weight_norm_interface_backward": ("_weight_norm_interface_backward",),
 }
 _DEFAULT_LISTS = {"include": ["softmax", "cumsum"], "exclude": []}  # FlagGems has one such file, for every vendor.
-_VENDOR_VARIABLES = "GEMS_VENDOR", "FLAGGEMS_VENDOR", "GEMS_BACKEND", "FLAGGEMS_BACKEND"
 DEFAULT_LOG = Path("~/.flaggems/oplist.log")
 _FUSED = {name: getattr(source, name) for source in (attention, layers, modules) for name in source.__all__}
 aten_lib = registrar = None  # The defaults of `lib` and `registrar`, for a program that passes them.
 
 
-def _vendor() -> str | None:
-    return next(filter(None, map(settings.variable, _VENDOR_VARIABLES)), None)
-
-
 def __getattr__(name: str) -> Any:
     """The device and the ops are found on first use, so that importing touches no device and imports no op."""
     if name in ("device", "vendor_name"):
-        backend = backends.choose(_vendor())
-        return "cpu" if backend is None else backend.device_type if name == "device" else backend.name
+        found = runtime.DeviceDetector()
+        return found.name if name == "device" else found.vendor_name
     if name in ("fused", "ops"):
         return sys.modules[__name__]
     if name in _FUSED:
         return _FUSED[name]
     if name.endswith("__") or (op := direct.aten_name(name)) is None:
-        raise AttributeError(f"tritops does not offer flag_gems.{name}; docs/flag-gems.md has a table of the names")
-    return direct.function(name, op, _vendor)  # Among the globals, `any` or `all` would hide the builtin.
+        raise AttributeError(runtime.not_offered(f"flag_gems.{name}"))
+    return direct.function(name, op)  # Among the globals, `any` or `all` would hide the builtin.
 
 
 def _warn(message: str) -> None:
@@ -158,7 +154,8 @@ def _request(names: Names, key: str, record: bool, once: bool, path: str | None)
         _warn("only_enable was given no ops, so it enables none")
         return None
     aten_names = _aten_names(listed)
-    setting = switch.resolve(aten_names if adds else None, None if adds else aten_names, _vendor(), False, False)
+    include, exclude = (aten_names, None) if adds else (None, aten_names)
+    setting = switch.resolve(include, exclude, runtime.asked_vendor(), False, False)
     if record and setting:
         setting = python_route.observed(setting, _Recorder(path, once))
     return _Request(setting, adds, record)

@@ -1,4 +1,4 @@
-"""FlagGems' ops as functions, such as `flag_gems.add(x, y)`. Each takes the arguments of the ATen op that it serves."""
+"""FlagGems' ops as functions, such as `flag_gems.add(x, y)`. Each calls the ATen op that it stands for."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from tritops.compat.gems import arguments, runtime
 from tritops.dispatch import switch
 from tritops.dispatch.leaves import COMPOSITES
+from tritops.runtime import torch_private
 
 # FlagGems names a function after its op and overload, as `sum_dim` or `pow_tensor_scalar_`.
 OVERLOAD = re.compile(r"(_(dims?|scalar|tensor|self|other|out|mode|start|dtype|float|correction|no_stats))+(?=_?$)")
@@ -38,39 +39,6 @@ _OTHER_OPS = {
     "weight_norm_interface_backward": "_weight_norm_interface_backward",
 }
 _OTHER_ARGUMENTS = "fractional_max_pool2d", "max_unpool3d"  # These take those of torch.nn.functional.
-# FlagGems' defaults where ATen has another or none, for the positional arguments from some place on.
-_DEFAULTS: dict[str, tuple[int, dict[str, object]]] = {
-    "_log_softmax": (2, {"half_to_float": False}),
-    "_softmax": (2, {"half_to_float": False}),
-    "cumsum": (1, {"dim": 1}),
-    "instance_norm": (
-        1,
-        dict.fromkeys(("weight", "bias", "running_mean", "running_var"))
-        | {"use_input_stats": True, "momentum": 0.1, "eps": 1e-5, "cudnn_enabled": False},
-    ),
-    "native_batch_norm": (
-        1,
-        dict.fromkeys(("weight", "bias", "running_mean", "running_var"))
-        | {"training": False, "momentum": 0.1, "eps": 1e-5},
-    ),
-    "native_dropout": (2, {"train": True}),
-    "native_group_norm": (7, {"eps": 1e-5}),
-    "native_layer_norm": (2, {"weight": None, "bias": None, "eps": 1e-5}),
-    "rms_norm": (3, {"eps": 1e-5}),
-}
-
-
-def _cross_entropy_loss(
-    inp: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    reduction: str = "mean",
-    ignore_index: int = -100,
-    label_smoothing: float = 0.0,
-) -> Tensor:
-    return F.cross_entropy(
-        inp, target, weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
-    )
 
 
 @functools.cache
@@ -86,25 +54,28 @@ def _leaves(op: str) -> Sequence[str]:
     return [op] if op in switch.list_ops() else COMPOSITES[op].forward if op in COMPOSITES else ()
 
 
+def _device_type() -> str:
+    setting = switch.current()
+    return setting.target.platform.device_type if setting else runtime.DeviceDetector().name
+
+
 @functools.cache
-def function(name: str, op: str, vendor: Callable[[], str | None]) -> Callable[..., Any]:
+def function(name: str, op: str) -> Callable[..., Any]:
     """While tritops is on its setting decides who serves the call. Otherwise the op is on for the call alone."""
-    packet, (start, defaults) = getattr(torch.ops.aten, op), _DEFAULTS.get(op, (0, {}))
+    target, schemas = getattr(torch.ops.aten, op), torch_private.schemas(op)
     if op in ("std", "var", "var_mean"):  # ATen's plain overload would take a dimension for a flag.
-        packet = packet.correction
-    elif op == "cross_entropy_loss":  # ATen's takes the reduction as a number.
-        packet = _cross_entropy_loss
+        target, schemas = target.correction, [each for each in schemas if each.overload_name == "correction"]
+    signature = arguments.signature(name, schemas)
 
     def switched_on() -> contextlib.AbstractContextManager[None]:
-        return switch.for_block(switch.resolve(_leaves(op), None, vendor(), False, False))
+        return switch.for_block(switch.resolve(_leaves(op), None, runtime.asked_vendor(), False, False))
 
     def call(*args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
-        if defaults:
-            kwargs = dict([*defaults.items()][max(len(args) - start, 0) :]) | kwargs
+        positional, named = signature.arrange(args, kwargs, _device_type)
         if switch.current():
-            return packet(*args, **kwargs)
+            return target(*positional, **named)
         with switch.Block(switched_on):
-            return packet(*args, **kwargs)
+            return target(*positional, **named)
 
     call.__name__ = call.__qualname__ = name
     return call
