@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 import tritops
-from tests.support import BACKEND, fused_by_us, randn, tensor
+from tests.support import BACKEND, DEVICE, fused_by_us, randn, tensor
 from tritops.compat import flag_gems
 
 ATTENTION = (
@@ -56,6 +56,95 @@ def test_the_plugins_switch_leaves_its_unused_ops_alone():
     gems.enable(record=False, unused=["index", "index_put_"])
     assert {"add", "index", "index_put_"} & set(gems.all_registered_ops()) == {"add"}
     assert gems.fused.gelu_and_mul is tritops.fused.gelu_and_mul
+
+
+def test_the_plugin_finds_the_device():
+    from flag_gems.runtime import backend
+    from flag_gems.runtime.backend.device import DeviceDetector
+
+    device = DeviceDetector()
+    backend.set_torch_backend_device_fn(device.vendor_name)
+    assert (device.name, device.vendor_name, device.dispatch_key) == (DEVICE, BACKEND, DEVICE.upper())
+    assert backend.gen_torch_device_object() is getattr(torch, DEVICE) and device.device_count >= 1
+    assert backend.get_torch_backend_device_fn() is getattr(torch.backends, DEVICE)
+    with pytest.raises(ValueError, match="set GEMS_VENDOR"):
+        backend.set_torch_backend_device_fn("ascend")
+
+
+def test_the_runtime_and_the_version():
+    import flag_gems as gems
+    from flag_gems.runtime import device, torch_device_fn
+
+    assert device.name == gems.device == flag_gems.runtime.device.name and torch_device_fn is getattr(torch, DEVICE)
+    assert gems.__version__ == "5.3.4+tritops"
+
+
+@pytest.mark.parametrize(
+    "module, name",
+    [
+        ("ops.add", "add"),
+        ("ops.div", "div_mode"),
+        ("ops.uniform", "uniform_"),
+        ("ops.layernorm", "layer_norm"),
+        ("fused.moe_sum", "moe_sum"),
+        ("fused.fused_moe", "fused_experts_impl"),
+        ("utils.pointwise_dynamic", "pointwise_dynamic"),
+    ],
+)
+def test_the_module_of_an_op_has_its_function_and_does_not_hide_it(module, name):
+    found = importlib.import_module(f"flag_gems.{module}")
+    assert getattr(found, name) is getattr(sys.modules[found.__name__.rpartition(".")[0]], name)
+    assert getattr(found, name) is getattr(flag_gems, name)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "import flag_gems.ops.linalg_svd",
+        "import flag_gems.fused.FLA.chunk",
+        "from flag_gems import mrope",
+        "from flag_gems.ops.add import add_func",
+        "from flag_gems.runtime import get_tuned_config",
+        "from flag_gems.utils import libentry",
+    ],
+)
+def test_an_import_that_is_not_offered_points_to_the_table(statement):
+    with pytest.raises(ImportError, match=r"does not offer flag_gems\..*docs/flag-gems\.md"):
+        exec(statement)
+
+
+def test_the_plugins_gates():
+    import flag_gems as gems
+
+    gate, up = randn(3, 16).chunk(2, -1)
+    with fused_by_us():
+        results = gems.modules.activation.gems_silu_and_mul(gate, up), gems.fused.gelu_and_mul(gate, up, "tanh")
+    assert sum(record.served for record in tritops.stats().values()) == 2
+    torch.testing.assert_close(results, (F.silu(gate) * up, F.gelu(gate, approximate="tanh") * up))
+
+
+def test_the_plugins_steps_around_its_experts():
+    import flag_gems as gems
+
+    logits, rows, weights, total = tensor([[0, 1, 2], [2, 0, 1]]), randn(2, 2, 8), randn(2, 2), randn(2, 8)
+    shapes = (2, 2), (2, 2), (7,), (4,), (1,)
+    ids, sources, pairs, experts, length = (torch.empty(each, dtype=torch.int32, device=DEVICE) for each in shapes)
+    with fused_by_us("topk_softmax_", "moe_align_block_size_", "moe_sum_"):
+        gems.topk_softmax(weights, ids, sources, logits)
+        gems.moe_align_block_size_triton(ids, 3, 2, pairs, experts, length)
+        gems.moe_sum(rows, total)
+    torch.testing.assert_close((weights, total), (logits.softmax(1).topk(2).values, rows.sum(1)))
+    assert (pairs[:6].tolist(), experts[:3].tolist(), length.item()) == ([2, 4, 1, 4, 0, 3], [0, 1, 2], 6)
+
+
+def test_the_plugins_latent_attention():
+    from flag_gems import flash_mla
+
+    q, cache, table, lengths = randn(1, 1, 2, 48), randn(2, 16, 48), *(tensor(x, torch.int32) for x in ([[1]], [5]))
+    with fused_by_us("varlen_attention"):
+        result = flash_mla(q, table, cache, None, 16, 1, 1, lengths, 2, None, 48, 32, True)
+    keys = cache[1, :5]
+    torch.testing.assert_close(result, (q @ keys.T / 48**0.5).softmax(-1) @ keys[:, :32], atol=2e-3, rtol=2e-3)
 
 
 def test_a_formula_finds_its_decorator_and_functions():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.util
 import sys
 from collections.abc import Mapping
@@ -10,9 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from triton.language.extra import libdevice
-
-from tritops.compat import amp_c, apex, flag_gems, normalization, transformer_engine
+from tritops.compat import amp_c, apex, normalization, transformer_engine
+from tritops.compat.gems import packages
 from tritops.optim import clip_grad_norm_
 
 Contents = Mapping[str, object]
@@ -81,18 +79,8 @@ def _transformer_engine() -> dict[str, Contents]:
     }
 
 
-def _flag_gems() -> dict[str, Contents]:
-    """Each module that holds functions finds any of them, when it is first asked for."""
-    modules = ".modules", ".modules.activation", ".modules.normalization", ".modules.rotary_embedding"
-    paths = "", ".ops", ".fused", *modules
-    return {
-        **{f"flag_gems{path}": {"__getattr__": functools.partial(getattr, flag_gems)} for path in paths},
-        "flag_gems.utils": {"pointwise_dynamic": flag_gems.pointwise_dynamic, "tl_extra_shim": libdevice},
-    }
-
-
 _USUAL = {"apex": _apex(), "amp_C": {"amp_C": _pick(amp_c)}, "transformer_engine": _transformer_engine()}
-_LIBRARIES = _USUAL | {"flag_gems": _flag_gems()}
+_LIBRARIES = _USUAL | {"flag_gems": packages.MODULES}
 _provided: dict[str, ModuleType] = {}
 
 
@@ -105,10 +93,12 @@ def _is_taken(library: str) -> bool:
 
 def _provide(path: str, contents: Contents) -> None:
     if path not in _provided:
-        module = importlib.util.module_from_spec(ModuleSpec(path, None, origin="tritops.compat", is_package=True))
+        module = importlib.util.module_from_spec(ModuleSpec(path, None, origin=packages.ORIGIN, is_package=True))
         vars(module).update(contents)
         if path == _ENGINE_OPTIMIZERS:
             module.__class__ = _EngineOptimizers
+        elif path in packages.MODULES:
+            module.__class__ = packages.Package
         parent, _, name = path.rpartition(".")
         if parent in _provided:
             setattr(_provided[parent], name, module)
@@ -131,4 +121,6 @@ def install(*libraries: str) -> list[str]:
     for library in missing:
         for path, contents in _LIBRARIES[library].items():
             _provide(path, contents)
+    if "flag_gems" in missing and packages.FINDER not in sys.meta_path:
+        sys.meta_path.append(packages.FINDER)
     return missing
