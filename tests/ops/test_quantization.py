@@ -107,7 +107,8 @@ def test_a_module_that_observes_each_channel():
             result = ours(x)
         torch.testing.assert_close(result, stock(x))
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
-    assert tritops.stats()["_fused_moving_avg_obs_fq_helper"].served == 2  # The first call sizes the statistics.
+    record = tritops.stats()["_fused_moving_avg_obs_fq_helper"]
+    assert (record.served, record.reasons) == (2, {"the statistics have no size yet": 1})
 
 
 def test_invalid_arguments_raise_pytorchs_errors():

@@ -81,6 +81,7 @@ def observe_and_quantize(
     require(x.dtype is FP32, "unsupported dtype")
     require(x.numel and x.ndim > per_row and high - low > 1, "nothing to observe")
     require(axis == 0 if per_row else axis < x.ndim)
+    require(least.numel or not per_row, "the statistics have no size yet")
     state = list(zip((least, most, scale, zero_point), (FP32, FP32, FP32, torch.int32)))
     require(all(each.is_contiguous() and each.alias_group is None for each, _ in state), "operands overlap")
     ones = [1] * x.ndim
