@@ -16,7 +16,8 @@ from tritops.harness import operator_set
 from tritops.harness.profiling import attribution
 
 QUICK = "llama", "bert", "mixtral"
-TRANSFERS = {("_to_copy", "devices differ"), ("copy_", "devices differ")}
+# Transfers, and the range of dimensions that `repeat` makes on the host, which only the interpreter sees.
+ON_HOST = {(op, "devices differ") for op in ("_to_copy", "copy_", *["arange"] * (not ON_GPU))}
 # PyTorch copies within a device only for a `copy_` that was handed back, which `stats` shows.
 ALLOWED_KERNELS = "tritops", "Memcpy", "Memset"
 
@@ -76,7 +77,7 @@ def gaps_in(function):
         f"{op} was handed back ({calls}): {reason}"
         for op, record in tritops.stats().items()
         for reason, calls in record.reasons.items()
-        if (op, reason) not in TRANSFERS
+        if (op, reason) not in ON_HOST
     ]
     return handed_back + [f"{op} ran in PyTorch ({calls})" for op, calls in computed_by_pytorch(events).items()]
 
@@ -114,7 +115,8 @@ def test_a_training_step_runs_on_our_kernels(name):
         gaps = gaps_in(lambda: losses.extend(train(model, loss_of)))
     if losses[:2] != pytest.approx(expected[:2], rel=1e-4):
         gaps.append(f"the losses before and after a step are {losses[:2]}, and PyTorch's are {expected[:2]}")
-    assert not gaps, "\n".join(gaps)
+    if gaps:
+        pytest.fail("\n".join(gaps), pytrace=False)
     assert torch.tensor(losses).isfinite().all()
 
 
