@@ -102,6 +102,20 @@ def test_points_far_outside_an_image(padding, expected):
     assert_values(result, [[[expected]]])
 
 
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("padding, width", [(1, 5), (1, 1), (2, 1)])
+def test_a_bicubic_point_whose_taps_are_one_column_has_no_gradient_across(padding, width, align_corners):
+    image, grad = randn(1, 3, 5, width, dtype=torch.float64), randn(1, 3, 4, 4, dtype=torch.float64)
+    grid = randn(1, 4, 4, 2, dtype=torch.float64)
+    if width > 1:
+        grid[..., 0] += 1.5 * grid[..., 0].sign()
+    arguments = grad, image, grid, 2, padding, align_corners, [False, True]
+    with served("grid_sampler_2d_backward"):
+        _, ours = aten.grid_sampler_2d_backward(*arguments)
+    assert not ours[..., 0].any()
+    torch.testing.assert_close(ours, aten.grid_sampler_2d_backward(*arguments)[1])
+
+
 @examples(12)
 @given(
     st.data(),

@@ -112,6 +112,10 @@ def _taps(component: Tile, size: Scalar, mode: Mode, BACKWARD: tl.constexpr) -> 
     taps: Tuple = ()
     if mode.TAPS == 4:
         floor = tl.floor(x)
+        if mode.PADDING != 0:
+            # Where all four taps are one element, their slopes would cancel only up to rounding.
+            past_border = ((floor <= -2) | (floor >= size)) & (mode.PADDING == 1)
+            scale = tl.where(past_border | (size == 1), 0, scale)
         for k in tl.static_range(-1, 3):
             weight, slope = _cubic(x - floor - k if k <= 0 else k - (x - floor), k == 0 or k == 1)
             element, _ = _padded(floor + k, size, mode, False)
