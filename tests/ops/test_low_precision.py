@@ -12,6 +12,7 @@ import tritops
 from tests.engines.test_properties import shapes, views
 from tests.support import DEVICE, ON_GPU, examples, on, plan_for, randn, served, tensor
 from tritops import backends
+from tritops.engines.gemm.matmul import MATMUL
 from tritops.ops.low_precision.scaled_products import PAIRS, Scaling
 from tritops.runtime.dtypes import ALL, FLOAT8S
 
@@ -186,6 +187,15 @@ def test_scaled_products(left, right, data, m, n, k):
         with served("_scaled_mm_v2", real_tiles=real_tiles):
             ours = aten._scaled_mm_v2(a, b.t(), *stated, bias, dtype, [], fast)
         assert_sums(ours, a_values, b_values, added)
+
+
+def test_a_deep_tile_meets_the_scale_of_every_block(monkeypatch):
+    monkeypatch.setattr(MATMUL, "default", (*MATMUL.default[:-1], 128))
+    a, a_scales, a_values = scaled_operand(Scaling.BLOCK_1X128, 48, 768, E4M3, 0)
+    b, b_scales, b_values = scaled_operand(Scaling.BLOCK_1X128, 48, 768, E4M3, 0)
+    with served("_scaled_mm", real_tiles=True):
+        ours = torch._scaled_mm(a, b.t(), a_scales[1], b_scales[1].t(), out_dtype=torch.float32)
+    assert_sums(ours, a_values, b_values)
 
 
 @pytest.mark.parametrize("real_tiles", [False, True])

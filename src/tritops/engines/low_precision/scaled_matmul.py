@@ -151,10 +151,13 @@ def check_depths(ends: Pointer, groups: Scalar, BLOCK: tl.constexpr) -> None:
 
 
 def _config(plan: Builder, problem: GemmShape, native: bool, fast: bool) -> Config:
-    """That of half precision. Tiles that stay in fp8 have the same bytes, so twice the depth."""
+    """That of half precision. Tiles that stay in fp8 have the same bytes, so twice the depth.
+
+    A step has one scale for each row, so it must lie within a block, whatever depth the plan prefers.
+    """
     config = config_for(plan, problem, torch.float16, tf32=False, can_split=False)
     _, m, n, k = config.block
-    block = GemmShape(1, m, n if native and fast else min(n, MAX_BLOCK_N), 2 * k if native else k)
+    block = GemmShape(1, m, n if native and fast else min(n, MAX_BLOCK_N), min(2 * k if native else k, SCALE_BLOCK))
     require(max(block.m, block.n) * block.k <= plan.device.max_block, "tiles too large")
     # With more than 16 rows to a warp, ptxas waits for each matrix instruction of a step's own sum in turn.
     return config._replace(block=block, warps=max(config.warps, m // 16))
