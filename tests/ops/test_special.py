@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tritops
-from tests.engines.targets import variants_for
+from tests.engines.targets import build, variants_for
 from tests.engines.test_properties import assert_served, broadcast_views, shapes, views
 from tests.fusion.comparing import assert_fuses
 from tests.support import DEVICE, assert_values, examples, fused_by_us, randn, served, tensor
@@ -329,6 +329,35 @@ def test_a_huge_degree_takes_no_loop():
         ours = torch.special.chebyshev_polynomial_t(x, n)
     expected = tensor([math.cos(1e9 * math.acos(0.3)), 1, -1, nan, 0], torch.float64)
     torch.testing.assert_close(ours, expected, equal_nan=True, rtol=0, atol=1e-6)
+
+
+def test_the_spare_lanes_of_a_huge_scalar_degree_take_no_loop():
+    with served("special_legendre_polynomial_p"):
+        ours = torch.special.legendre_polynomial_p(tensor([1, -1, 3], torch.float64), 10**15 + 1)
+    assert_values(ours, [1, -1, nan])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_high_degree_of_legendre_at_zero(dtype):
+    def exact(n):
+        return mp.cospi(n / 2) * mp.binomial(n, n / 2) / 2**n
+
+    n = tensor([8192, 8193, 8194, 100_002, 2**40], dtype)
+    with served("special_legendre_polynomial_p"):
+        ours = torch.special.legendre_polynomial_p(torch.zeros_like(n), n)
+    check(*worst_error(ours, exact, n))
+
+
+def test_a_huge_degree_stays_within_the_waves():
+    """The phase is lost in fp32. A fused multiply-add, which the interpreter lacks, would lose the height too."""
+    x, n = torch.linspace(-0.8, 0.8, 50, device=DEVICE), tensor(1e12)
+    with served("special_chebyshev_polynomial_u"):
+        ours = torch.special.chebyshev_polynomial_u(x, n)
+    assert (ours.abs() <= (1 - x * x).rsqrt()).all()
+    [variant] = variants_for("sm_90", aten.special_chebyshev_polynomial_u.default, x, n)
+    ptx = build(variant, "sm_90").asm["ptx"]
+    wholes = set(re.findall(r"cvt\.rni\.f32\.f32\s+(%\w+)", ptx))
+    assert wholes and not wholes & set(re.findall(r"neg\.f32\s+%\w+, (%\w+)", ptx))  # Such an addend is negated first.
 
 
 @pytest.mark.parametrize("name", ["igammac", "special_zeta", "special_chebyshev_polynomial_u"])

@@ -7,12 +7,13 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from tritops.engines.elementwise.formulas import formula
-from tritops.engines.language import NAN, Tile, anywhere, divide
+from tritops.engines.language import NAN, Tile, anywhere, divide, square_root
 from tritops.ops.special.half_turns import PI, cos_pi, is_odd, sinc
 from tritops.ops.special.polynomial import NO_HALVES
 
 STEPS = tl.constexpr(4)  # Between two of a program's votes on whether to go on.
 CLOSED_FROM = tl.constexpr(9)  # From this degree on, Chebyshev's closed forms are quicker than the recurrence.
+ASYMPTOTIC_FROM = tl.constexpr(8192)  # From this degree on, two terms give Legendre's value at zero, even in fp64.
 
 family = formula(dtypes=NO_HALVES, to_float=True, loops=True)
 
@@ -152,7 +153,14 @@ def _next_legendre(x: Tile, k: Tile, current: Tile, previous: Tile) -> Tile:
 
 @family
 def special_legendre_polynomial_p(x: Tile, n: Tile) -> Tile:
-    """At the ends of the interval only the degree's parity counts."""
+    """At the ends of the interval only the degree's parity counts.
+
+    Zero takes no long loop either, since the lanes past a tensor's end hold it, and share a scalar degree.
+    """
     degree = _degree(n)
     at_end = (tl.abs(x) == 1) & (degree > 0)
-    return _recurrence(x, tl.where(at_end, is_odd(degree).to(x.dtype), degree), x, _next_legendre)
+    asymptotic = (x == 0) & (degree >= ASYMPTOTIC_FROM)
+    steps = tl.where(at_end, is_odd(degree).to(x.dtype), tl.where(asymptotic, 0, degree))
+    reciprocal = 1 / (degree + 0.5)
+    at_zero = cos_pi(0.5 * degree) * square_root(reciprocal * (2 / PI)) * (1 - reciprocal * reciprocal * (1 / 16))
+    return tl.where(asymptotic, at_zero, _recurrence(x, steps, x, _next_legendre))
