@@ -23,6 +23,10 @@ from tritops.runtime.registry import Planner, op
 FEW_ROWS = 4  # Widening an int8 weight and reading that moves five times its bytes.
 
 
+def _transposed(x: Tensor) -> Tensor:
+    return x.permute((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
 def addbmm(addmm: Planner, plan: Builder, addend: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
     """One product, whose sum runs along the batch too."""
     require(a.ndim == b.ndim == 3 and (a.shape[0], a.shape[2]) == b.shape[:2])
@@ -40,8 +44,8 @@ def addmm_activation(
     plan: Builder, addend: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number, use_gelu: bool
 ) -> Tensor:
     """A GPU's GELU here is the approximation with tanh."""
-    result, approximate = add_product((2, 2), plan, addend, a, b, beta, alpha), "none" if plan.device.is_cpu else "tanh"
-    formula, *options = (gelu, approximate) if use_gelu else (relu,)
+    result = add_product((2, 2), plan, addend, a, b, beta, alpha)
+    formula, *options = (gelu, "none" if plan.device.is_cpu else "tanh") if use_gelu else (relu,)
     pointwise.apply(plan, pointwise.typed(formula, 1, opmath(a.dtype), *options), [result], [result])
     return result
 
@@ -75,10 +79,8 @@ def int8_weight_mm(plan: Builder, x: Tensor, weight: Tensor, scales: Tensor) -> 
         reduction = reduce.Reduction(combiners.SUM, torch.float32, _scaled_sum, reduce.product)
         reduce.apply(plan, reduction, [result.unsqueeze(2)], inputs, [2], [scales.unsqueeze(1)])
         return result
-    weight, sums = (
-        pointwise.copy(plan, plan.empty(weight.shape, x.dtype), weight),
-        plan.empty(result.shape, torch.float32),
-    )
+    weight = pointwise.copy(plan, plan.empty(weight.shape, x.dtype), weight)
+    sums = plan.empty(result.shape, torch.float32)
     plan.flags = plan.flags._replace(tf32=False)  # PyTorch's kernel is no matrix product, and ignores that flag.
     matmul.product(plan, sums.unsqueeze(0), x.unsqueeze(0), _transposed(weight).unsqueeze(0))
     pointwise.apply(plan, pointwise.typed(mul, 2, torch.float32), [result], [sums, scales])
@@ -90,10 +92,6 @@ def _has_aligned_lines(x: Tensor) -> bool:
     (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
     pitch = across if down == 1 and across >= rows else down if across == 1 and down >= columns else 1
     return x.aligned and pitch * x.dtype.itemsize % VECTOR_BYTES == 0
-
-
-def _transposed(x: Tensor) -> Tensor:
-    return x.permute((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
 @op("_grouped_mm")
