@@ -7,8 +7,9 @@ from torch import Tensor
 
 from tritops.harness.cases.recipe import Inputs, NamedArguments, Shapes, add, recipe
 from tritops.harness.conformance.accuracy import epsilon
-from tritops.harness.conformance.agreement import Arguments
+from tritops.harness.conformance.agreement import Arguments, Run
 from tritops.harness.recipes.layers import BY_RANK, IMAGES, INTERPOLATE, VOLUMES, image, rounded_coordinates, upsample
+from tritops.runtime.dtypes import opmath
 
 PATCHES = Shapes(((2, 3, 5, 5), (2, 16, 33, 33)), ((2, 8, 16, 16), (32, 64, 56, 56), (8, 3, 512, 512)))
 SAMPLED = Shapes(((2, 3, 5, 5), (2, 4, 19, 27)), ((2, 8, 16, 16), (32, 3, 512, 512), (16, 128, 64, 64)))
@@ -47,6 +48,18 @@ def frames(make: Inputs) -> NamedArguments:
     return {"grad_in": grad, "input_sizes": list(make.shape), "dim": -1, "size": size, "step": 2}
 
 
+def _exact_past_the_border(ours: Run, stock: Run) -> Run:
+    """Where a bicubic point's four taps along an axis are one element, PyTorch has rounding errors in place of zero."""
+    (_, source, grid, mode, padding, align_corners, *_), _ = stock.arguments
+    if mode == 2 and padding:
+        sizes = torch.tensor(source.shape[:1:-1], device=grid.device)
+        x = (grid.to(opmath(grid.dtype)) + 1) * (sizes - int(align_corners)) / 2 - (0 if align_corners else 0.5)
+        constant = (sizes == 1) | (((x < -1) | (x >= sizes)) & (padding == 1))
+        stock.result[1].masked_fill_(constant & stock.result[1].isfinite(), 0)
+    return stock
+
+
+@recipe("grid_sampler_2d_backward", shapes=SAMPLED, entries=("grid_sample",), reconcile=_exact_past_the_border)
 @recipe("grid_sampler_2d*", "cudnn_grid_sampler*", shapes=SAMPLED, entries=("grid_sample",))
 @recipe("grid_sampler_3d*", shapes=VOLUMES, entries=("grid_sample",))
 def warp(make: Inputs) -> NamedArguments:
