@@ -1,5 +1,6 @@
 """Pointwise ops, copies and dropout."""
 
+import functools
 import math
 
 import torch
@@ -53,15 +54,16 @@ def arange(make: Inputs) -> NamedArguments:
     return {"end": math.prod(make.shape), "dtype": make.dtype, "device": torch.device(make.device)}
 
 
-def _with_our_mask(ours: Run, stock: Run) -> Run:
-    """PyTorch's dropout as it would be with our mask, once that mask is known to keep about 1 - p of the elements."""
+def _with_our_mask(ours: Run, stock: Run, p_keeps: bool = False) -> Run:
+    """PyTorch's dropout as it would be with our mask, once that mask is known to keep its share of the elements."""
     (x, p, *_), _ = stock.arguments
-    (result, kept), (_, mask) = stock.result, ours.result
+    (result, kept), (_, mask), share = stock.result, ours.result, p if p_keeps else 1 - p
     spread = MAX_SIGMAS * (math.sqrt(mask.numel() * p * (1 - p)) + 1)
-    expect(abs(mask.sum().item() - (1 - p) * mask.numel()) <= spread, "the mask keeps another share than 1 - p")
+    expect(abs(mask.sum().item() - share * mask.numel()) <= spread, f"the mask keeps another share than {share}")
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return stock._replace(result=(result.copy_(wide * kept.copy_(mask) / (1 - p)), kept))
+    return stock._replace(result=(result.copy_(wide * kept.copy_(mask) / share), kept))
 
 
 add("native_dropout", reconcile=_with_our_mask)
+add("_fused_dropout", fit=lambda make: {"p": 0.9}, reconcile=functools.partial(_with_our_mask, p_keeps=True))
 add("native_dropout_backward", entries=("native_dropout_backward",))

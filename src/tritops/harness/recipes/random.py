@@ -193,5 +193,4 @@ def rrelu(make: Inputs) -> NamedArguments:
     return {"self": make.terms(*make.shape), "training": True}
 
 
-add("_fused_dropout", fit=lambda make: {"p": 0.9})
 add("_masked_scale", fit=lambda make: {"mask": make.indices(2, *make.shape).byte()})
