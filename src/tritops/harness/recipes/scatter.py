@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tritops.harness.cases.recipe import Inputs, NamedArguments, Shapes, add, recipe
-from tritops.harness.conformance.agreement import Run
+from tritops.harness.conformance.agreement import Arguments, Run
 
 MATRICES = Shapes(((3, 5), (72, 512), (5, 7001)), ((32, 128), (4096, 1024), (16384, 4096)))
 # A third dimension stands for a batch of sequences, whose gradients are added to a table's rows.
@@ -94,7 +94,13 @@ def flat(make: Inputs) -> NamedArguments:
     return {"index": make.indices(math.prod(make.shape), *make.shape)}
 
 
-@recipe("embedding_renorm_", shapes=SLICES, entries=("nn.functional.embedding",))
+def _has_another_pitch(arguments: Arguments) -> bool:
+    """CUDA's kernel takes the distance between rows for their length."""
+    (table, *_), _ = arguments
+    return table.ndim == 2 and table.stride(0) != table.shape[1]
+
+
+@recipe("embedding_renorm_", shapes=SLICES, entries=("nn.functional.embedding",), wrong_on_cuda=_has_another_pitch)
 def embedding_renorm(make: Inputs) -> NamedArguments:
     return {"indices": make.indices(make.shape[0], make.shape[0]), "max_norm": 1.5, "norm_type": 2.0}
 

@@ -3,7 +3,7 @@
 import torch
 
 from tritops.harness.cases.recipe import ROWS, Inputs, NamedArguments, Shapes, add, recipe
-from tritops.harness.conformance.agreement import Run, expect
+from tritops.harness.conformance.agreement import Arguments, Run, expect, tensors_in
 from tritops.harness.recipes.sorting import CUMULATIVE, MASKS
 
 # The rows of each operand, and their width.
@@ -12,8 +12,22 @@ REDUCED = Shapes(MASKS.checked, ROWS.timed)
 FULL_PRECISION = torch.float32, torch.float64
 
 
-@recipe("_cdist_*", shapes=POINTS, dtypes=FULL_PRECISION, entries=("cdist",))
-@recipe("_pdist_*", shapes=POINTS, dtypes=FULL_PRECISION, entries=("nn.functional.pdist",), transposes=False)
+def _counts_nans(arguments: Arguments) -> bool:
+    """With an order of 0, CUDA's kernel in torch 2.11 counts a NaN as a gap. Later ones return NaN, as the CPU does."""
+    args, kwargs = arguments
+    order = next((x for x in args if isinstance(x, int | float)), kwargs.get("p"))
+    return order == 0 and not all(x.isfinite().all() for x in tensors_in(arguments))
+
+
+@recipe("_cdist_*", shapes=POINTS, dtypes=FULL_PRECISION, entries=("cdist",), wrong_on_cuda=_counts_nans)
+@recipe(
+    "_pdist_*",
+    shapes=POINTS,
+    dtypes=FULL_PRECISION,
+    entries=("nn.functional.pdist",),
+    transposes=False,
+    wrong_on_cuda=_counts_nans,
+)
 def distances(make: Inputs) -> NamedArguments:
     rows, others, width = make.shape
     x, y, aten = make.terms(rows, width), make.terms(others, width), torch.ops.aten
