@@ -47,7 +47,8 @@ def frames(make: Inputs) -> NamedArguments:
     return {"grad_in": grad, "input_sizes": list(make.shape), "dim": -1, "size": size, "step": 2}
 
 
-@recipe("grid_sampler_2d*", "cudnn_grid_sampler*", shapes=SAMPLED, entries=("grid_sample",))
+@recipe("grid_sampler_2d*", shapes=SAMPLED, entries=("grid_sample",))
+@recipe("cudnn_grid_sampler*", shapes=SAMPLED, dtypes=(torch.float16, torch.float32), entries=("grid_sample",))
 @recipe("grid_sampler_3d*", shapes=VOLUMES, entries=("grid_sample",))
 def warp(make: Inputs) -> NamedArguments:
     """Each point lies within two elements of its own place, as in a field of motion."""
