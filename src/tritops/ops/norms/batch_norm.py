@@ -11,13 +11,13 @@ from triton.language.extra import libdevice
 from tritops.engines.elementwise import pointwise
 from tritops.engines.elementwise.pointwise import typed
 from tritops.engines.language import Scalar, Tile, Tuple
-from tritops.engines.layout import strides_like, suggested_order
+from tritops.engines.layout import ceil_div, strides_like, suggested_order
 from tritops.engines.reduction import combiners, reduce
 from tritops.engines.reduction.reduce import Reduction
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Argument, Builder, number
-from tritops.runtime.planning.specs import Number, Shape, Tensor, dense_strides
+from tritops.runtime.planning.specs import VECTOR_BYTES, Number, Shape, Tensor, dense_strides
 from tritops.runtime.registry import op
 
 CUDNN, MIOPEN = "cuDNN", "MIOpen"  # The libraries whose leaves stand in for the native ones.
@@ -109,8 +109,11 @@ class Channels:
     def operand(self, vector: Tensor | None, default: float) -> Tensor | Argument:
         return self.broadcast(vector) if vector else number(default, self.compute)
 
-    def scratch(self) -> Tensor:
-        return self.broadcast(self.plan.empty(self.x.shape[1:2], self.compute))
+    def scratch(self, count: int) -> list[Tensor]:
+        """Aligned vectors in one allocation, since each costs a small call a microsecond."""
+        channels = self.x.shape[1]
+        vectors = self.plan.empty((count, ceil_div(channels, VECTOR_BYTES) * VECTOR_BYTES), self.compute)
+        return [*map(self.broadcast, vectors.narrow(1, 0, channels).unbind())]
 
     def strides(self, like: Tensor) -> Shape:
         """The result's strides, as the kernel that is replaced would choose them."""
@@ -147,7 +150,7 @@ def forward(
         return [result, *saved]
     require(mean.dtype is compute, "statistics in half precision")
     call.leave_resident_to_cudnn(1)
-    factor = call.scratch()
+    [factor] = call.scratch(1)
     outputs = [mean, rstd, factor, *[vector if isinstance(vector, Tensor) else None for vector in running]]
     extras = [number(call.count, compute), epsilon, number(momentum, compute), scale, *running]
     reduce.apply(plan, Reduction(combiners.MOMENTS, compute, _statistics), outputs, [x], call.dims, extras)
@@ -205,12 +208,12 @@ def backward(
     compute, (mean, rstd) = call.compute, map(call.broadcast, statistics)
     require(not training or mean.dtype is rstd.dtype is compute, "statistics in half precision")
     if not training:
-        saved = [call.scratch(), call.scratch()]
+        saved = call.scratch(2)
         pointwise.apply(plan, typed(batch_norm_saved, 3, compute), saved, [mean, rstd, number(eps, compute)])
         mean, rstd = saved
     result = plan.output(x.shape, x.dtype, call.strides(x)) if wanted[0] else None
     grad_parameters = [plan.output(x.shape[1:2], call.dtype) if needed else None for needed in wanted[1:]]
-    offset, slope, scale = call.scratch(), call.scratch(), call.scratch()
+    offset, slope, scale = call.scratch(3)
     reduction = Reduction(combiners.TWO_SUMS, compute, _gradient_factors, _gradient_terms)
     extras = [mean, rstd, call.operand(weight, 1.0), number(call.count, compute)]
     outputs = [*[vector and call.broadcast(vector) for vector in grad_parameters], offset, slope, scale]

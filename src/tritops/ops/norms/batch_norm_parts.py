@@ -258,7 +258,7 @@ def backward_elements(
     result = plan.output(x.shape, x.dtype, strides_like(x) if interleaved else None)
     # Each channel adds the counts up for itself, along the dimension of the batch.
     by_channel = counts.view((counts.numel, *mean.shape[1:]), (1, *[0] * (x.ndim - 1)))
-    factors, extras = [call.scratch() for _ in range(3)], [rstd, call.operand(weight, 1.0), *sums]
+    factors, extras = call.scratch(3), [rstd, call.operand(weight, 1.0), *sums]
     reduce.apply(plan, Reduction(combiners.SUM, torch.int64, _gradient_factors), factors, [by_channel], [0], extras)
     functor = typed(batch_norm.batch_norm_backward, 6, call.compute)
     pointwise.apply(plan, functor, [result], [grad, x, mean, *factors])
