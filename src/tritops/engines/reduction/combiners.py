@@ -316,7 +316,7 @@ def _moments_term(state: Tuple, term: Tile, position: Tile, seen: Scalar) -> Tup
 
 
 @triton.jit
-def _combine_moments(count_a: Tile, mean_a: Tile, m2_a: Tile, count_b: Tile, mean_b: Tile, m2_b: Tile) -> Tuple:
+def combine_moments(count_a: Tile, mean_a: Tile, m2_a: Tile, count_b: Tile, mean_b: Tile, m2_b: Tile) -> Tuple:
     count, delta = count_a + count_b, mean_b - mean_a
     share = tl.where(count_a == 0, 1, count_b / count)
     return count, mean_a + delta * share, m2_a + m2_b + (delta * share) * (delta * count_a)
@@ -344,7 +344,7 @@ def _moments_columns(state: Tuple) -> Tuple:
 
 # The state is the count, the mean and m2, which is the sum of squared deviations from the mean.
 MOMENTS = Combiner(
-    _combine_moments,
+    combine_moments,
     (None, None, None),
     identity=_no_moments,
     update=_moments_term,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +12,7 @@ from triton.language.extra import libdevice
 
 from tritops.engines.elementwise import pointwise
 from tritops.engines.elementwise.pointwise import typed
-from tritops.engines.language import Tile, Tuple
+from tritops.engines.language import Scalar, Tile, Tuple
 from tritops.engines.layout import channels_last, strides_like, suggested_order
 from tritops.engines.reduction import combiners, reduce
 from tritops.engines.reduction.reduce import Reduction
@@ -119,9 +120,19 @@ def statistics(plan: Builder, x: Tensor, eps: Number) -> list[Tensor]:
 
 
 @triton.jit
-def _moments_of_rank(rstd: Tile, count: Tile, eps: Tile) -> Tuple:
+def _moments_of_rank(values: Tuple, extras: Tuple, options: Tuple) -> Tuple:
+    """The first extra is the epsilon."""
+    mean, rstd, count = values
     deviation = 1 / rstd
-    return count, (deviation * deviation - eps) * count
+    return count, mean, (deviation * deviation - extras[0]) * count
+
+
+@triton.jit
+def _join_rank(state: Tuple, term: Tuple, position: Tile, seen: Scalar) -> Tuple:
+    return combiners.combine_moments(*state, *term)
+
+
+MOMENTS_OF_RANKS = dataclasses.replace(combiners.MOMENTS, update=_join_rank, counts_terms=False)
 
 
 @triton.jit
@@ -150,16 +161,14 @@ def gather_statistics(
     require(rstds.shape == means.shape and all(v.shape == (channels,) and v.dtype is dtype for v in vectors if v))
     require(not isinstance(counts, Tensor) or (counts.shape == (ranks,) and counts.dtype is dtype))
     results = [plan.output((channels,), compute) for _ in range(2)]
-    count, m2 = (plan.empty(means.shape, compute) for _ in range(2))
-    by_rank = counts.unsqueeze(1) if isinstance(counts, Tensor) else counts
-    functor = pointwise.Functor(_moments_of_rank, (compute, dtype, compute), (compute,) * 3)
-    pointwise.apply(plan, functor, [count, m2], [rstds, by_rank, eps])
+    if not isinstance(counts, Tensor):
+        count, counts = counts, plan.empty((ranks,), dtype)
+        pointwise.apply(plan, typed(pointwise.identity, 1, compute), [counts], [count])
+    inputs = [means, rstds, counts.view(means.shape, (*counts.strides, 0))]
     running = [vector and vector.unsqueeze(0) for vector in vectors]
     outputs = [*(result.unsqueeze(0) for result in results), *running]
     extras = [number(eps, compute), *_running(running, momentum, compute)]
-    reduce.apply(
-        plan, Reduction(combiners.MOMENTS, compute, _gathered, term=None), outputs, [count, means, m2], [0], extras
-    )
+    reduce.apply(plan, Reduction(MOMENTS_OF_RANKS, compute, _gathered, _moments_of_rank), outputs, inputs, [0], extras)
     return results
 
 
