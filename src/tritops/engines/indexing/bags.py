@@ -36,6 +36,9 @@ from tritops.runtime.planning.specs import VECTOR_BYTES, Number, Tensor
 
 WARPS = 4
 LOADS = tl.constexpr(4)  # Rows that a bag has in flight, since each waits for its index.
+MAX_RANKED = 1 << 13  # Up to here comparing all pairs of indices takes less than a merge sort's launches.
+LONG_BAG = 32  # Rows. Past this, waiting for each in turn takes longer than a launch.
+PROGRAMS_PER_CORE = 8  # With fewer, nothing hides those waits.
 SMALL_COLUMNS = 32  # Small calls all have this tile, so that they share a kernel.
 
 # "argmax" is a maximum that also records its row. As in PyTorch, only a NaN in a bag's first row reaches its result.
@@ -233,9 +236,12 @@ def reduce(
     plan.needs(torch.int64)
     require(max(bags.length, width) < INT32_LIMIT, "too many positions")
     tiling = _Tiling.of(plan, table, height // bags.per_list * bags.length)
+    programs = ceil_div(height, tiling.rows) * ceil_div(width, tiling.columns)
+    is_long = bags.length > LONG_BAG * bags.per_list
+    plan.slower_if(lookup and is_long and programs < PROGRAMS_PER_CORE * plan.device.cores, "few long bags")
     plan.launch(
         reduce_bags,
-        ceil_div(height, tiling.rows) * ceil_div(width, tiling.columns),
+        programs,
         pointer(result, tiling.vector),
         tiling.table(table),
         bags._replace(ends=pointer(bags.ends, 1)),
@@ -272,7 +278,7 @@ def table_gradient(
     """As `segmented_sum.sum_by_index`, where the positions in a bag share a row of `grad`. All are contiguous."""
     keys, order, segments = segmented_sum.keys_of(plan, indices, result.shape[0], padding_index)
     count = keys.numel
-    if count <= segmented_sum.MAX_INDICES:
+    if count <= MAX_RANKED:
         segmented_sum.launch_sort(plan, segmented_sum.embedding_sort, order, segments, keys)
     else:
         sorted_keys, block = plan.empty(keys.shape, torch.int32), plan.device.block(WARPS, 4)

@@ -215,9 +215,18 @@ def _groups_pay(source: Tensor, length: int, k: int, block: int) -> bool:
 
 
 def sort(
-    plan: Builder, values: Tensor | None, positions: Tensor | None, source: Tensor, dim: int, descending: bool = False
+    plan: Builder,
+    values: Tensor | None,
+    positions: Tensor | None,
+    source: Tensor,
+    dim: int,
+    descending: bool = False,
+    always: bool = False,
 ) -> None:
-    """Write the first values of each sorted row and their positions, as many as the results have room for."""
+    """Write the first values of each sorted row and their positions, as many as the results have room for.
+
+    `always` is for an op that wins even where PyTorch's sort is faster.
+    """
     k = next(result.shape[dim] for result in (values, positions) if result)
     full_views = [result and result.view(source.shape, result.strides) for result in (values, positions)]
     matrix, complement = Matrix([source, *filter(None, full_views)], [dim]), -int(descending)
@@ -229,7 +238,7 @@ def sort(
     matrix = matrix.narrowed(1)  # A thread must keep lanes that lie far apart, as `bitonic.wires` expects.
     wires_per_row, tiles_per_row = min(power_of_two(length), block), ceil_div(length, block)
     merges, tiles = (tiles_per_row - 1).bit_length(), ceil_div(matrix.height * wires_per_row, block) * tiles_per_row
-    if values and not groups and length > SHORT_ROW:
+    if values and not (groups or always) and length > SHORT_ROW:
         twice = matrix.height > 1 and length > 4 * SHORT_ROW  # PyTorch then sorts by value, and again by row.
         plan.slower_if(source.numel > LAUNCH_BOUND * source.dtype.itemsize * (4 if twice else 1), "long rows")
     dtypes = bitonic.word_dtypes(source.dtype, matrix.width)

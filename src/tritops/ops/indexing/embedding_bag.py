@@ -74,6 +74,7 @@ def _max_gradient(
 ) -> None:
     require(winners.shape == grad.shape and winners.dtype is sizes.dtype)
     require(grad.dtype is not torch.bfloat16 or plan.device.is_cpu, "unsupported dtype")
+    plan.slower_if(True, "the gradient of a maximum")  # PyTorch needs no pass to prepare its terms.
     terms, rows = plan.empty(grad.shape, grad.dtype), plan.empty(grad.shape, winners.dtype)
     types = opmath(grad.dtype), winners.dtype, sizes.dtype, torch.int64
     operands: list[Operand] = [grad, winners, sizes.unsqueeze(1), padding_index]

@@ -13,6 +13,8 @@ from tritops.runtime.planning.builder import Builder, number
 from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import op
 
+CACHED_BYTES = 1 << 24  # Up to here a result that has been cleared is still in the L2 cache when its rows arrive.
+
 
 def _only(levels: list[Tensor]) -> Tensor:
     require(len(levels) == 1, "several jagged dimensions")
@@ -44,6 +46,7 @@ def to_jagged(plan: Builder, padded: Tensor, levels: list[Tensor], total: int | 
     if total is None:
         raise HandBack("the result's size is on the device")
     require(padded.numel and total > 0, "empty")
+    plan.slower_if(max(padded.numel, total * padded.shape[2]) * padded.dtype.itemsize > CACHED_BYTES, "many elements")
     result = pointwise.fill(plan, plan.output((total, padded.shape[2]), padded.dtype), 0)
     jagged.copy(plan, padded, result, offsets, None)
     return result

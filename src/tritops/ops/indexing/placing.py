@@ -18,6 +18,8 @@ from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import op
 
+CACHED_BYTES = 1 << 24  # Up to here the passes over a copy of the rows stay in the L2 cache.
+
 
 def _from_either_end(selection: Selection) -> Selection:
     return dataclasses.replace(selection, wrap_negative=True)
@@ -88,6 +90,7 @@ def embedding_renorm_(plan: Builder, table: Tensor, indices: Tensor, limit: Numb
     require(order.equals(1) or order.equals(2), "unsupported order")  # For others CUDA keeps the elements' signs.
     require(table.numel and indices.numel, "empty")
     rows = plan.empty((indices.numel, table.shape[1]), table.dtype)
+    plan.slower_if(rows.numel * rows.dtype.itemsize > CACHED_BYTES, "many rows")
     selection = _from_either_end(Selection.slices(0, _flattened(plan, indices), rows.shape))
     gather.read(plan, rows, table, selection)
     scatter.write(plan, table, table, selection, renormalize(plan, rows, rows, order, 0, limit))

@@ -18,12 +18,14 @@ from tritops.engines.indexing.gather import INDEX_DTYPES
 from tritops.engines.layout import broadcast
 from tritops.engines.reduction import combiners, reduce, scan
 from tritops.engines.sort import search
-from tritops.ops.indexing.selecting import MAX_DIMS, Planned, finish_unique
+from tritops.ops.indexing.selecting import MAX_DIMS, MIN_ELEMENTS, Planned, finish_unique
 from tritops.runtime.errors import require
 from tritops.runtime.execution.continuation import Steps
 from tritops.runtime.planning.builder import INT32_LIMIT, Builder, number, pointer
 from tritops.runtime.planning.specs import Tensor
 from tritops.runtime.registry import op, step
+
+CACHED_ELEMENTS = 1 << 22  # PyTorch reads once and we read twice, the second time from the L2 cache up to here.
 
 
 @op("masked_scatter_")
@@ -46,6 +48,7 @@ def nonzero_static(plan: Builder, x: Tensor, size: int, fill_value: int) -> Tens
     result = plan.output((size, x.ndim), torch.int64, None if plan.device.is_cpu else (1, size))
     if not result.numel:
         return result
+    plan.slower_if(max(x.numel, result.numel) > CACHED_ELEMENTS, "many elements")
     pointwise.apply(
         plan, pointwise.typed(pointwise.identity, 1, torch.int64), [result], [number(fill_value, torch.int64)]
     )
@@ -65,6 +68,7 @@ def unique_consecutive(
     require(dim is None or (dim == 0 and x.ndim == 1), "runs of slices")
     require(x.numel, "empty")
     require(x.numel < INT32_LIMIT, "too many positions")
+    plan.slower_if(x.numel < MIN_ELEMENTS, "few elements")
     flat, values = pointwise.contiguous(plan, x).view((x.numel,)), plan.empty((x.numel,), x.dtype)
     inverse = plan.empty(x.shape if return_inverse else (0,), torch.int64)
     counts = plan.empty(flat.shape if return_counts else (0,), torch.int64)

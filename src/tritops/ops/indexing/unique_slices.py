@@ -22,6 +22,7 @@ from tritops.runtime.planning.specs import Tensor, dense_strides
 from tritops.runtime.registry import op, step
 
 MAX_KEYS = 32  # Each element of a slice costs a sort.
+FEW_KEYS = 2  # Up to here those sorts beat PyTorch's one, which compares whole slices.
 
 
 def _to_front(dim: int, ndim: int) -> list[int]:
@@ -37,6 +38,7 @@ def _select(plan: Builder, x: Tensor, positions: Tensor) -> Tensor:
 def _lexicographic(plan: Builder, rows: Tensor, order: Tensor) -> Tensor:
     """A stable sort by each column, from the last."""
     require(rows.shape[1] <= MAX_KEYS, "large slices")
+    plan.slower_if(rows.shape[1] > FEW_KEYS, "wide slices")
     for column in reversed(rows.permute((1, 0)).unbind()):
         moves = plan.empty(order.shape, order.dtype)
         sorting.sort(plan, None, moves, _select(plan, column, order), 0)

@@ -23,6 +23,11 @@ from tritops.runtime.planning.builder import INT32_LIMIT, Builder, number
 from tritops.runtime.planning.specs import Number, Shape, Tensor
 from tritops.runtime.registry import op
 
+# PyTorch's hinge losses have fewer launches, and spend a block of threads on each row.
+HOST_BOUND_ELEMENTS = 1 << 22  # Up to here a gradient takes as long as its launches.
+MIN_ROWS = 1 << 15  # Starting this many blocks takes longer than our launches.
+MAX_CLASSES = 1024  # On longer rows those blocks read at the speed of memory.
+
 
 def _check(x: Tensor, target: Tensor, weight: Tensor | None, classes: int, reduction: int) -> None:
     require(x.dtype in FLOATS and target.dtype is torch.int64, "unsupported dtype")
@@ -155,6 +160,7 @@ def plan_multi_margin(
     plan: Builder, x: Tensor, target: Tensor, power: Number, margin: Number, weight: Tensor | None, reduction: int
 ) -> Tensor:
     hinge = _Hinge(plan, x, target, weight, reduction)
+    plan.slower_if(hinge.rows < MIN_ROWS or hinge.classes > MAX_CLASSES, "few or long rows")
     inputs, sums = (
         _margin_inputs(plan, hinge, target, power, margin, weight),
         plan.empty((hinge.rows, 1), hinge.compute),
@@ -178,6 +184,7 @@ def plan_multi_margin_backward(
     reduction: int,
 ) -> Tensor:
     hinge, result = _Hinge(plan, x, target, weight, reduction), plan.output(x.shape, x.dtype)
+    plan.slower_if(x.numel <= HOST_BOUND_ELEMENTS, "few elements")
     inputs = [*_margin_inputs(plan, hinge, target, power, margin, weight), hinge.by_row(grad), hinge.count]
     row_op = RowOp(multi_margin_loss_backward, combiners.MASKED_SUM, _margin_slope, MarginOptions(power.equals(2)))
     rows.apply(plan, row_op, [result.view(hinge.x.shape)], inputs, 1)
@@ -204,6 +211,7 @@ def multilabel_margin_backward(
 ) -> Tensor:
     require(target.shape == is_label.shape == x.shape and is_label.dtype is x.dtype)
     hinge, result = _Hinge(plan, x, target, None, reduction), plan.output(x.shape, x.dtype)
+    plan.slower_if(x.numel <= HOST_BOUND_ELEMENTS, "few elements")
     counts = pointwise.fill(plan, plan.empty(hinge.x.shape, torch.int32), 0)
     label_margins.backward(plan, counts, *map(hinge.matrix, (is_label, x, target)))
     functor = pointwise.typed(_scaled_count, 3, hinge.compute)

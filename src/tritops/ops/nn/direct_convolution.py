@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from tritops.ops.nn.convolution import convolution, convolution_backward
+from tritops.runtime.dtypes import HALVES
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Tensor
 from tritops.runtime.registry import op
+
+MAX_SAMPLE_WORK = 1 << 25  # Multiply-adds. Up to here PyTorch's launches for a sample take longer than our product.
+MAX_DEPTHWISE_WORK = 1 << 23  # Up to here a call takes the host's time. PyTorch's kernel is the faster one.
+MAX_DEPTHWISE_TAPS = 9  # With more, even a small call waits for the device.
+LAUNCHES_PER_SAMPLE = 2  # PyTorch's, for a transposed convolution. Ours has one for each phase of the strides.
 
 
 def _without_cudnn(plan: Builder, rank: int, x: Tensor, weight: Tensor, taps: list[int], *settings: list[int]) -> None:
@@ -17,6 +24,12 @@ def _without_cudnn(plan: Builder, rank: int, x: Tensor, weight: Tensor, taps: li
     require(weight.shape[2:] == tuple(taps) and all(len(setting) == rank for setting in settings))
     require(x.is_contiguous() and weight.is_contiguous(), "unsupported layout")
     plan.flags = plan.flags._replace(cudnn=False)
+
+
+def _leave_large_products(plan: Builder, weight: Tensor, image: Tensor) -> None:
+    """PyTorch unfolds each sample for cuBLAS, which we beat only on halves. The filter visits `image`'s pixels."""
+    saves_unfolding = weight.dtype in HALVES and math.prod(weight.shape[2:]) > 1
+    plan.slower_if(not saves_unfolding and weight.numel * math.prod(image.shape[2:]) > MAX_SAMPLE_WORK, "large samples")
 
 
 def plain(
@@ -33,7 +46,13 @@ def plain(
 ) -> Tensor:
     dilation = [1] * rank if dilation is None else dilation
     _without_cudnn(plan, rank, x, weight, taps, stride, padding, dilation)
-    return convolution(plan, x, weight, bias, stride, padding, dilation, False, [0], x.shape[1] if depthwise else 1)
+    result = convolution(plan, x, weight, bias, stride, padding, dilation, False, [0], x.shape[1] if depthwise else 1)
+    if depthwise:
+        area = math.prod(taps)
+        plan.slower_if(area > MAX_DEPTHWISE_TAPS or area * result.numel > MAX_DEPTHWISE_WORK, "many taps")
+    else:
+        _leave_large_products(plan, weight, result)
+    return result
 
 
 def transposed(
@@ -49,6 +68,8 @@ def transposed(
     dilation: list[int],
 ) -> Tensor:
     _without_cudnn(plan, rank, x, weight, taps, stride, padding, output_padding, dilation)
+    plan.slower_if(math.prod(stride) > LAUNCHES_PER_SAMPLE * x.shape[0], "few samples")
+    _leave_large_products(plan, weight, x)
     return convolution(plan, x, weight, bias, stride, padding, dilation, True, output_padding, 1)
 
 
@@ -72,4 +93,5 @@ def backward(
     wanted: list[bool],
 ) -> tuple[Tensor | None, ...]:
     _without_cudnn(plan, 2, x, weight, taps, stride, padding)
+    _leave_large_products(plan, weight, grad)
     return convolution_backward(plan, grad, x, weight, None, stride, padding, [1], False, [0], 1, wanted)

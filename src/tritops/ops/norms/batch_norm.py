@@ -22,7 +22,7 @@ from tritops.runtime.registry import op
 
 CUDNN, MIOPEN = "cuDNN", "MIOpen"  # The libraries whose leaves stand in for the native ones.
 ON_ROCM = ("amd", "hygon")
-HOST_BOUND_BYTES = 8 << 20  # See `Channels.leave_resident_to_cudnn`.
+HOST_BOUND_BYTES = 8 << 20  # See `leave_resident_to_cudnn`.
 RUNNING = ("running_mean", "running_var")
 
 
@@ -80,6 +80,14 @@ def batch_norm_frozen_backward(grad: Tile, scale: Tile) -> Tile:
     return grad * scale
 
 
+def leave_resident_to_cudnn(plan: Builder, x: Tensor, tensors: int) -> None:
+    """cuDNN reads once what fits in registers and shared memory. Under a few megabytes its time on the host outweighs
+    that."""
+    device, nbytes = plan.device, x.numel * x.dtype.itemsize
+    fits = HOST_BOUND_BYTES < nbytes <= 2 * device.cores * device.shared_bytes // tensors
+    plan.slower_if(fits, "cuDNN keeps it on the chip")
+
+
 class Channels:
     """A call's input, and its per-channel vectors as views that broadcast against it."""
 
@@ -95,13 +103,6 @@ class Channels:
         require(not (library == CUDNN and x.dtype is torch.bfloat16), "unsupported dtype")
         self.dims = [0, *range(2, x.ndim)]
         self.count = x.numel // x.shape[1]
-
-    def leave_resident_to_cudnn(self, tensors: int) -> None:
-        """With channels last, cuDNN reads once what fits in registers and shared memory. Under a few megabytes its
-        time on the host outweighs that."""
-        device, nbytes = self.plan.device, self.x.numel * self.x.dtype.itemsize
-        fits = HOST_BOUND_BYTES < nbytes <= 2 * device.cores * device.shared_bytes // tensors
-        self.plan.slower_if(self.library == CUDNN and fits and not self.x.is_contiguous(), "cuDNN keeps it on the chip")
 
     def broadcast(self, vector: Tensor) -> Tensor:
         return vector.view((1, *vector.shape, *[1] * (self.x.ndim - 2)), (0, *vector.strides, *[0] * (self.x.ndim - 2)))
@@ -149,7 +150,8 @@ def forward(
         pointwise.apply(plan, typed(batch_norm_frozen, 6, compute), [result], [x, *running, scale, shift, epsilon])
         return [result, *saved]
     require(mean.dtype is compute, "statistics in half precision")
-    call.leave_resident_to_cudnn(1)
+    if library == CUDNN and not x.is_contiguous():
+        leave_resident_to_cudnn(plan, x, 1)
     [factor] = call.scratch(1)
     outputs = [mean, rstd, factor, *[vector if isinstance(vector, Tensor) else None for vector in running]]
     extras = [number(call.count, compute), epsilon, number(momentum, compute), scale, *running]
@@ -204,7 +206,8 @@ def backward(
     statistics = list(filter(None, (saved_mean, saved_rstd) if training else (running_mean, running_variance)))
     require(len(statistics) == 2 and all(v.shape == x.shape[1:2] and v.dtype in FLOATS for v in statistics))
     require(grad.shape == x.shape and grad.dtype is x.dtype and (weight or not any(wanted[1:])))
-    call.leave_resident_to_cudnn(2)
+    if library == CUDNN and not x.is_contiguous():
+        leave_resident_to_cudnn(plan, x, 2)
     compute, (mean, rstd) = call.compute, map(call.broadcast, statistics)
     require(not training or mean.dtype is rstd.dtype is compute, "statistics in half precision")
     if not training:

@@ -24,10 +24,14 @@ from tritops.runtime.planning.builder import Argument, Builder, number
 from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import op
 
+HOST_BOUND_ELEMENTS = 1 << 22  # Below this, PyTorch's one launch for the input's gradient beats our two.
 
-def _require_one_layout(plan: Builder, x: Tensor) -> None:
+
+def _check_library(plan: Builder, x: Tensor, tensors: int) -> None:
     """On a GPU PyTorch picks a library's kernel or its own, which lay out other inputs' results differently."""
     require(plan.device.is_cpu or x.is_contiguous(suggested_order(x)), "unsupported layout")
+    if x.dtype is not torch.bfloat16:  # cuDNN lacks it.
+        batch_norm.leave_resident_to_cudnn(plan, x, tensors)
 
 
 @op("_batch_norm_with_update")
@@ -41,7 +45,7 @@ def with_update(
     momentum: Number,
     eps: Number,
 ) -> list[Tensor]:
-    _require_one_layout(plan, x)
+    _check_library(plan, x, 1)
     results = batch_norm.forward(plan, x, weight, bias, running_mean, running_variance, True, momentum, eps)
     return [*results, plan.output((0,), torch.uint8)]
 
@@ -61,7 +65,7 @@ def backward(
     wanted: Sequence[bool],
     reserve: Tensor,
 ) -> list[Tensor | None]:
-    _require_one_layout(plan, x)
+    _check_library(plan, x, 2)
     require(plan.device.is_cpu or (training and all(wanted)), "the results depend on the device's library")
     return batch_norm.backward(plan, grad, x, weight, running_mean, running_variance, mean, rstd, training, eps, wanted)
 
@@ -261,6 +265,7 @@ def backward_elements(
     call = Channels(plan, x, [weight], None)
     require(grad.shape == x.shape and grad.dtype is x.dtype)
     require(counts.dtype is torch.int32 and counts.numel and counts.is_contiguous())
+    plan.slower_if(x.numel < HOST_BOUND_ELEMENTS, "few elements")
     interleaved = _has_channels_last(grad, x)
     require(interleaved or call.dtype is call.compute or not weight, "dtypes differ")
     mean, rstd, *sums = _saved(call, mean, rstd, total, of_products)

@@ -22,6 +22,12 @@ from tritops.runtime.planning.builder import Builder, number
 from tritops.runtime.planning.specs import Number, Shape, Tensor
 from tritops.runtime.registry import op
 
+# PyTorch's `pdist` has fewer launches and visits each pair once, but spends a block of threads on it.
+MIN_ROWS = 256  # Their blocks take as long as our launches.
+MIN_GRADIENT_TERMS = 1 << 22  # So do this many of its gradient's terms.
+MAX_ROW_BYTES = 4096  # Past this, our second visit costs more than its block.
+MAX_POWER_BYTES = 256  # The same, for an order that needs a power of each gap.
+
 
 @triton.jit
 def _gap_term(values: Tuple, extras: Tuple, options: NormOptions) -> Tile:
@@ -115,6 +121,9 @@ def _condensed(x: Tensor, order: Number) -> Shape:
 @op("_pdist_forward")
 def pdist(plan: Builder, x: Tensor, order: Number) -> Tensor:
     result, rows = plan.output(_condensed(x, order), x.dtype), x.shape[0]
+    most = MAX_ROW_BYTES if any(map(order.equals, (0, 1, 2, math.inf))) else MAX_POWER_BYTES
+    plan.slower_if(rows < MIN_ROWS, "few rows")
+    plan.slower_if(x.shape[1] * x.dtype.itemsize > most, "long rows")
     square = _distances(plan, plan.empty((rows, rows), x.dtype), x, x, order)
     return remap.copy(plan, rules.pair_of_number, result, square, [Axis({0: 1}, square.strides, rules.Pairs(rows))])
 
@@ -124,6 +133,7 @@ def pdist_backward(plan: Builder, grad: Tensor, x: Tensor, order: Number, distan
     require(grad.shape == distances.shape == _condensed(x, order) and grad.dtype is distances.dtype is x.dtype)
     require(distances.is_contiguous())
     rows = x.shape[0]
+    plan.slower_if(rows * x.numel < MIN_GRADIENT_TERMS, "few rows")
 
     def square(condensed: Tensor) -> Tensor:
         axis = Axis({0: rows, 1: 1}, condensed.strides, rules.Pairs(rows))

@@ -14,6 +14,14 @@ from tritops.runtime.planning.builder import INT32_LIMIT, Builder, number
 from tritops.runtime.planning.specs import Tensor
 from tritops.runtime.registry import op, step
 
+MIN_BINS = 1 << 16  # With fewer our atomics collide, while PyTorch may count in shared memory.
+MIN_ELEMENTS = 1 << 22  # Below this, what we gain on the device does not repay our time on the host.
+
+
+def _require_speed(plan: Builder, x: Tensor, bins: int) -> None:
+    plan.slower_if(bins < MIN_BINS, "few bins")
+    plan.slower_if(x.numel < max(MIN_ELEMENTS, histogram.ELEMENTS_PER_COUNTER * bins), "few elements")
+
 
 def _as_fp32(value: float) -> float:
     return torch.tensor(float(value), dtype=torch.float32, device="cpu").item()
@@ -28,6 +36,7 @@ def histc(plan: Builder, x: Tensor, bins: int, low: float, high: float) -> Tenso
     require(low != high, "the range depends on the data")
     require(bins > 0 and LIMITS[compute][0] <= low < high <= LIMITS[compute][1])
     require(compute is not torch.float32 or _as_fp32(low) < _as_fp32(high))
+    _require_speed(plan, x, bins)
     result, edges = plan.output((bins,), x.dtype), histogram.Range(number(low, compute), number(high, compute))
     histogram.apply(plan, result, x if x.is_dense() else pointwise.contiguous(plan, x), edges=edges)
     return result
@@ -55,6 +64,7 @@ def bincount(plan: Builder, x: Tensor, weights: Tensor | None, at_least: int) ->
     require(x.dtype in INTEGERS and x.ndim == 1 and at_least >= 0 and (weights is None or weights.shape == x.shape))
     require(x.numel, "empty")
     require(weights is None or not plan.flags.deterministic, "no deterministic kernel")
+    _require_speed(plan, x, at_least)  # Any further bins depend on the data.
     extremes = plan.empty((2, 1), x.dtype)
     reduce.apply(plan, reduce.Reduction(combiners.EXTREMES, x.dtype), extremes.unbind(), [x], [0])
     return [plan.detach(extremes.view((2,)))]

@@ -13,7 +13,7 @@ from tritops.engines.elementwise import arange, pointwise
 from tritops.engines.indexing import gather
 from tritops.engines.indexing.gather import Selection
 from tritops.engines.language import Tile, Tuple
-from tritops.engines.layout import at_least_1d, wrap_dim
+from tritops.engines.layout import at_least_1d, power_of_two, wrap_dim
 from tritops.engines.reduction import combiners, reduce, scan
 from tritops.engines.reduction.reduce import Reduction
 from tritops.engines.sort import sorting
@@ -24,6 +24,10 @@ from tritops.runtime.planning.specs import Shape, Tensor
 from tritops.runtime.registry import op
 
 EXACT_IN_FP32 = 1 << 24  # The reduce engine counts in the dtype that it reads the elements in.
+MIN_ELEMENTS = 1 << 20  # PyTorch launches once, in less time than we take on the host for fewer elements.
+FEW_WIRES = 64  # A network of so few beats PyTorch's selection however much of it is padding.
+MAX_FUSED_MODE = 2048  # PyTorch takes longer rows one by one, and waits for the device after each.
+MAX_MODE = 1 << 20  # Past this, its radix sort of a row makes up for that wait.
 
 
 class _Rows:
@@ -40,11 +44,17 @@ class _Rows:
     def shape(self, length: int) -> Shape:
         return (*self.x.shape[:-1], length)
 
-    def sorted(self, length: int, descending: bool = False) -> list[Tensor]:
+    def leave_to_selection(self) -> None:
+        """PyTorch selects by radix, which only a full network over many short rows beats."""
+        is_padded = self.length > FEW_WIRES and 8 * self.length < 7 * power_of_two(self.length)
+        self._plan.slower_if(self.x.numel < MIN_ELEMENTS, "few elements")
+        self._plan.slower_if(self.length > sorting.SHORT_ROW or is_padded, "long or padded rows")
+
+    def sorted(self, length: int, descending: bool = False, always: bool = False) -> list[Tensor]:
         """The first values of each sorted row and, if the call wants them, their positions."""
         dtypes = (self.x.dtype, torch.int32)[: len(self.results)]
         values, *positions = prefix = [self._plan.empty(self.shape(length), dtype) for dtype in dtypes]
-        sorting.sort(self._plan, values, positions[0] if positions else None, self.x, self.last, descending)
+        sorting.sort(self._plan, values, positions[0] if positions else None, self.x, self.last, descending, always)
         return prefix
 
     def kth(self, k: int) -> list[Tensor]:
@@ -64,6 +74,7 @@ class _Rows:
 def kthvalue(plan: Builder, x: Tensor, k: int, dim: int, keepdim: bool) -> list[Tensor]:
     rows = _Rows(plan, x, dim, keepdim)
     require(x.dtype in NUMERIC and 1 <= k <= rows.length)
+    rows.leave_to_selection()
     return rows.kth(k)
 
 
@@ -88,6 +99,7 @@ def _rank_of_median(state: Tuple, extras: Tuple, options: MedianOptions) -> Tupl
 
 def _median(ignore_nan: bool, plan: Builder, rows: _Rows) -> list[Tensor]:
     require(rows.x.dtype in NUMERIC, "unsupported dtype")
+    rows.leave_to_selection()
     if rows.x.dtype not in FLOATS:
         return rows.kth((rows.length + 1) // 2)
     ranks, compute = plan.empty(rows.shape(1), torch.int32), opmath(rows.x.dtype)
@@ -127,7 +139,8 @@ def _earlier_equals(values: Tuple, extras: Tuple, options: Tuple) -> Tile:
 def mode(plan: Builder, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
     """The last element of the first longest run: the least of the commonest values, at its last position."""
     rows = _Rows(plan, x, dim, keepdim)
-    values, _ = ordered = rows.sorted(rows.length)
+    plan.slower_if(rows.length <= MAX_FUSED_MODE and x.numel < MIN_ELEMENTS, "few elements")
+    values, _ = ordered = rows.sorted(rows.length, always=MAX_FUSED_MODE < rows.length <= MAX_MODE)
     last, rest, starts = rows.last, rows.length - 1, plan.empty(values.shape, torch.int32)
     ranks = arange.apply(plan, plan.empty((rows.length,), torch.int32), 0, 1)
     types = opmath(x.dtype), opmath(x.dtype), torch.int32

@@ -24,6 +24,8 @@ from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import op, step
 
 IDENTITIES: dict[bags.Reduction, float] = {"sum": 0, "mean": 0, "prod": 1, "max": -math.inf, "min": math.inf}
+MIN_ELEMENTS = 1 << 25  # Below this a call takes the host's time, of which PyTorch needs less.
+MIN_SLICE = 64  # The gradient searches once for each slice, which narrower ones do not repay.
 
 
 def _offsets(plan: Builder, x: Tensor, lengths: Tensor | None, offsets: Tensor | None, axis: int) -> Tensor:
@@ -91,7 +93,10 @@ def segment_reduce(
     initial: Number | None,
 ) -> list[Tensor]:
     require(reduce in IDENTITIES and indices is None and (initial is None or initial.fits(x.dtype)))
-    return [_offsets(plan, x, lengths, offsets, axis)]
+    offsets = _offsets(plan, x, lengths, offsets, axis)
+    plan.slower_if(x.numel < MIN_ELEMENTS, "few elements")
+    plan.slower_if(x.shape[offsets.ndim - 1] > bags.LONG_BAG * (offsets.shape[-1] - 1), "long segments")
+    return [offsets]
 
 
 @triton.jit
@@ -115,10 +120,12 @@ def backward(
 ) -> Tensor:
     """Each position looks its segment's gradient up. Those before the first segment and past the last find zeros."""
     require(reduce in ("sum", "mean"), "unsupported reduction")
+    plan.slower_if(offsets and x.numel < MIN_ELEMENTS, "few elements")  # Only from lengths has PyTorch more launches.
     offsets = _offsets(plan, x, lengths, offsets, axis)
     axis, count = offsets.ndim - 1, offsets.shape[-1] - 1
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     require(grad.dtype is x.dtype and grad.shape == output.shape == (*before, count, *after))
+    plan.slower_if(math.prod(after) < MIN_SLICE, "narrow slices")
 
     def spread(by_segment: Tensor) -> Tensor:
         return by_segment.view((*by_segment.shape, *[1] * len(after)), (*by_segment.strides, *[0] * len(after)))

@@ -22,13 +22,18 @@ from tritops.runtime.dtypes import FLOATS, HALVES, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.execution.continuation import Steps
 from tritops.runtime.planning.builder import INT32_LIMIT, Builder, number
-from tritops.runtime.planning.specs import Number, Tensor
+from tritops.runtime.planning.specs import VECTOR_BYTES, Number, Tensor
 from tritops.runtime.registry import op
+
+HOST_BOUND_ELEMENTS = 1 << 22  # Up to here a call takes the host's time.
 
 
 @op("aminmax", "_aminmax", "_aminmax.dim")
 def aminmax(plan: Builder, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Results:
-    return Over(plan, x, dim, keepdim).reduce(Reduction(combiners.EXTREMES, opmath(x.dtype)), x.dtype, x.dtype)
+    over, itemsize = Over(plan, x, dim, keepdim), x.dtype.itemsize
+    if itemsize > 2 and x.numel > max(over.count, HOST_BOUND_ELEMENTS):
+        plan.slower_if(over.count * itemsize % VECTOR_BYTES, "unaligned rows")
+    return over.reduce(Reduction(combiners.EXTREMES, opmath(x.dtype)), x.dtype, x.dtype)
 
 
 @triton.jit
@@ -91,6 +96,7 @@ def equal(plan: Builder, x: Tensor, y: Tensor) -> list[Tensor]:
     require(x.dtype is y.dtype, "dtypes differ")
     require(x.shape == y.shape, "shapes differ")
     require(x.numel, "empty")
+    plan.slower_if(x.numel < HOST_BOUND_ELEMENTS, "few elements")  # The answer is read in Python.
     (x, y), differs = map(at_least_1d, (x, y)), plan.empty((), torch.bool)
     reduction = Reduction(combiners.MAXIMUM, opmath(x.dtype), term=_differs)
     reduce.apply(plan, reduction, [differs.view([1] * x.ndim)], [x, y], range(x.ndim))

@@ -21,6 +21,8 @@ from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Tensor, dense_strides
 from tritops.runtime.registry import op
 
+CACHED_BYTES = 1 << 24  # Up to here a result that has been cleared is still in the L2 cache when its values arrive.
+
 
 def _spread(
     plan: Builder, result: Tensor, pooled: Tensor, indices: Tensor, rank: int, reduction: scatter.Reduction
@@ -41,6 +43,7 @@ def _unpool(plan: Builder, x: Tensor, indices: Tensor, sizes: list[int], order: 
     require(min(sizes) > 0, "empty")
     require(not plan.flags.deterministic, "no deterministic kernel")
     shape = (*x.shape[: -len(sizes)], *sizes)
+    plan.slower_if(math.prod(shape) * x.dtype.itemsize > CACHED_BYTES, "many elements")
     return _spread(plan, plan.output(shape, x.dtype, dense_strides(shape, order)), x, indices, len(sizes), "assign")
 
 
