@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tritops.dispatch.selection import aten_ops
 from tritops.harness import operator_set
-from tritops.ops.hand_back_rules import untimed
+from tritops.ops.hand_back_rules import OFF_UNLESS_NAMED
 
 DOCS = Path(__file__).parent
 
@@ -18,18 +18,18 @@ The counts are for torch 2.13. {summary}
 layouts, quantized tensor types, entry points of vendors' libraries, and ops that compute nothing. An op counts as
 served if one of its overloads is, for real dtypes.
 
-## Timed on a GPU
+## Names
 
-Each name stands for its `out=` forms too.
+Each name stands for its `out=` forms too. `tritops ops` shows which ops and calls are
+[off by default](usage.md#what-is-off-by-default) on your device.
 
-{timed}
+{names}
 
 ## Not timed on a GPU
 
-These have been checked in the interpreter and compiled, and [few have run on a GPU](backends.md#what-has-run-on-a-gpu).
-They are [off by default](usage.md#what-is-off-by-default).
+These are off unless they are named. So are a few, listed with them, that lose on some calls which no rule hands back.
 
-{untimed}
+{off}
 """
 
 
@@ -43,8 +43,8 @@ def _table(names: set[str]) -> str:
 
 
 def op_table() -> str:
-    waiting, summary = untimed(aten_ops()), operator_set.summary(operator_set.operators())
-    return PAGE.format(summary=summary, timed=_table({op.name for op in aten_ops()} - waiting), untimed=_table(waiting))
+    names, summary = {op.name for op in aten_ops()}, operator_set.summary(operator_set.operators())
+    return PAGE.format(summary=summary, names=_table(names - OFF_UNLESS_NAMED), off=_table(names & OFF_UNLESS_NAMED))
 
 
 def _speed_ups(section: str, prefix: str = "") -> dict[str, float]:

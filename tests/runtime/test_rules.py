@@ -54,10 +54,10 @@ def measured(op, elements, outcome, *reasons, **changes):
     return found._replace(**changes)
 
 
-def test_a_family_that_has_not_been_timed_waits_to_be_named_or_tuned(monkeypatch):
-    families = {op.family.removeprefix("tritops.ops.") for op in selection.aten_ops()}
-    assert families >= {*hand_back_rules._TIMED}
-    monkeypatch.setattr(hand_back_rules, "_TIMED", families - {"movement.rearrange"})
+def test_an_op_that_has_not_been_timed_waits_to_be_named_or_tuned(monkeypatch):
+    lacking = hand_back_rules.OFF_UNLESS_NAMED - {op.name for op in selection.aten_ops()}
+    assert not any(hasattr(torch.ops.aten, name) for name in lacking)
+    monkeypatch.setattr(coverage, "OFF_UNLESS_NAMED", {"flip", "tril"})
     platform = Interpreter(backends.choose("nvidia"))
 
     def off(**options):

@@ -29,6 +29,8 @@ H100 = Device(
 )
 # cuBLAS loses some calls of these products, which hand back the others.
 SLOWER = tuple(name for name in defaults.LEFT_TO_VENDOR if name not in ("mm", "addmm", "mv", "addmv"))
+# PyTorch's kernels are faster on most calls of these, or on some that only the data tells apart.
+SLOWER += ("_assert_async", "_logcumsumexp", "conv_depthwise3d", "gcd", "gcd_", "lcm", "lcm_", "repeat_interleave")
 # Most programs call these only to make their weights, so compiling them would cost more than they save.
 RARELY_REPEATED = tuple(RANDOM_VALUES - {"native_dropout"})
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tritops.dispatch import selection
-from tritops.ops.hand_back_rules import untimed
+from tritops.ops.hand_back_rules import OFF_UNLESS_NAMED
 from tritops.runtime.backend import RANDOM_VALUES
 from tritops.runtime.compilation.tuning import Tuning
 from tritops.runtime.execution.platform import Platform
@@ -35,7 +35,7 @@ def coverage(platform: Platform, tuning: Tuning, everything: bool = False, named
     if not (everything or backend.everything):
         needs_proof.update(backend.left_to_vendor)
         if not (named or platform.rehearsing):
-            needs_proof.update(untimed(selection.aten_ops()))
+            needs_proof.update(OFF_UNLESS_NAMED)
         if is_cautious(platform) and not named:
             in_one_launch = backend.typical.pointer_tables
             needs_proof.update(op.name for op in selection.aten_ops() if not (in_one_launch and _is_list_op(op)))

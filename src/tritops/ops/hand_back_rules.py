@@ -1,18 +1,17 @@
-"""What is known of the ops' speed: which families have been timed, and which calls they hand back."""
+"""What is known of the ops' speed: which are off by default, and which calls the others hand back."""
 
 import fnmatch
-from collections.abc import Sequence
 
-from tritops.runtime.registry import COMPLEX_PLANNERS, Op
+from tritops.runtime.registry import COMPLEX_PLANNERS
 
-# The families that have been timed beside PyTorch on a GPU. Ours that are missing here are off by default.
-_TIMED = """
-    elementwise.activations elementwise.arithmetic elementwise.logic elementwise.transcendental indexing.lookup
-    indexing.scatter indexing.selecting indexing.subscripts movement.copies movement.padding movement.rearrange
-    nn.attention nn.convolution nn.cudnn_attention nn.dropout nn.losses nn.pointwise_losses nn.pooling nn.upsampling
-    norms.batch_norm norms.group_norm norms.layer_norm norms.weight_norm optim.adam optim.amp optim.list_norms optim.sgd
-    products random reduction.reductions reduction.softmax reduction.sorting
-""".split()
+# These are off unless they are named. The first have never been timed beside PyTorch on a GPU.
+_UNTIMED = "_foreach_clone _upsample_lanczos2d_aa _upsample_lanczos2d_aa_backward"
+# These are slower on some calls, and their planners have no rule that hands those back.
+_WITHOUT_A_RULE = """
+    _addmm_activation _grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2 _scaled_mm _scaled_mm_v2 _weight_int4pack_mm
+    erfinv erfinv_ grid_sampler_2d_backward lgamma lgamma_ special_bessel_j0 special_bessel_y0 special_log_ndtr
+"""
+OFF_UNLESS_NAMED = frozenset(f"{_UNTIMED} {_WITHOUT_A_RULE}".split())
 
 # In words, the calls that planners hand back with `slower_if`. The tests fail for an op that is missing here.
 _CALLS = {
@@ -64,12 +63,6 @@ _CALLS = {
     "_addmm_activation": "as for addmm",
     "scatter* index_add* *index_put*": "large products, large sums by element or in order, sparse narrow writes",
 }
-
-
-def untimed(ops: Sequence[Op]) -> set[str]:
-    """The names of ours that have no overload in a family that has been timed. A user's own op is never among them."""
-    waiting = {op for op in ops if (family := op.family.partition(f"{__package__}.")[2]) and family not in _TIMED}
-    return {op.name for op in waiting} - {op.name for op in ops if op not in waiting}
 
 
 def slower_calls(name: str) -> str | None:

@@ -44,8 +44,9 @@ def _real_part(x: Value) -> Tensor | Number:
 
 def plan_formula(formula: Formula, in_place: bool, plan: Builder, *arguments: Any) -> Tensor:
     """Complex operands promote as their real parts would."""
-    leave_by_default(plan)
     roles = [parameter.annotation for parameter in formula.parameters]
+    if "Complex" in roles:
+        leave_by_default(plan)
     promoted = [x for x, role in zip(arguments, roles) if role in ("Complex", "Tile")]
     part = result_type([*map(_real_part, promoted)], plan.flags.default_dtype)
     require(part in COMPLEX_OF and any(map(is_complex, promoted)) == ("Complex" in roles), "unsupported dtype")
