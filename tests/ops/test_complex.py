@@ -94,7 +94,8 @@ def test_complex_calls_stay_with_pytorch_by_default(executor):
     z, x = numbers(4), randn(4)
     with tritops.enabled(["mul", "sum", "_to_copy", "copy_", "polar"], backend="nvidia", rehearse=not ON_GPU):
         z * z, x * 1j, z.sum(), x.cfloat(), torch.polar(x, x)
-    for name in "mul", "sum", "_to_copy", "polar":
+    assert tritops.stats()["polar"].served  # Its arguments are real, and it has been timed.
+    for name in "mul", "sum", "_to_copy":
         assert UNTIMED in tritops.stats()[name].reasons and not tritops.stats()[name].served
 
 

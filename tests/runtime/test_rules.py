@@ -235,6 +235,7 @@ def test_a_file_of_version_1_keeps_its_winners_when_measurements_join_them(file)
     assert [each.outcome for each in tuning.load().measurements] == [WINS, TIES]
 
 
-def test_an_op_does_not_count_as_timed_for_sharing_the_planner_of_one_that_is():
+def test_the_rarer_ops_are_on_unless_they_are_random_slower_or_untimed():
     off = coverage.coverage(Interpreter(backends.choose("nvidia")), tuning.load()).off
-    assert {"scatter", "index_copy", "index_copy_", "index_reduce", "index_reduce_"} - off == {"scatter"}
+    assert off.isdisjoint({"index_copy", "index_copy_", "roll", "digamma", "polar"})
+    assert off >= {"poisson", "cauchy_", "_fused_dropout", "gcd", "_foreach_clone"}

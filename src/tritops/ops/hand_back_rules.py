@@ -45,7 +45,7 @@ _CALLS = {
     "segment_reduce": "few elements, and long or very many segments",
     "_segment_reduce_backward": "narrow slices, very many segments, and few elements with offsets",
     "_embedding_bag _embedding_bag_forward_only": "a few long bags",
-    "_embedding_bag*backward": "very many indices, and a maximum",
+    "_embedding_bag_backward _embedding_bag_dense_backward": "very many indices, and a maximum",
     "index_copy* index_reduce* put_": "large products, large writes in order, sparse narrow writes",
     "embedding_renorm_ max_unpool* nonzero_static _padded_dense_to_jagged_forward": "what outgrows the L2 cache",
     "histc bincount": "all but many elements in many bins, which for bincount must be its minlength",
@@ -68,4 +68,5 @@ _CALLS = {
 def slower_calls(name: str) -> str | None:
     matches = (calls for globs, calls in _CALLS.items() for glob in globs.split() if fnmatch.fnmatchcase(name, glob))
     takes_complex = any(overload.partition(".")[0] == f"aten::{name}" for overload in COMPLEX_PLANNERS)
+    takes_complex &= name not in ("complex", "polar")  # Only their results are complex.
     return "; ".join(filter(None, [next(matches, ""), "complex numbers" * takes_complex])) or None
