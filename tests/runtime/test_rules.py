@@ -54,10 +54,10 @@ def measured(op, elements, outcome, *reasons, **changes):
     return found._replace(**changes)
 
 
-def test_a_family_that_has_not_been_timed_waits_to_be_named_or_tuned(monkeypatch):
-    families = {op.family.removeprefix("tritops.ops.") for op in selection.aten_ops()}
-    assert families >= {*hand_back_rules._TIMED}
-    monkeypatch.setattr(hand_back_rules, "_TIMED", families - {"movement.rearrange"})
+def test_an_op_that_has_not_been_timed_waits_to_be_named_or_tuned(monkeypatch):
+    lacking = hand_back_rules.OFF_UNLESS_NAMED - {op.name for op in selection.aten_ops()}
+    assert not any(hasattr(torch.ops.aten, name) for name in lacking)
+    monkeypatch.setattr(coverage, "OFF_UNLESS_NAMED", {"flip", "tril"})
     platform = Interpreter(backends.choose("nvidia"))
 
     def off(**options):
@@ -235,6 +235,7 @@ def test_a_file_of_version_1_keeps_its_winners_when_measurements_join_them(file)
     assert [each.outcome for each in tuning.load().measurements] == [WINS, TIES]
 
 
-def test_an_op_does_not_count_as_timed_for_sharing_the_planner_of_one_that_is():
+def test_the_rarer_ops_are_on_unless_they_are_random_slower_or_untimed():
     off = coverage.coverage(Interpreter(backends.choose("nvidia")), tuning.load()).off
-    assert {"scatter", "index_copy", "index_copy_", "index_reduce", "index_reduce_"} - off == {"scatter"}
+    assert off.isdisjoint({"index_copy", "index_copy_", "roll", "digamma", "polar"})
+    assert off >= {"poisson", "cauchy_", "_fused_dropout", "gcd", "_foreach_clone"}

@@ -1,18 +1,17 @@
-"""What is known of the ops' speed: which families have been timed, and which calls they hand back."""
+"""What is known of the ops' speed: which are off by default, and which calls the others hand back."""
 
 import fnmatch
-from collections.abc import Sequence
 
-from tritops.runtime.registry import COMPLEX_PLANNERS, Op
+from tritops.runtime.registry import COMPLEX_PLANNERS
 
-# The families that have been timed beside PyTorch on a GPU. Ours that are missing here are off by default.
-_TIMED = """
-    elementwise.activations elementwise.arithmetic elementwise.logic elementwise.transcendental indexing.lookup
-    indexing.scatter indexing.selecting indexing.subscripts movement.copies movement.padding movement.rearrange
-    nn.attention nn.convolution nn.cudnn_attention nn.dropout nn.losses nn.pointwise_losses nn.pooling nn.upsampling
-    norms.batch_norm norms.group_norm norms.layer_norm norms.weight_norm optim.adam optim.amp optim.list_norms optim.sgd
-    products random reduction.reductions reduction.softmax reduction.sorting
-""".split()
+# These are off unless they are named. The first have never been timed beside PyTorch on a GPU.
+_UNTIMED = "_foreach_clone _upsample_lanczos2d_aa _upsample_lanczos2d_aa_backward"
+# These are slower on some calls, and their planners have no rule that hands those back.
+_WITHOUT_A_RULE = """
+    _addmm_activation _grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2 _scaled_mm _scaled_mm_v2 _weight_int4pack_mm
+    erfinv erfinv_ grid_sampler_2d_backward lgamma lgamma_ special_bessel_j0 special_bessel_y0 special_log_ndtr
+"""
+OFF_UNLESS_NAMED = frozenset(f"{_UNTIMED} {_WITHOUT_A_RULE}".split())
 
 # In words, the calls that planners hand back with `slower_if`. The tests fail for an op that is missing here.
 _CALLS = {
@@ -21,6 +20,7 @@ _CALLS = {
         "narrow fp32 ones of changing length"
     ),
     "cudnn_batch_norm*": "channels last, where cuDNN keeps the batch on the chip",
+    "_batch_norm_with_update batch_norm_backward": "batches that cuDNN keeps on the chip",
     "*cudnn_attention*": "shapes that are likely to recur",
     "copy_ clone": "large strided complex tensors, casts between real and complex, and fp8",
     "fill_ zero_": "large views with gaps, and fp8",
@@ -29,29 +29,44 @@ _CALLS = {
     "binary_cross_entropy": "many elements with no reduction",
     "cat": "many interleaved parts, and fp8",
     "_foreach_norm _foreach_max": "members with gaps",
+    "fractional_max_pool*_backward": "half precision",
+    "max_pool3d_with_indices_backward": "large calls whose windows overlap much",
     "*max_pool*_backward": "few planes",
     "*upsample* *avg_pool*": "a very long axis",
     "sort topk _unique* isin multinomial": "many elements in long rows",
     "cumsum* cumprod*": "one very long row",
-    "nonzero masked_select": "few elements",
+    "nonzero masked_select unique_consecutive equal": "few elements",
+    "batch_norm_backward_elemt multi*_margin_loss_backward": "few elements",
     "embedding_dense_backward": "very few or very many indices",
-    "kthvalue *median mode": "many elements in long rows",
-    "_logcumsumexp repeat_interleave *segment_reduce*": "one very long row",
-    "_embedding_bag*backward": "very many indices, and sparse narrow writes for a maximum",
-    "index_copy* index_reduce* put_ embedding_renorm_": "large products, large writes in order, sparse narrow writes",
+    "kthvalue *median": "all but many short rows of about a power of two",
+    "mode": "few elements in short rows, and very long rows",
+    "_logcumsumexp repeat_interleave unique_dim_consecutive": "one very long row",
+    "unique_dim": "slices of more than two elements, and very many slices",
+    "segment_reduce": "few elements, and long or very many segments",
+    "_segment_reduce_backward": "narrow slices, very many segments, and few elements with offsets",
+    "_embedding_bag _embedding_bag_forward_only": "a few long bags",
+    "_embedding_bag_backward _embedding_bag_dense_backward": "very many indices, and a maximum",
+    "index_copy* index_reduce* put_": "large products, large writes in order, sparse narrow writes",
+    "embedding_renorm_ max_unpool* nonzero_static _padded_dense_to_jagged_forward": "what outgrows the L2 cache",
+    "histc bincount": "all but many elements in many bins, which for bincount must be its minlength",
+    "*aminmax": "many unaligned rows of four bytes an element or more",
+    "_pdist_forward": "few or long rows",
+    "_pdist_backward": "few rows",
+    "multi_margin_loss": "all but very many short rows",
+    "linalg_cross": "many vectors whose components are neighbours",
+    "logspace": "many steps, but for fp64",
+    "replication_pad*_backward": "wide pads",
+    "*conv_depthwise*": "large calls, and large filters",
+    "slow_conv_transpose*": "large samples, unless they are halves with several taps, and few samples with strides",
+    "*slow_conv*": "large samples, unless they are halves with several taps",
     "_foreach_powsum": "members with gaps",
     "_addmm_activation": "as for addmm",
     "scatter* index_add* *index_put*": "large products, large sums by element or in order, sparse narrow writes",
 }
 
 
-def untimed(ops: Sequence[Op]) -> set[str]:
-    """The names of ours that have no overload in a family that has been timed. A user's own op is never among them."""
-    waiting = {op for op in ops if (family := op.family.partition(f"{__package__}.")[2]) and family not in _TIMED}
-    return {op.name for op in waiting} - {op.name for op in ops if op not in waiting}
-
-
 def slower_calls(name: str) -> str | None:
     matches = (calls for globs, calls in _CALLS.items() for glob in globs.split() if fnmatch.fnmatchcase(name, glob))
     takes_complex = any(overload.partition(".")[0] == f"aten::{name}" for overload in COMPLEX_PLANNERS)
+    takes_complex &= name not in ("complex", "polar")  # Only their results are complex.
     return "; ".join(filter(None, [next(matches, ""), "complex numbers" * takes_complex])) or None

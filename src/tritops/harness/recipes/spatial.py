@@ -60,7 +60,8 @@ def _exact_past_the_border(ours: Run, stock: Run) -> Run:
 
 
 @recipe("grid_sampler_2d_backward", shapes=SAMPLED, entries=("grid_sample",), reconcile=_exact_past_the_border)
-@recipe("grid_sampler_2d*", "cudnn_grid_sampler*", shapes=SAMPLED, entries=("grid_sample",))
+@recipe("grid_sampler_2d*", shapes=SAMPLED, entries=("grid_sample",))
+@recipe("cudnn_grid_sampler*", shapes=SAMPLED, dtypes=(torch.float16, torch.float32), entries=("grid_sample",))
 @recipe("grid_sampler_3d*", shapes=VOLUMES, entries=("grid_sample",))
 def warp(make: Inputs) -> NamedArguments:
     """Each point lies within two elements of its own place, as in a field of motion."""

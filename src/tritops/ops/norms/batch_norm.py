@@ -11,18 +11,18 @@ from triton.language.extra import libdevice
 from tritops.engines.elementwise import pointwise
 from tritops.engines.elementwise.pointwise import typed
 from tritops.engines.language import Scalar, Tile, Tuple
-from tritops.engines.layout import strides_like, suggested_order
+from tritops.engines.layout import ceil_div, strides_like, suggested_order
 from tritops.engines.reduction import combiners, reduce
 from tritops.engines.reduction.reduce import Reduction
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Argument, Builder, number
-from tritops.runtime.planning.specs import Number, Shape, Tensor, dense_strides
+from tritops.runtime.planning.specs import VECTOR_BYTES, Number, Shape, Tensor, dense_strides
 from tritops.runtime.registry import op
 
 CUDNN, MIOPEN = "cuDNN", "MIOpen"  # The libraries whose leaves stand in for the native ones.
 ON_ROCM = ("amd", "hygon")
-HOST_BOUND_BYTES = 8 << 20  # See `Channels.leave_resident_to_cudnn`.
+HOST_BOUND_BYTES = 8 << 20  # See `leave_resident_to_cudnn`.
 RUNNING = ("running_mean", "running_var")
 
 
@@ -80,6 +80,14 @@ def batch_norm_frozen_backward(grad: Tile, scale: Tile) -> Tile:
     return grad * scale
 
 
+def leave_resident_to_cudnn(plan: Builder, x: Tensor, tensors: int) -> None:
+    """cuDNN reads once what fits in registers and shared memory. Under a few megabytes its time on the host outweighs
+    that."""
+    device, nbytes = plan.device, x.numel * x.dtype.itemsize
+    fits = HOST_BOUND_BYTES < nbytes <= 2 * device.cores * device.shared_bytes // tensors
+    plan.slower_if(fits, "cuDNN keeps it on the chip")
+
+
 class Channels:
     """A call's input, and its per-channel vectors as views that broadcast against it."""
 
@@ -96,21 +104,17 @@ class Channels:
         self.dims = [0, *range(2, x.ndim)]
         self.count = x.numel // x.shape[1]
 
-    def leave_resident_to_cudnn(self, tensors: int) -> None:
-        """With channels last, cuDNN reads once what fits in registers and shared memory. Under a few megabytes its
-        time on the host outweighs that."""
-        device, nbytes = self.plan.device, self.x.numel * self.x.dtype.itemsize
-        fits = HOST_BOUND_BYTES < nbytes <= 2 * device.cores * device.shared_bytes // tensors
-        self.plan.slower_if(self.library == CUDNN and fits and not self.x.is_contiguous(), "cuDNN keeps it on the chip")
-
     def broadcast(self, vector: Tensor) -> Tensor:
         return vector.view((1, *vector.shape, *[1] * (self.x.ndim - 2)), (0, *vector.strides, *[0] * (self.x.ndim - 2)))
 
     def operand(self, vector: Tensor | None, default: float) -> Tensor | Argument:
         return self.broadcast(vector) if vector else number(default, self.compute)
 
-    def scratch(self) -> Tensor:
-        return self.broadcast(self.plan.empty(self.x.shape[1:2], self.compute))
+    def scratch(self, count: int) -> list[Tensor]:
+        """Aligned vectors in one allocation, since each costs a small call a microsecond."""
+        channels = self.x.shape[1]
+        vectors = self.plan.empty((count, ceil_div(channels, VECTOR_BYTES) * VECTOR_BYTES), self.compute)
+        return [*map(self.broadcast, vectors.narrow(1, 0, channels).unbind())]
 
     def strides(self, like: Tensor) -> Shape:
         """The result's strides, as the kernel that is replaced would choose them."""
@@ -146,8 +150,9 @@ def forward(
         pointwise.apply(plan, typed(batch_norm_frozen, 6, compute), [result], [x, *running, scale, shift, epsilon])
         return [result, *saved]
     require(mean.dtype is compute, "statistics in half precision")
-    call.leave_resident_to_cudnn(1)
-    factor = call.scratch()
+    if library == CUDNN and not x.is_contiguous():
+        leave_resident_to_cudnn(plan, x, 1)
+    [factor] = call.scratch(1)
     outputs = [mean, rstd, factor, *[vector if isinstance(vector, Tensor) else None for vector in running]]
     extras = [number(call.count, compute), epsilon, number(momentum, compute), scale, *running]
     reduce.apply(plan, Reduction(combiners.MOMENTS, compute, _statistics), outputs, [x], call.dims, extras)
@@ -201,16 +206,17 @@ def backward(
     statistics = list(filter(None, (saved_mean, saved_rstd) if training else (running_mean, running_variance)))
     require(len(statistics) == 2 and all(v.shape == x.shape[1:2] and v.dtype in FLOATS for v in statistics))
     require(grad.shape == x.shape and grad.dtype is x.dtype and (weight or not any(wanted[1:])))
-    call.leave_resident_to_cudnn(2)
+    if library == CUDNN and not x.is_contiguous():
+        leave_resident_to_cudnn(plan, x, 2)
     compute, (mean, rstd) = call.compute, map(call.broadcast, statistics)
     require(not training or mean.dtype is rstd.dtype is compute, "statistics in half precision")
     if not training:
-        saved = [call.scratch(), call.scratch()]
+        saved = call.scratch(2)
         pointwise.apply(plan, typed(batch_norm_saved, 3, compute), saved, [mean, rstd, number(eps, compute)])
         mean, rstd = saved
     result = plan.output(x.shape, x.dtype, call.strides(x)) if wanted[0] else None
     grad_parameters = [plan.output(x.shape[1:2], call.dtype) if needed else None for needed in wanted[1:]]
-    offset, slope, scale = call.scratch(), call.scratch(), call.scratch()
+    offset, slope, scale = call.scratch(3)
     reduction = Reduction(combiners.TWO_SUMS, compute, _gradient_factors, _gradient_terms)
     extras = [mean, rstd, call.operand(weight, 1.0), number(call.count, compute)]
     outputs = [*[vector and call.broadcast(vector) for vector in grad_parameters], offset, slope, scale]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +12,7 @@ from triton.language.extra import libdevice
 
 from tritops.engines.elementwise import pointwise
 from tritops.engines.elementwise.pointwise import typed
-from tritops.engines.language import Tile, Tuple
+from tritops.engines.language import Scalar, Tile, Tuple
 from tritops.engines.layout import channels_last, strides_like, suggested_order
 from tritops.engines.reduction import combiners, reduce
 from tritops.engines.reduction.reduce import Reduction
@@ -23,10 +24,14 @@ from tritops.runtime.planning.builder import Argument, Builder, number
 from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import op
 
+HOST_BOUND_ELEMENTS = 1 << 22  # Below this, PyTorch's one launch for the input's gradient beats our two.
 
-def _require_one_layout(plan: Builder, x: Tensor) -> None:
+
+def _check_library(plan: Builder, x: Tensor, tensors: int) -> None:
     """On a GPU PyTorch picks a library's kernel or its own, which lay out other inputs' results differently."""
     require(plan.device.is_cpu or x.is_contiguous(suggested_order(x)), "unsupported layout")
+    if x.dtype is not torch.bfloat16:  # cuDNN lacks it.
+        batch_norm.leave_resident_to_cudnn(plan, x, tensors)
 
 
 @op("_batch_norm_with_update")
@@ -40,7 +45,7 @@ def with_update(
     momentum: Number,
     eps: Number,
 ) -> list[Tensor]:
-    _require_one_layout(plan, x)
+    _check_library(plan, x, 1)
     results = batch_norm.forward(plan, x, weight, bias, running_mean, running_variance, True, momentum, eps)
     return [*results, plan.output((0,), torch.uint8)]
 
@@ -60,7 +65,7 @@ def backward(
     wanted: Sequence[bool],
     reserve: Tensor,
 ) -> list[Tensor | None]:
-    _require_one_layout(plan, x)
+    _check_library(plan, x, 2)
     require(plan.device.is_cpu or (training and all(wanted)), "the results depend on the device's library")
     return batch_norm.backward(plan, grad, x, weight, running_mean, running_variance, mean, rstd, training, eps, wanted)
 
@@ -119,9 +124,19 @@ def statistics(plan: Builder, x: Tensor, eps: Number) -> list[Tensor]:
 
 
 @triton.jit
-def _moments_of_rank(rstd: Tile, count: Tile, eps: Tile) -> Tuple:
+def _moments_of_rank(values: Tuple, extras: Tuple, options: Tuple) -> Tuple:
+    """The first extra is the epsilon."""
+    mean, rstd, count = values
     deviation = 1 / rstd
-    return count, (deviation * deviation - eps) * count
+    return count, mean, (deviation * deviation - extras[0]) * count
+
+
+@triton.jit
+def _join_rank(state: Tuple, term: Tuple, position: Tile, seen: Scalar) -> Tuple:
+    return combiners.combine_moments(*state, *term)
+
+
+MOMENTS_OF_RANKS = dataclasses.replace(combiners.MOMENTS, update=_join_rank, counts_terms=False)
 
 
 @triton.jit
@@ -150,16 +165,14 @@ def gather_statistics(
     require(rstds.shape == means.shape and all(v.shape == (channels,) and v.dtype is dtype for v in vectors if v))
     require(not isinstance(counts, Tensor) or (counts.shape == (ranks,) and counts.dtype is dtype))
     results = [plan.output((channels,), compute) for _ in range(2)]
-    count, m2 = (plan.empty(means.shape, compute) for _ in range(2))
-    by_rank = counts.unsqueeze(1) if isinstance(counts, Tensor) else counts
-    functor = pointwise.Functor(_moments_of_rank, (compute, dtype, compute), (compute,) * 3)
-    pointwise.apply(plan, functor, [count, m2], [rstds, by_rank, eps])
+    if not isinstance(counts, Tensor):
+        count, counts = counts, plan.empty((ranks,), dtype)
+        pointwise.apply(plan, typed(pointwise.identity, 1, compute), [counts], [count])
+    inputs = [means, rstds, counts.view(means.shape, (*counts.strides, 0))]
     running = [vector and vector.unsqueeze(0) for vector in vectors]
     outputs = [*(result.unsqueeze(0) for result in results), *running]
     extras = [number(eps, compute), *_running(running, momentum, compute)]
-    reduce.apply(
-        plan, Reduction(combiners.MOMENTS, compute, _gathered, term=None), outputs, [count, means, m2], [0], extras
-    )
+    reduce.apply(plan, Reduction(MOMENTS_OF_RANKS, compute, _gathered, _moments_of_rank), outputs, inputs, [0], extras)
     return results
 
 
@@ -252,13 +265,14 @@ def backward_elements(
     call = Channels(plan, x, [weight], None)
     require(grad.shape == x.shape and grad.dtype is x.dtype)
     require(counts.dtype is torch.int32 and counts.numel and counts.is_contiguous())
+    plan.slower_if(x.numel < HOST_BOUND_ELEMENTS, "few elements")
     interleaved = _has_channels_last(grad, x)
     require(interleaved or call.dtype is call.compute or not weight, "dtypes differ")
     mean, rstd, *sums = _saved(call, mean, rstd, total, of_products)
     result = plan.output(x.shape, x.dtype, strides_like(x) if interleaved else None)
     # Each channel adds the counts up for itself, along the dimension of the batch.
     by_channel = counts.view((counts.numel, *mean.shape[1:]), (1, *[0] * (x.ndim - 1)))
-    factors, extras = [call.scratch() for _ in range(3)], [rstd, call.operand(weight, 1.0), *sums]
+    factors, extras = call.scratch(3), [rstd, call.operand(weight, 1.0), *sums]
     reduce.apply(plan, Reduction(combiners.SUM, torch.int64, _gradient_factors), factors, [by_channel], [0], extras)
     functor = typed(batch_norm.batch_norm_backward, 6, call.compute)
     pointwise.apply(plan, functor, [result], [grad, x, mean, *factors])
