@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tritops.engines.attention.decode import MAX_STREAMED, PROGRAMS_PER_CORE, TILE_BYTES, UNSPLIT
+from tritops.engines.attention.decode import MAX_STREAMED, PROGRAMS_PER_CORE, UNSPLIT
 from tritops.engines.attention.flash import Tiling
 from tritops.engines.gemm.tiling import MIN_DOT_SIDE
 from tritops.engines.layout import ceil_div, power_of_two
@@ -14,6 +14,7 @@ from tritops.runtime.planning.sizes import greatest, least
 
 MAX_SPLITS = 256  # Enough for one head of one sequence to fill the device.
 FEW_ROWS = 32  # Up to so many rows, a program waits for memory rather than for its products.
+TILE_BYTES = 8 << 10  # Of keys in one step of such a program. A core then holds enough of them to avoid a last wave.
 SMALL_TILING = Tiling(warps=4, stages=1, held=MIN_DOT_SIDE, streamed=MIN_DOT_SIDE)
 
 
@@ -49,9 +50,11 @@ def _fitted(device: Device, heads: Heads, tiling: Tiling, held_copies: int = 1) 
 
 
 def for_forward(device: Device, heads: Heads, rows: int) -> Tiling:
-    """`rows` is the most that a sequence has. Prompts get the tiles of `flash`, and tokens those of `decode`."""
+    """`rows` is the most that a sequence has. Prompts get the tiles of `flash`, and tokens short ones."""
     most_held = 32 if heads.width > 256 else 128 if heads.width > 64 else 64
     held = int(least(greatest(power_of_two(rows), MIN_DOT_SIDE), most_held))
+    if held == MIN_DOT_SIDE and heads.width > 256:  # Two programs with short pipelines then share a core.
+        return _fitted(device, heads, Tiling(4, 2, held, 32))
     if held <= FEW_ROWS:
         streamed = min(max(TILE_BYTES // (heads.width * heads.itemsize), 32), MAX_STREAMED)
     else:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tritops.dispatch import custom_ops
 from tritops.fused.rules import Context, Gradients, OpInputs, differentiable, for_product, refuse_gradient
+from tritops.fused.serving.inference import call
 from tritops.ops.serving import attention as _planners  # noqa: F401  (importing the ops registers them)
 from tritops.ops.serving import attention_states as _merging  # noqa: F401
 from tritops.ops.serving.checks import check_shape
@@ -172,9 +173,7 @@ def merge_attn_states(
     Results are (tokens, heads, width), and log-sum-exps (heads, tokens). A side whose log-sum-exp is infinite saw no
     key. Either output may be one of the inputs.
     """
-    tensors = output, prefix_output, prefix_lse, suffix_output, suffix_lse, output_lse
-    refuse_gradient("merge_attn_states", tensors)
-    custom_ops.ops().merge_attn_states.default(*tensors)
+    call("merge_attn_states", output, prefix_output, prefix_lse, suffix_output, suffix_lse, output_lse)
 
 
 def flash_mla(

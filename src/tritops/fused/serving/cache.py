@@ -12,8 +12,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tritops.dispatch import custom_ops
-from tritops.fused.rules import refuse_gradient
+from tritops.fused.serving.inference import call
 from tritops.ops.serving import cache as _planners  # noqa: F401  (importing the ops registers them)
 
 _FORMATS = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
@@ -21,6 +20,8 @@ _FORMATS = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5
 
 def _stored(cache: Tensor, kv_cache_dtype: str, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The cache and its scale as the ops take them."""
+    if not isinstance(cache, Tensor):
+        raise TypeError(f"a cache must be a tensor, not {type(cache).__name__}")
     if kv_cache_dtype == "auto":
         if cache.dtype in _FORMATS.values():
             raise TypeError(f'a cache of {cache.dtype} needs its format as kv_cache_dtype, not "auto"')
@@ -41,7 +42,7 @@ def _interleaved(key_cache: Tensor, value_cache: Tensor) -> Tensor | None:
     if torch.compiler.is_compiling() or key_cache.ndim != 4:
         return None
     distance = value_cache.storage_offset() - key_cache.storage_offset()
-    if not 0 < distance < key_cache.shape[0] * (strides := key_cache.stride())[0]:
+    if distance <= 0 or distance >= key_cache.shape[0] * (strides := key_cache.stride())[0]:
         return None
     alike = (value_cache.dtype, value_cache.shape, value_cache.stride()) == (key_cache.dtype, key_cache.shape, strides)
     if not alike or key_cache.untyped_storage() is not value_cache.untyped_storage():
@@ -67,11 +68,10 @@ def reshape_and_cache(
         value_cache: (blocks, heads, width, block_size).
         k_scale, v_scale: One fp32 number, or one for each head.
     """
-    refuse_gradient("reshape_and_cache", (key, value, key_cache, value_cache))
     key_cache, k_scale = _stored(key_cache, kv_cache_dtype, k_scale)
     value_cache, v_scale = _stored(value_cache, kv_cache_dtype, v_scale)
     rest = slot_mapping, k_scale, v_scale, kv_cache_dtype == "fp8_e5m2"
-    custom_ops.ops().reshape_and_cache.default(key, value, key_cache, value_cache, *rest)
+    call("reshape_and_cache", key, value, key_cache, value_cache, *rest)
 
 
 def reshape_and_cache_flash(
@@ -91,14 +91,13 @@ def reshape_and_cache_flash(
         key_cache, value_cache: (blocks, block_size, heads, width), with any strides.
         k_scale, v_scale: One fp32 number, or one for each head.
     """
-    refuse_gradient("reshape_and_cache_flash", (key, value, key_cache, value_cache))
     key_cache, k_scale = _stored(key_cache, kv_cache_dtype, k_scale)
     value_cache, v_scale = _stored(value_cache, kv_cache_dtype, v_scale)
     rest = slot_mapping, k_scale, v_scale, kv_cache_dtype == "fp8_e5m2"
     if (kv_cache := _interleaved(key_cache, value_cache)) is None:
-        custom_ops.ops().reshape_and_cache_flash.default(key, value, key_cache, value_cache, *rest)
+        call("reshape_and_cache_flash", key, value, key_cache, value_cache, *rest)
     else:
-        custom_ops.ops().reshape_and_cache_interleaved.default(key, value, kv_cache, *rest)
+        call("reshape_and_cache_interleaved", key, value, kv_cache, *rest)
 
 
 def concat_and_cache_mla(
@@ -117,7 +116,6 @@ def concat_and_cache_mla(
         kv_cache: (blocks, block_size, kv_lora_rank + pe_dim).
         scale: One fp32 number.
     """
-    refuse_gradient("concat_and_cache_mla", (kv_c, k_pe, kv_cache))
     kv_cache, scale = _stored(kv_cache, kv_cache_dtype, scale)
     e5m2 = kv_cache_dtype == "fp8_e5m2"
-    custom_ops.ops().concat_and_cache_mla.default(kv_c, k_pe, kv_cache, slot_mapping, scale, e5m2)
+    call("concat_and_cache_mla", kv_c, k_pe, kv_cache, slot_mapping, scale, e5m2)

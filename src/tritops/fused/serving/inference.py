@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
+from collections.abc import Callable
 from types import FrameType, NoneType, UnionType
 from typing import Any, SupportsFloat, SupportsIndex, get_args
 
@@ -11,6 +13,7 @@ import torch
 
 from tritops.dispatch import custom_ops
 from tritops.fused.rules import refuse_gradient
+from tritops.runtime import torch_private
 
 # For each type that a parameter may declare, the words for it and what the dispatcher accepts.
 _TYPES: dict[object, tuple[str, type | tuple[type, ...]]] = {
@@ -37,15 +40,23 @@ def _wrong_types(frame: FrameType) -> list[str]:
     return found
 
 
+@functools.cache
+def _overload(name: str) -> Callable[..., Any]:
+    """It skips the Python around an op, which only the compiler needs."""
+    return torch_private.positional(f"tritops::{name}")
+
+
 def call(name: str, *arguments: object) -> Any:
     """Autograd would take the results for constants, so a call that it follows raises.
 
     The dispatcher lets None through as a tensor, and names the op's parameters and not the caller's. So once a call has
     failed, the caller's arguments are checked.
     """
-    refuse_gradient(name.rstrip("_"), arguments)
+    if (is_compiling := torch.compiler.is_compiling()) or torch_private.is_recorded(arguments):
+        refuse_gradient(name.rstrip("_"), arguments)
+    custom_ops.install()
     try:
-        return getattr(custom_ops.ops(), name).default(*arguments)
+        return (getattr(torch.ops.tritops, name).default if is_compiling else _overload(name))(*arguments)
     except (AttributeError, RuntimeError, TypeError) as error:
         if wrong := _wrong_types(sys._getframe(1)):
             raise TypeError("; ".join(wrong)) from error

@@ -20,7 +20,7 @@ def _floor(dtype: torch.dtype) -> float:
 
 
 def _as_matrix(x: Tensor) -> Tensor:
-    return x.flatten(0, -2) if x.ndim > 1 else x[None]
+    return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
 
 
 def scaled_fp8_quant(
@@ -115,7 +115,7 @@ def rms_norm_per_block_quant(
     is_scale_transposed: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm_dynamic_per_token_quant` with (tokens, groups) scales, for a `group_size` of [1, columns]."""
-    if not isinstance(group_size, Sequence) or len(group_size) != 2 or group_size[0] != 1:
+    if not isinstance(group_size, (tuple, Sequence)) or len(group_size) != 2 or group_size[0] != 1:
         raise ValueError(f"group_size must be [1, columns], not {group_size}")
     scaling = quant_dtype, group_size[1], _floor(quant_dtype), scale_ub, False, is_scale_transposed
     codes, scales = call("rms_norm_quantize", input, weight, residual, epsilon, *scaling)

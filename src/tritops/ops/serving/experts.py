@@ -122,6 +122,8 @@ def _products(plan: Builder, rows: Tensor, x: Tensor, layer: Layer, pairs: group
     if rows.shape[0] <= experts * MIN_DOT_SIDE // 2:
         # Reading the weights is then all the work, and narrow, deep tiles spread that evenly over the cores.
         plan.prefer(MATMUL, columns=64, depth=128)
+    else:
+        plan.prefer(MATMUL, stages=4)  # Each expert's matrix comes from memory, where a dense layer's is in the cache.
     up, down = (weight.permute((BATCH, COLUMNS, ROWS)) for weight in (layer.up, layer.down))
     activated = plan.empty((rows.shape[0], inner), x.dtype)
     grouped.product(plan, activated, x, up, layer.up_bias, pairs.ends, pairs.tokens, GATES[layer.activation])
