@@ -90,7 +90,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_is_noticed(change, monkeypatch):
+def test_a_change_is_noticed(change, monkeypatch, executor):
     def check():
         fused, x = tritops.fuse(layer := Layer()), randn(3, 4)
         with fused_by_us("fused"):

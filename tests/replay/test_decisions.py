@@ -13,10 +13,9 @@ import tritops
 from tests.replay import stand_in
 from tests.replay.twins import WIDTH, Block, Stack, Twins, batch, train
 from tests.support import DEVICE, ON_GPU, examples, finish, start
-from tritops.fusion.programs import replay, steps
-from tritops.runtime import torch_private
+from tritops.fusion.programs import graph, replay, steps
+from tritops.fusion.programs.graph import Graph
 from tritops.runtime.graphs import policy, pool, trial
-from tritops.runtime.graphs.graph import Graph
 from tritops.runtime.graphs.policy import Policy
 
 
@@ -164,15 +163,20 @@ def test_a_graph_copies_any_dtype_and_layout(dtype, dims):
         memory = torch.randint(2, (64 * dtype.itemsize,), dtype=torch.uint8, device=DEVICE).view(dtype)
         return memory.as_strided([size for size, _ in dims], [stride for _, stride in dims])
 
-    graph = Graph(pool.Pool.current(new().device), lambda inputs: [*inputs, None, *inputs], [new()])
-    y, nothing, again = graph([x := new()])
-    graph([new()])
-    assert (y.dtype, y.shape, y.stride(), nothing) == (dtype, x.shape, x.stride(), None) and again is y
-    assert y.cpu().tolist() == x.cpu().tolist()
+    shared = pool.Pool.current(new().device)
+    first = Graph(shared, lambda inputs: [*inputs, None, *inputs, *inputs, None, *inputs], [new()], saved=3)
+    second = Graph(shared, list, [new(), new()])
+    y, nothing, again, pack = first([x := new()], True)
+    first([new()])
+    saved, gap, _ = first.packing.unpack(pack)
+    assert nothing is gap is None and again is y
+    for each in y, saved, *second([pack]), first([x])[-1]:
+        assert (each.dtype, each.shape, each.stride()) == (dtype, x.shape, x.stride())
+        assert each.cpu().tolist() == x.cpu().tolist()
 
 
 def test_a_copy_that_the_device_lacks_fails_the_capture(monkeypatch):
-    monkeypatch.setattr(torch_private, "copy_all", raiser(NotImplementedError))
+    monkeypatch.setattr(graph, "_copy", raiser(NotImplementedError))
     twins = Twins().run(train, 5)
     assert not twins.graphs and "capturing it raised NotImplementedError" in twins.report
 

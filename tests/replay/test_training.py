@@ -193,6 +193,24 @@ def test_each_replay_draws_a_new_mask():
     assert not torch.equal(model(x), model(x))
 
 
+def test_a_replay_saves_one_tensor_for_all_that_it_makes_and_copies_on_our_kernels():
+    twins = Twins().settle()
+    tritops.reset_stats()
+    replayed, plain = (len(model(batch()).grad_fn.saved_tensors) for model in (twins.replaying, twins.plain))
+    assert replayed <= plain - 2
+    assert (tritops.stats()["copy_spans"].served, tritops.stats()["copy_spans"].handed_back) == (4, 0)
+
+
+def test_a_pack_serves_a_backward_pass_that_has_no_graph():
+    Twins().settle(lambda model: model(batch())).run(train).run(second_derivative)
+
+
+def test_a_graph_serves_with_and_without_a_checkpoint():
+    twins = Twins().settle()
+    before = twins.replayed
+    assert twins.run(checkpointed).replayed == before + 6 and twins.graphs == 4
+
+
 def test_a_block_may_be_used_twice():
     Twins(Stack(*[Block()] * 2)).settle()
 

@@ -26,7 +26,8 @@ NAMES = {
         ops.aten._to_copy ops.aten._unsafe_view ops.aten._log_softmax ops.aten._log_softmax_backward_data
         _C._ExcludeDispatchKeyGuard _C._len_torch_dispatch_stack _C._functorch.is_legacy_batchedtensor _sync
         _is_functional_tensor nn.Module._call_impl Tensor._backward_hooks autograd.Variable._execution_engine
-        _C._FunctionBase.maybe_clear_saved_tensors _C._construct_storage_from_data_pointer _foreach_copy_
+        _C._FunctionBase.maybe_clear_saved_tensors _C._construct_storage_from_data_pointer
+        _C._dynamo.guards.TensorGuards.check utils._pytree.SUPPORTED_NODES
         _C._dynamo.eval_frame.set_code_exec_strategy _C._dynamo.eval_frame._FrameExecStrategy
         Tensor._python_dispatch Tensor._is_zerotensor amp.GradScaler._check_inf_per_device
         amp.GradScaler._check_scale_growth_tracker amp.GradScaler._found_inf_per_device amp.grad_scaler.OptState

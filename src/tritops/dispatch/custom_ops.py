@@ -9,7 +9,9 @@ from tritops import backends
 from tritops.dispatch import routes, selection, switch
 from tritops.dispatch.setting import Install, Restore, Setting
 from tritops.runtime import torch_private
+from tritops.runtime.execution.native.bridge import Native
 from tritops.runtime.execution.native.gathering import Gathering
+from tritops.runtime.execution.platform import Platform
 from tritops.runtime.planning.target import Target
 from tritops.runtime.process.locks import dispatcher_lock, setup_lock
 from tritops.runtime.process.signals import uninterrupted
@@ -26,8 +28,8 @@ def _default() -> tuple[Target, Install] | None:
         backend = backends.choose()
         if backend is None or backend.absence():
             return None
-        platform = backends.connect(backend)
-        return Target(platform, everything=True, launcher=routes.asked_launcher()), routes.route_for(platform)
+        found = backends.connect(backend)
+        return Target(found, everything=True, launcher=routes.asked_launcher()), routes.route_for(found)
 
 
 def _for_setting(setting: Setting) -> tuple[Target, Install]:
@@ -64,12 +66,20 @@ def ops() -> Any:
     return torch.ops.tritops
 
 
-def gathering() -> Gathering | None:
-    """The native core's, if that serves them."""
+def native_core() -> Native | None:
+    """If that serves them."""
     install()
-    return (installed := _installed) and routes.gathering(installed[1])
+    return (installed := _installed) and routes.native_core(installed[1])
+
+
+def gathering() -> Gathering | None:
+    return native.gathering if (native := native_core()) else None
+
+
+def platform() -> Platform | None:
+    install()
+    return (installed := _installed) and installed[0].platform
 
 
 def serves(device_type: str) -> bool:
-    install()
-    return _installed is not None and _installed[0].platform.device_type == device_type
+    return (found := platform()) is not None and found.device_type == device_type

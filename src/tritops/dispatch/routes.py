@@ -7,7 +7,6 @@ from tritops.dispatch.setting import Install, Restore, Setting
 from tritops.runtime.errors import warn_once
 from tritops.runtime.execution.native.bridge import DISPATCH_KEYS, Native
 from tritops.runtime.execution.native.build import BuildError
-from tritops.runtime.execution.native.gathering import Gathering
 from tritops.runtime.execution.platform import LAUNCHERS, Platform
 from tritops.runtime.planning.target import Target
 from tritops.runtime.process import settings
@@ -43,8 +42,8 @@ def route_for(platform: Platform) -> Install:
     return python_route.install if settings.variable("TRITOPS_NATIVE") == "0" else _native_route(platform)
 
 
-def gathering(install: Install) -> Gathering | None:
-    return None if install is python_route.install else _load().gathering
+def native_core(install: Install) -> Native | None:
+    return None if install is python_route.install else _load()
 
 
 def asked_launcher() -> str | None:

@@ -109,7 +109,7 @@ class Calls:
                 set_random_state(random, device)  # Nothing else has changed.
             return self.decline(f"an op raised {type(error).__name__}")
         self.fused[program] += 1
-        outputs = bound.record(tensors, results, rerun, self.replays) if rerun else results
+        outputs = bound.record(tensors, results, rerun, self.replays) if rerun else results.tensors
         return program.results(bound.symbols, tensors, outputs)
 
     def _choose(self, call: Call, owner: Any, own: dict[str, object]) -> Choice | str:

@@ -93,8 +93,7 @@ def with_lazy_bits_of(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor
     return tensor._neg_view() if model.is_neg() else tensor
 
 
-def version(tensor: torch.Tensor) -> int:
-    return tensor._version
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
 def counting_versions() -> AbstractContextManager[None]:
@@ -240,17 +239,28 @@ def as_traced() -> AbstractContextManager[None]:
     return _C._ExcludeDispatchKeyGuard(_ABOVE_TRACES)
 
 
-def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """It says whether its arguments are distinct tensors with the classes, dispatch keys, dtypes, devices, shapes,
+    strides and `requires_grad` of these, which it does not hold."""
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-def unowned(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """A view from its first element on, which does not keep its memory from being freed."""
+def unflattener(spec: Any) -> Callable[[Iterator[Any]], Any]:
+    """`tree_unflatten` for one `TreeSpec`, in a fifth of the time."""
+    if spec.is_leaf():
+        return next
+    children = [*map(unflattener, spec.children() if hasattr(spec, "children") else spec.children_specs)]
+    unflatten, context = pytree.SUPPORTED_NODES[spec.type].unflatten_fn, spec.context
+    return lambda leaves: unflatten([child(leaves) for child in children], context)
+
+
+def unowned(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of it that does not keep its memory from being freed."""
     size = max(tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize, 0)
     plugin = getattr(sys.modules.get(f"torch_{tensor.device.type}"), "_C", None)  # Ascend has a storage of its own.
     construct = getattr(plugin, "_construct_storage_from_data_pointer", _C._construct_storage_from_data_pointer)
     storage = construct(tensor.data_ptr(), tensor.device, size)
-    return torch.empty(0, dtype=dtype, device=tensor.device).set_(storage, 0, shape, strides)
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
 
 
 def end_broken_capture(device: torch.device, pool: object) -> None:

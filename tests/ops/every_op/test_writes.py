@@ -9,7 +9,7 @@ import torch
 import tritops
 from tests.compat import calls as compat_calls
 from tests.fusion.test_fuse import large_calls as fused_graph_calls
-from tests.ops import test_paged_cache, test_varlen_attention
+from tests.ops import test_paged_cache, test_spans, test_varlen_attention
 from tests.serving.calls import small_calls as serving_calls
 from tests.support import DEVICE, fused_by_us, on, randn, served
 from tritops import fused, optim
@@ -64,6 +64,7 @@ def call_every_own_op():
     cached = *randn(3, 1, 2, 1, 8), *randn(2, 1, 2, 6, 8), target[3]
     torch.ops.tritops.traced_decode_attention(*cached, None, None, 1.0, None, None)
     test_paged_cache.call_every_op()
+    test_spans.call_every_op()
     test_varlen_attention.call_every_op()
     row, added, bias = randn(3, 1, 8).half()
     torch.ops.tritops.row_linear(row, [randn(8, 8).half()], [bias[0]], added, None)

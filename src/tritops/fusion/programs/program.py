@@ -17,7 +17,7 @@ from tritops.fusion.tracing.graph import CAST, CLONE, Kind, Node, ancestors, ate
 from tritops.fusion.tracing.joint import Joint, Output
 from tritops.fusion.tracing.modes import Modes
 from tritops.fusion.tracing.sizes import Symbols, evaluator
-from tritops.runtime.torch_private import pytree
+from tritops.runtime.torch_private import pytree, unflattener
 
 NOTHING_TO_FUSE = "it has nothing to fuse"
 _ANY_STRIDES = aten.mm.default, aten.bmm.default, aten.addmm.default
@@ -60,11 +60,13 @@ class Program:
         saved = gradients.to_save(ends, inputs, buffers, grads, joint.last_forward) if grads else []
         bases = {node.base for node in saved}
         made = [node for node in saved if node.kind is not Kind.INPUT]
-        self.forward = Steps(inputs, [*self._separate_outputs(inputs, saved), *made], joint.effects, state=self._state)
+        results = [*self._separate_outputs(inputs, saved), *made]
+        self.forward = Steps(inputs, results, joint.effects, state=self._state, saved=len(made))
         # A second derivative needs every argument. The parameters and buffers outlive the graph anyway.
         self.saved_inputs = [k for k, node in enumerate(inputs) if node in bases or self.positions[k] < arguments]
-        self._saved = [*(inputs[k] for k in self.saved_inputs), *made]
-        self._values = evaluator(joint.values)
+        self._saved_inputs, self._made = [inputs[k] for k in self.saved_inputs], made
+        self.unused = [k for k in range(arguments) if k not in self.positions]
+        self._values, self._unflatten = evaluator(joint.values), unflattener(joint.structure)
         self._backward: dict[tuple[Stage, tuple[bool, ...]], Steps] = {}
         uses_our_layers = any(getattr(node.op, "namespace", "") == "tritops" for node in used)
         if not (uses_our_layers or any(segment.saves_a_pass for segment in self.forward.segments)):
@@ -96,7 +98,8 @@ class Program:
         return outputs
 
     def backward(self, stage: Stage, present: tuple[bool, ...]) -> Steps:
-        """They take the saved tensors and then the gradients of the stage's outputs, of which some are present."""
+        """They take the saved inputs, the gradients of the stage's outputs, of which some are present, and then the
+        other saved tensors."""
         if (stage, present) not in self._backward:
             self._backward[stage, present] = self._new_backward(stage, present)
         return self._backward[stage, present]
@@ -115,10 +118,11 @@ class Program:
         distinct = list(dict.fromkeys(filter(None, grads)))
         roots = [node.base for node in distinct]
         copies = {x: Node(Kind.OPAQUE, CLONE, (x, None), x.meta) for k, x in enumerate(distinct) if x.base in roots[:k]}
-        ops = [node for node in ancestors(distinct, self._saved.__contains__) if node.kind is Kind.OPAQUE]
+        saved = {*self._saved_inputs, *self._made}
+        ops = [node for node in ancestors(distinct, saved.__contains__) if node.kind is Kind.OPAQUE]
         as_traced = {each.root for node in ops if node.op not in _ANY_STRIDES for each in node.inputs} & {*tangents}
         results = [node and copies.get(node, node) for node in grads]
-        return Steps([*self._saved, *tangents], results, as_traced=as_traced, state=self._state)
+        return Steps([*self._saved_inputs, *tangents, *self._made], results, as_traced=as_traced, state=self._state)
 
     def outputs_among(self, returned: Any) -> list[Tensor]:
         """From what the function itself returns."""
@@ -128,7 +132,7 @@ class Program:
 
     def results(self, symbols: Symbols, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
         joint = self._joint
-        if outputs and joint.structure.is_leaf():
+        if outputs and self._unflatten is next:
             return outputs[0]
         sources = {"inputs": inputs, "outputs": outputs, "values": self._values(symbols)}
-        return pytree.tree_unflatten([sources[source][position] for source, position in joint.results], joint.structure)
+        return self._unflatten(iter([sources[source][position] for source, position in joint.results]))

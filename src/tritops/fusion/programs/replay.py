@@ -16,12 +16,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tritops.dispatch import switch
+from tritops.dispatch import custom_ops, switch
 from tritops.dispatch.setting import Setting
+from tritops.fusion.programs.graph import Graph, Packing, bytes_to_copy
 from tritops.fusion.programs.steps import Steps
 from tritops.fusion.tracing.graph import Kind
 from tritops.runtime import torch_private
-from tritops.runtime.graphs.graph import Graph, bytes_to_copy
 from tritops.runtime.graphs.policy import TOO_LARGE, Entry, Policy
 from tritops.runtime.graphs.pool import CaptureError, Pool, graph_class
 from tritops.runtime.graphs.trial import Trial
@@ -111,44 +111,61 @@ class Timeline:
         return Timeline()
 
 
+class Results(NamedTuple):
+    tensors: Sequence[Any]
+    packing: Packing | None = None  # If the last of them is a pack of the saved ones.
+
+
+class _Direction(NamedTuple):
+    """What a module knows of its forward or backward steps."""
+
+    policy: Policy
+    refusal: str | None
+
+
 class Replays:
     """The graphs of one module, and counts of its passes for `explain`."""
 
     def __init__(self, timeline: Timeline) -> None:
         self.timeline, self.replayed = timeline, 0
         self.not_replayed: collections.Counter[str] = collections.Counter()  # By the reason.
-        self._policies: weakref.WeakKeyDictionary[Steps, Policy] = weakref.WeakKeyDictionary()
-        self._refusals: weakref.WeakKeyDictionary[Steps, str | None] = weakref.WeakKeyDictionary()
+        self._directions: weakref.WeakKeyDictionary[Steps, _Direction] = weakref.WeakKeyDictionary()
         self._stopped: str | None = None
         register(self)
 
     @property
     def graphs(self) -> int:
-        return sum(len(each.graphs()) for each in list(self._policies.values()))
+        return sum(len(each.policy.graphs()) for each in list(self._directions.values()))
 
     def stop(self, reason: str) -> None:
         """Free its graphs, and capture no more."""
         self._stopped = reason
-        for policy in list(self._policies.values()):
-            policy.clear()
+        for direction in list(self._directions.values()):
+            direction.policy.clear()
         self.timeline.previous = None
 
     def run(
-        self, steps: Steps, constants: list[Any], sizes: Hashable, inputs: list[Any], device: torch.device
-    ) -> Sequence[Any]:
-        """As `Steps.run`. `sizes` is equal for calls with the same shapes."""
+        self,
+        steps: Steps,
+        constants: list[Any],
+        sizes: Hashable,
+        inputs: list[Any],
+        packing: Packing | None,
+        device: torch.device,
+    ) -> Results:
+        """As `Steps.run`. `sizes` is equal for calls with the same shapes. With `packing`, the last input is a pack."""
+        if (direction := self._directions.get(steps)) is None:
+            direction = self._directions[steps] = _Direction(Policy(), _refusal(steps, device))
         if (reason := obstacle(device)) is not IN_A_CAPTURE:
             self.timeline.begin_call()
-        if reason := self._stopped or reason or self._refusal(steps, inputs, device):
+        if reason := self._stopped or reason or direction.refusal or _cannot_be_copied(steps, inputs, device):
             self.not_replayed[reason] += 1
-            return _run(steps, constants, inputs)
-        stream, policy = torch.get_device_module(device.type).current_stream(device), self._policies[steps]
-        settings = stream, library().selection, torch_private.kernel_flags()
-        entry = policy.count((sizes, *settings, *_places(inputs, steps)))
-        if (results := self._replay(entry, steps, inputs)) is not None:
-            return results
-        objection = self._stopped or policy.objection(entry)
-        began = time.perf_counter()
+            return Results(_run(steps, constants, _unpack(inputs, packing)))
+        entry = direction.policy.count((sizes, _settings(device), *_places(steps, inputs, packing)))
+        if (replayed := self._replay(entry, _arguments(steps, inputs))) is not None:
+            return replayed
+        objection, inputs = self._stopped or direction.policy.objection(entry), _unpack(inputs, packing)
+        stream, began = torch.get_device_module(device.type).current_stream(device), time.perf_counter()
         results = _run(steps, constants, inputs if objection else [*inputs])
         entry.host_seconds = min(entry.host_seconds, time.perf_counter() - began)
         if not (objection or self._stopped):
@@ -156,25 +173,22 @@ class Replays:
             entry.refusal = self._capture(entry, done)
         self.not_replayed[self._stopped or objection or entry.refusal or CAPTURED] += 1
         self.timeline.previous = None if entry.graph or self._stopped else (entry, stream)
-        return results
+        return Results(results)
 
-    def _refusal(self, steps: Steps, inputs: list[Any], device: torch.device) -> str | None:
-        if steps not in self._refusals:
-            self._policies[steps], self._refusals[steps] = Policy(), _refusal(steps, device)
-        return self._refusals[steps] or _cannot_be_copied(inputs, steps, device)
-
-    def _replay(self, entry: Entry, steps: Steps, inputs: list[Any]) -> Sequence[Any] | None:
+    def _replay(self, entry: Entry, arguments: list[Tensor]) -> Results | None:
         entry.end_trial()
         if (graph := entry.graph) is None:
             return None
+        # A checkpoint must save the same tensors twice, whether or not it is replayed both times.
+        packing = None if torch_private.saves_through_hooks() else graph.packing
         try:
             with trial.timing() if (trial := entry.trial) else contextlib.nullcontext():
-                results = graph([x for k in steps.arguments if (x := inputs[k]) is not None])
+                results = graph(arguments, packing is not None)
         except torch.OutOfMemoryError:
             drop_all_graphs()
             return None
         self.replayed += 1
-        return results
+        return Results(results, packing)
 
     def _capture(self, entry: Entry, done: _Pass) -> str | None:
         """Returns why there is no graph."""
@@ -223,7 +237,7 @@ class _Pass(NamedTuple):
             given = dict(zip(self.arguments, copies))
             return self.steps.run(self.constants, [given.get(k, x) for k, x in enumerate(self.inputs)])
 
-        return Graph(self.pool, run, [*self.arguments.values()])
+        return Graph(self.pool, run, [*self.arguments.values()], self.steps.saved)
 
 
 def _may_be_random(steps: Steps) -> bool:
@@ -243,17 +257,40 @@ def _run(steps: Steps, constants: list[Any], inputs: list[Any]) -> Sequence[Any]
     return steps.run(constants, inputs)
 
 
-def _cannot_be_copied(inputs: list[Any], steps: Steps, device: torch.device) -> str | None:
-    for k in steps.arguments:
-        if (x := inputs[k]) is not None and (x.device != device or x.data_ptr() % ALIGNMENT):
-            return ON_ANOTHER_DEVICE if x.device != device else "it is given a misaligned tensor"
+def _arguments(steps: Steps, inputs: list[Any]) -> list[Tensor]:
+    """The tensors that a graph copies in, of which the last may be a pack."""
+    return [x for k in steps.arguments if k < len(inputs) and (x := inputs[k]) is not None]
+
+
+def _unpack(inputs: list[Any], packing: Packing | None) -> list[Any]:
+    if packing:
+        inputs += packing.unpack(inputs.pop())
+    return inputs
+
+
+def _cannot_be_copied(steps: Steps, inputs: list[Any], device: torch.device) -> str | None:
+    for x in _arguments(steps, inputs):
+        if x.device != device:
+            return ON_ANOTHER_DEVICE
+        if x.is_conj() or x.is_neg() or not torch_private.is_plain(x):
+            return "it is given a conjugate view, or a tensor that is no plain one"
+        if x.data_ptr() % ALIGNMENT:
+            return "it is given a misaligned tensor"
     return None
 
 
-def _places(inputs: list[Any], steps: Steps) -> tuple[Hashable, ...]:
-    """Where the parameters and buffers are, and how every tensor is laid out."""
-    addresses = tuple([inputs[k].data_ptr() for k in steps.state])
-    return addresses, tuple([None if x is None else x.stride() for x in inputs])
+def _settings(device: torch.device) -> Hashable:
+    """Those of the thread and the process that a graph freezes."""
+    platform = custom_ops.platform()
+    return platform and platform.stream(device.index), library().selection, torch_private.kernel_flags()
+
+
+def _places(steps: Steps, inputs: list[Any], packing: Packing | None) -> tuple[Hashable, ...]:
+    """Where the parameters and buffers are, and how every tensor is laid out, whether it is in a pack or not."""
+    strides = [x.stride() for x in inputs if x is not None]
+    if packing:
+        strides[-1:] = packing.strides
+    return tuple([inputs[k].data_ptr() for k in steps.state]), tuple(strides)
 
 
 def drop_all_graphs() -> None:

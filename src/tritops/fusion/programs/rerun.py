@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from tritops.fusion.arguments import Call
+from tritops.fusion.arguments import Arguments, Call
 from tritops.fusion.programs.program import Program
 from tritops.fusion.state.guards import Guards
 from tritops.fusion.tracing.modes import AttentionSettings
@@ -55,19 +56,16 @@ class Rerun:
         attention: AttentionSettings | None,
         random: Tensor | None,
     ) -> None:
-        self._arguments, self._guards, self._own, self._attention = len(call.arguments.tensors), guards, own, attention
-        self._call, self._context = (
-            call._replace(arguments=call.arguments._replace(tensors=[])),
-            contextvars.copy_context(),
-        )
-        self._held, ids = dict(enumerate(tensors[self._arguments :], self._arguments)), [*map(id, tensors)]
-        self._first = [*map(ids.index, ids)]  # Where each tensor first appears.
-        unused = [k for k in range(self._arguments) if k not in program.positions]
-        self._unused = {k: (tensors[k].shape, tensors[k].dtype, tensors[k].device) for k in unused}
-        self._versions, self._random = self._current_versions(), random
+        structure, arguments, callables = call.arguments
+        self._arguments, self._guards, self._own, self._attention = len(arguments), guards, own, attention
+        self._call = Call(call.function, Arguments(structure, [], callables), call.modes)
+        self._context, self._random = contextvars.copy_context(), random
+        self._held, self._ids = tensors[len(arguments) :], [*map(id, tensors)]
+        self._unused = {k: (tensors[k].shape, tensors[k].dtype, tensors[k].device) for k in program.unused}
+        self._versions = self._current_versions()
 
     def _current_versions(self) -> list[int]:
-        return [torch_private.version(x) for x in self._held.values() if not x.is_inference()]
+        return [*map(torch_private.version, itertools.filterfalse(Tensor.is_inference, self._held))]
 
     @contextlib.contextmanager
     def _drawing_again(self) -> Iterator[None]:
@@ -98,18 +96,19 @@ class Rerun:
         if self._versions != self._current_versions():
             raise RuntimeError("a tensor that a fused function has read has been modified by an inplace operation")
         tensors = {k: torch.zeros(shape, dtype=kind, device=where) for k, (shape, kind, where) in self._unused.items()}
-        tensors |= self._held | {program.positions[k]: x for k, x in zip(program.saved_inputs, saved)}
+        tensors |= dict(enumerate(self._held, self._arguments))
+        tensors |= {program.positions[k]: x for k, x in zip(program.saved_inputs, saved)}
+        firsts = [*map(self._ids.index, self._ids)]  # Where each tensor first appears.
         replaceable = [True] * self._arguments + self._guards.replaceable()
-        fixed = {first for first, can_be in zip(self._first, replaceable) if not can_be}
+        fixed = {first for first, can_be in zip(firsts, replaceable) if not can_be}
         with torch.enable_grad():
             for position, is_wanted in zip(program.positions, wanted):
-                if self._first[position] not in fixed:
+                if firsts[position] not in fixed:
                     tensors[position] = _new_start(tensors[position], is_wanted)
         inputs = [tensors[position] for position in program.positions]
-        fresh = {self._first[position]: tensors[position] for position in reversed(program.positions)}
+        fresh = {firsts[position]: tensors[position] for position in reversed(program.positions)}
         given = [
-            tensors[k] if k in program.positions else fresh.get(first, tensors[k])
-            for k, first in enumerate(self._first)
+            tensors[k] if k in program.positions else fresh.get(first, tensors[k]) for k, first in enumerate(firsts)
         ]
         outputs = self._context.copy().run(self._outputs, program, given)
         ends, starts = [outputs[k] for k in grads], [x for x, is_wanted in zip(inputs, wanted) if is_wanted]

@@ -96,7 +96,8 @@ def _graph_of(segment: Segment) -> tuple[fused.Graph, _Arguments]:
 class Steps:
     """Computes `outputs` from `inputs`, and runs `effects` too. The inputs in `as_traced` get their traced strides.
 
-    `state` has the parameters and buffers among the inputs, which seldom move.
+    `state` has the parameters and buffers among the inputs, which seldom move. Only the backward pass reads the last
+    `saved` outputs.
     """
 
     def __init__(
@@ -106,8 +107,9 @@ class Steps:
         effects: Sequence[Node] = (),
         as_traced: Collection[Node] = (),
         state: Collection[Node] = (),
+        saved: int = 0,
     ) -> None:
-        self.inputs = inputs
+        self.inputs, self.saved = inputs, saved
         self.state = [k for k, node in enumerate(inputs) if node in state]
         self.arguments = [k for k, node in enumerate(inputs) if node not in state]
         self.nodes: list[Node] = []  # Those that run outside a segment.

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tritops.dispatch import custom_ops
+from tritops.runtime.execution.native.lookups import Lookup, Way
+
 ABSENT = object()
 CHANGED = (
     "a fused function runs again for a second derivative, but since its forward pass a module has gained or lost a "
@@ -25,6 +28,21 @@ class Slot(NamedTuple):
     value: object
 
 
+def item(container: Sequence[object], position: int, default: object) -> object:
+    return container[position] if position < len(container) else default
+
+
+def contents(cell: types.CellType, attribute: str, default: object) -> object:
+    try:
+        return getattr(cell, attribute)
+    except ValueError:
+        return default
+
+
+_WAYS: dict[object, Way] = {dict.get: Way.ENTRY, getattr: Way.ATTRIBUTE, contents: Way.ATTRIBUTE}
+_WAYS |= {item: Way.ITEM, types.MappingProxyType.get: Way.ITEM}
+
+
 def _put(places: Sequence[tuple[Any, Any]], values: Sequence[object]) -> None:
     for (holder, key), value in zip(places, values):
         if isinstance(holder, types.CellType):
@@ -36,7 +54,7 @@ def _put(places: Sequence[tuple[Any, Any]], values: Sequence[object]) -> None:
 
 
 class Guards:
-    """A snapshot in the form that every call checks, which takes about 50 ns for each value."""
+    """A snapshot in the form that every call checks. The native core takes the values that it can read."""
 
     def __init__(
         self,
@@ -45,7 +63,14 @@ class Guards:
         sized: list[Any],
         own_size: int,
     ) -> None:
-        self._groups: list[Any] = [(get, *zip(*found)) for get, found in slots.items() if get and found]
+        groups = {get: found for get, found in slots.items() if get and found}
+        self._entries, self._lookups = groups.get(dict.get, []), None
+        if native := custom_ops.native_core():
+            lookups = [Lookup(Way.LENGTH, each, None, len(each)) for each in sized]
+            for get in [get for get in groups if get in _WAYS]:
+                lookups += [Lookup(_WAYS[get], *slot) for slot in groups.pop(get)]
+            self._lookups, sized = native.lookups(lookups, ABSENT), []
+        self._groups: list[Any] = [(get, *zip(*found)) for get, found in groups.items()]
         self._own_keys = [slot.key for slot in slots.get(None, ())]
         self._own_values = [slot.value for slot in slots.get(None, ())]
         self._tensors, self._sized, self._sizes, self._own_size = tensors, sized, [*map(len, sized)], own_size
@@ -54,6 +79,8 @@ class Guards:
         """`own` has the owner's attributes."""
         absent = itertools.repeat(ABSENT)
         if len(own) != self._own_size or [*map(len, self._sized)] != self._sizes:
+            return False
+        if self._lookups and not self._lookups.hold():
             return False
         for get, holders, keys, values in self._groups:
             if not all(map(operator.is_, map(get, holders, keys, absent), values)):
@@ -64,7 +91,7 @@ class Guards:
     def holding(self, own: dict[str, object], tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         """For the length of a block, put back the attributes as they were, and other tensors in their places."""
         slots = [Slot(own, *each) for each in zip(self._own_keys, self._own_values)]
-        slots += [Slot(*each) for get, *group in self._groups if get is dict.get for each in zip(*group)]
+        slots += self._entries
         changed = [slot for slot in slots if slot.holder.get(slot.key, ABSENT) is not slot.value]
         places = [(own if holder is None else holder, key) for _, holder, key in self._tensors]
         places += [(slot.holder, slot.key) for slot in changed]

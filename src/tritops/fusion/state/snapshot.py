@@ -22,7 +22,7 @@ import torch
 from torch import nn
 
 from tritops.fusion.refusal import Refusal
-from tritops.fusion.state.guards import ABSENT, Getter, Guards, Slot
+from tritops.fusion.state.guards import ABSENT, Getter, Guards, Slot, contents, item
 from tritops.fusion.state.lines import Reads
 from tritops.runtime import torch_private
 
@@ -60,10 +60,6 @@ def package_of(module: str | None) -> str:
     return (module or "").partition(".")[0]
 
 
-def _item(container: Sequence[object], position: int, default: object) -> object:
-    return container[position] if position < len(container) else default
-
-
 def _current(variable: contextvars.ContextVar[object], key: None, default: object) -> object:
     return variable.get(default)
 
@@ -75,13 +71,6 @@ def _setting(ask: Callable[[], object], key: None, default: object) -> object:
 def _has_strides(tensor: torch.Tensor) -> bool:
     with torch_private.without_function_modes():
         return not nn.parameter.is_lazy(tensor) and tensor.layout is torch.strided and not tensor.is_nested
-
-
-def _cell(cell: types.CellType, name: str, default: object) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return default
 
 
 class Snapshot:
@@ -214,9 +203,10 @@ class Snapshot:
             if getattr(function, name):
                 self._follow(getattr, function, name)
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            if (code, name) in reads.free_variables or callable(_cell(cell, name, None)):
+            if (code, name) in reads.free_variables or callable(contents(cell, "cell_contents", None)):
                 self.mutable.append(cell)
-                self._follow(_cell, cell, name)
+                self.description.append(name)
+                self._follow(contents, cell, "cell_contents")
         self._visit_attributes(vars(function), sized=False)
 
     def _visit_builtin(self, function: types.BuiltinFunctionType) -> None:
@@ -277,14 +267,14 @@ class Snapshot:
                 self._follow(dict.get, container, key)
         elif isinstance(container, tuple | list):
             for position in range(len(container)):
-                self._follow(_item, container, position)
+                self._follow(item, container, position)
         else:
             self.description.append(frozenset(container))
-            self._slots[_contains] += [Slot(container, item, True) for item in container]
+            self._slots[_contains] += [Slot(container, member, True) for member in container]
 
 
-def _contains(container: set[object], item: object, default: object) -> bool:
-    return item in container
+def _contains(container: set[object], member: object, default: object) -> bool:
+    return member in container
 
 
 def _is_torchs(value: object) -> bool:

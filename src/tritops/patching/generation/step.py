@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tritops.fusion.programs.graph import Graph
 from tritops.fusion.programs.replay import library
 from tritops.fusion.refusal import Refusal
 from tritops.fusion.state.snapshot import STATE
@@ -18,7 +19,6 @@ from tritops.patching.generation import attention, blocks, transformers_private
 from tritops.patching.generation.buffers import Buffers, Layout
 from tritops.runtime import torch_private
 from tritops.runtime.errors import summary_of
-from tritops.runtime.graphs.graph import Graph
 from tritops.runtime.graphs.pool import CaptureError, Pool
 from tritops.runtime.process.signals import raise_if_from_handler
 

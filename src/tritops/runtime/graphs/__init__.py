@@ -1,1 +1,1 @@
-"""Device graphs, through torch's own API: the pool that they share, a graph as a function, and when to capture one."""
+"""Device graphs, through torch's own API: the pool that they share, and when to capture one."""

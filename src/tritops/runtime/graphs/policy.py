@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
-from tritops.runtime.graphs.graph import Graph
 from tritops.runtime.graphs.trial import Trial
 
 MIN_CALLS = 3  # The first compiles, the second shows whether the device waits, and the third is captured.
@@ -34,7 +34,7 @@ class Entry:
     last_call: int = 0
     is_host_bound: bool = False  # After its last run the device had finished before the host came back with more.
     host_seconds: float = math.inf  # The least that a run without a graph has taken.
-    graph: Graph | None = None
+    graph: Any = None
     trial: Trial | None = None  # While the graph is new.
     refusal: str | None = None
 

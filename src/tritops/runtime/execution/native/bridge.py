@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_int64, c_void_p
 
 from tritops.runtime import counters, torch_private
@@ -15,6 +15,7 @@ from tritops.runtime.execution.executor import COPIES_PER_TABLE
 from tritops.runtime.execution.native import build
 from tritops.runtime.execution.native.gathering import Gathering
 from tritops.runtime.execution.native.launchers import Launchers
+from tritops.runtime.execution.native.lookups import Lookup, Lookups
 from tritops.runtime.execution.platform import Platform
 from tritops.runtime.planning.families import Families
 from tritops.runtime.planning.plan import Plan
@@ -76,6 +77,9 @@ class Native:
     @functools.cached_property
     def gathering(self) -> Gathering | None:
         return Gathering.connect(self._library)
+
+    def lookups(self, lookups: Sequence[Lookup], absent: object) -> Lookups:
+        return Lookups(self._library, lookups, absent)
 
     def launchers(self, target: Target, index: int) -> Launchers:
         platform = target.platform

@@ -10,6 +10,7 @@
 #include <pthread.h>
 
 #include "gathering.h"
+#include "lookups.h"
 #include "registration.h"
 #include "replay.h"
 
@@ -110,6 +111,8 @@ Word tritops_add_grads(BorrowedList* list, _object* params) { return list->add_g
 void tritops_add_list(BorrowedList* list, const BorrowedList* other) { list->add_list(*other); }
 void tritops_clear_list(BorrowedList* list) { list->clear(); }
 bool tritops_clear_grads(const ObjectLayout* layout, _object* params) { return clear_grads(*layout, params); }
+
+bool tritops_all_hold(const Lookup* lookups, Word count) { return all_hold(lookups, count); }
 
 void tritops_bypass(bool on) { bypassed = on; }
 
