@@ -244,6 +244,7 @@ PLANTED_IN_LAYERS = [
     ("combination", check_experts, MOVES),
     ("routers", test_routing.check_topk_softmax, MOVES),
     ("padded_grouping", test_routing.check_blocks, (zeros,)),
+    ("counting", lambda: test_routing.check_blocks(tokens=1100), (zeros,)),
     ("rotation", test_rotary.check_rotary, MOVES),
     ("nucleus", test_sampling.check_masks, MOVES),
     ("decode", test_decode_attention.test_a_group_that_takes_several_programs, (zeros, dropped_tail)),

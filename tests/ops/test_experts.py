@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import torch
 import triton
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -18,6 +18,7 @@ from torch.nn import functional as F
 import tritops
 from tests.fused.test_fused import assert_near, strided
 from tests.runtime.test_generic import H100, assert_as_if_fresh
+from tests.serving.ways import kernels, on_three_cores
 from tests.support import DEVICE, examples, fused_by_us, plan_for, randn, setting
 from tritops import backends, fused
 from tritops.dispatch import custom_ops, python_route, switch
@@ -140,12 +141,14 @@ def test_any_shapes_strides_and_dtypes(data, tokens, width, experts, inner, top_
     agree(arguments, transposed=transposed)
 
 
+@pytest.mark.parametrize("way", [kernels, on_three_cores])
 @examples(12)
-@given(st.integers(0, 3000), st.integers(1, 5), st.integers(1, 9), st.booleans())
-def test_the_sort_is_stable(tokens, top_k, experts, by_column):
+@given(st.integers(0, 3000), st.integers(1, 5), st.integers(1, 9) | st.integers(10, 300), st.booleans())
+@example(2900, 5, 32, False)
+def test_the_sort_is_stable(way, tokens, top_k, experts, by_column):
     indices = torch.randint(-1, experts + 1, (top_k, tokens + 1), device=DEVICE)[:, 1:].T
     indices = indices if by_column else indices.contiguous()
-    with fused_by_us("sort_by_expert", real_tiles=True):
+    with way("sort_by_expert"):
         results = custom_ops.ops().sort_by_expert(indices, experts)
     flat = indices.flatten().tolist()
     groups = [index if 0 <= index < experts else experts - 1 for index in flat]
@@ -328,8 +331,10 @@ def test_a_few_plans_serve_every_number_of_tokens():
 def test_a_vendors_limits_hold(vendor):
     backend = backends.choose(vendor)
     for call in calls_of(maker(HALF), 20_000, 1024, 256, index=torch.int32):
-        [launch] = plan_for(backend, backend.typical, *call).launches
-        limits.check(launch, backend.typical)
+        launches = plan_for(backend, backend.typical, *call).launches
+        assert len(launches) == 1 + (call[0] is ops.sort_by_expert.default)
+        for launch in launches:
+            limits.check(launch, backend.typical)
 
 
 def test_programs_that_take_turns():
@@ -342,8 +347,9 @@ def test_programs_that_take_turns():
 
 @pytest.mark.parametrize("width, transposed", [(1536, False), (1001, True)])
 def test_no_kernel_spills_or_waits_for_each_matrix_instruction(width, transposed, tmp_path):
-    for call in calls_of(maker(BRAIN), width=width, transposed=transposed):
-        [launch] = plan_for(NVIDIA, NVIDIA.typical, *call).launches
+    plans = [plan_for(NVIDIA, NVIDIA.typical, *x) for x in calls_of(maker(BRAIN), width=width, transposed=transposed)]
+    assert all(plan.launches for plan in plans)
+    for launch in [launch for plan in plans for launch in plan.launches]:
         code = compile_variant(launch.variant, GPUTarget("cuda", 90, 32), NVIDIA.math).asm
         (binary := tmp_path / "kernel.cubin").write_bytes(code["cubin"])
         assert "STACK:0 " in subprocess.check_output(

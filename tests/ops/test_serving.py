@@ -198,5 +198,5 @@ def test_large_calls_load_whole_vectors_and_spill_nothing(compiled, tmp_path):
         (binary := tmp_path / "kernel.cubin").write_bytes(code["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True)
         assert "STACK:0 " in usage
-        reads_little = variant.name.startswith("sort") or (variant.name, position) == ("reduce", 1)
+        reads_little = variant.name.startswith(("sort", "count")) or (variant.name, position) == ("reduce", 1)
         assert reads_little or re.search(r"LDG\S*\.128", code["sass"])

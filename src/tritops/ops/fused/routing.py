@@ -10,7 +10,7 @@ import torch
 from tritops.engines.gemm import combination, grouping
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
-from tritops.runtime.planning.builder import INT32_LIMIT, Builder
+from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Tensor
 from tritops.runtime.registry import layer_op
 
@@ -42,7 +42,6 @@ def _sort_in_torch(indices: torch.Tensor, experts: int) -> tuple[torch.Tensor, t
 )
 def sort_by_expert(plan: Builder, indices: Tensor, experts: int) -> grouping.Grouping:
     require(indices.dtype in INDICES and indices.ndim == 2 and indices.shape[1] and experts > 0)
-    require(indices.numel < INT32_LIMIT, "too many tokens")
     shapes = [indices.numel], indices.shape, [experts]
     result = grouping.Grouping(*(plan.output(shape, torch.int32) for shape in shapes))
     grouping.sort(plan, result, indices)
