@@ -1,10 +1,11 @@
 """The routers, the blocks and the sum, against the same steps written out for one token at a time."""
 
+import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.serving.ways import BRAIN, DTYPES, SINGLE, WAYS, assert_rounded, each_way, kernels
+from tests.serving.ways import BRAIN, DTYPES, SINGLE, WAYS, assert_rounded, each_way, kernels, on_three_cores
 from tests.support import DEVICE, examples, randn, tensor
 from tritops import fused
 from tritops.compat.gems import layers
@@ -44,6 +45,30 @@ def test_topk_softmax(tokens, experts, top_k, dtype, renormalize, index):
 
 def test_topk_softmax_on_whole_vectors():
     check_topk_softmax(randn(33, 1024, dtype=BRAIN), 2)
+
+
+@examples(10)
+@given(
+    st.integers(1, 12), st.integers(2, 300), st.integers(1, 9), st.sampled_from([-3.0, 0.0, 1.0]), st.integers(0, 16)
+)
+@example(130, 256, 8, 1.0, 14)
+def test_scores_that_differ_only_in_their_last_bits(tokens, experts, top_k, around, bits):
+    steps = torch.randint(1 << bits, (tokens, experts), dtype=torch.int32, device=DEVICE)
+    check_topk_softmax((tensor(around).view(torch.int32) + steps).view(SINGLE), min(top_k, experts))
+
+
+def test_a_close_score_just_outside_the_top_k_is_noticed():
+    check_topk_softmax(tensor([[1, 5, 1 + 2**-23, 0]]), 2)
+
+
+@pytest.mark.parametrize("groups, members", [(8, 32), (3, 70), (16, 5)])
+def test_grouped_topk_of_many_tokens(groups, members):
+    logits, bias = randn(33000 // (groups * members) + 1, groups * members), randn(groups * members)
+    logits[::7, ::5], logits[1], results = torch.nan, -bias, []
+    for way in WAYS:
+        with way("grouped_topk"):
+            results.append(fused.grouped_topk(logits, groups, 2, 6, False, 1.0, bias))
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
 
 
 @each_way
@@ -111,6 +136,13 @@ def check_blocks(tokens=9, top_k=2, experts=5, height=4, index=torch.int64, mapp
 @example(3, 2, 33, 300, torch.int64, True)
 def test_moe_align_block_size(tokens, top_k, experts, height, index, mapped):
     check_blocks(tokens, top_k, experts, height, index, mapped, WAYS)
+
+
+@examples(4)
+@given(st.integers(700, 5000), st.integers(1, 4), st.integers(1, 300), st.integers(1, 70), INDICES, st.booleans())
+@example(1025, 2, 32, 16, torch.int32, False)
+def test_blocks_of_many_pairs(tokens, top_k, experts, height, index, mapped):
+    check_blocks(tokens, top_k, experts, height, index, mapped, [on_three_cores])
 
 
 @each_way

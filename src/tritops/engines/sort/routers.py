@@ -9,13 +9,15 @@ import triton
 import triton.language as tl
 
 from tritops.engines.gemm.matmul import Matrices, locate, operand
-from tritops.engines.language import INFINITY, Mask, Scalar, Tile, Tuple, kernel, program_id, store
+from tritops.engines.language import INFINITY, Mask, Scalar, Tile, Tuple, anywhere, kernel, program_id, store
 from tritops.engines.layout import SMALL, ceil_div, needs_wide, power_of_two
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder, constant_fields, number
 from tritops.runtime.planning.specs import Number, Tensor
 
 PER_THREAD = 8  # A program is one warp while its row fits, so that no round of choosing waits at a barrier.
+# Many tokens share a warp, so that most steps of a reduction stay within a thread and few cross lanes.
+SHARED_PER_THREAD, RUN = 32, 32  # A run of neighbouring scores fills a cache line.
 MAX_EXPERTS = 4096
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
@@ -35,13 +37,14 @@ class _Block(NamedTuple):
     TOKENS: tl.constexpr
     GROUPS: tl.constexpr
     MEMBERS: tl.constexpr
+    RUN: tl.constexpr
     SLOTS: tl.constexpr
 
 
 @triton.jit
 def _as_keys(x: Tile, eligible: Mask) -> Tile:
     """Minus infinity is kept for what cannot be chosen, so the choices differ whatever the scores are."""
-    return tl.where(eligible, tl.where(x > _LOWEST, x, _LOWEST), -INFINITY)
+    return tl.where(eligible, tl.maximum(x, _LOWEST), -INFINITY)
 
 
 @triton.jit
@@ -53,13 +56,51 @@ def _take_best(keys: Tile, numbers: Tile) -> Tuple:
 
 
 @triton.jit
-def _in_best_groups(keys: Tile, expert: Tile, router: Router, block: _Block) -> Tile:
+def _best_lanes(keys: Tile, TOP_K: tl.constexpr, SLOTS: tl.constexpr) -> Tile:
+    lanes = tl.zeros((keys.shape[0], SLOTS), tl.int32)
+    for turn in range(TOP_K):
+        _key, taken, keys = _take_best(keys, tl.arange(0, keys.shape[1])[None, :])
+        lanes = tl.where(tl.arange(0, SLOTS)[None, :] == turn, taken, lanes)
+    return lanes
+
+
+@triton.jit
+def _guess_best_lanes(keys: Tile, TOP_K: tl.constexpr, SLOTS: tl.constexpr) -> Tuple:
+    """`_best_lanes` in a sixth of the instructions, and whether it may be wrong.
+
+    A key becomes an integer that is least for the best, with its lane in place of its last bits. No two are equal, so
+    the next is the nearest above the last, which a subtraction that wraps finds. The order is exact unless two of the
+    first `TOP_K + 1` differ only in their lanes, in a row that has lost some bits.
+    """
+    LAST: tl.constexpr = keys.shape[1] - 1
+    bits = (keys + 0.0).to(tl.int32, bitcast=True)  # The sum makes both zeros the same.
+    descending = bits ^ (~bits >> 31 & 0x7FFFFFFF)
+    packed = (descending & ~LAST | tl.arange(0, LAST + 1)[None, :]).to(tl.uint32, bitcast=True)
+    best = tl.min(packed, 1, keep_dims=True)
+    taken, is_close = tl.broadcast_to(best, (keys.shape[0], SLOTS)), tl.zeros(best.shape, tl.int1)
+    for turn in range(1, TOP_K + 1):
+        following = tl.min(packed + ~best, 1, keep_dims=True) - ~best
+        is_close |= (following ^ best) <= LAST
+        best, taken = following, tl.where(tl.arange(0, SLOTS)[None, :] == turn, following, taken)
+    is_unsure = anywhere(is_close)
+    if is_unsure:
+        is_unsure = anywhere(is_close & (bits & LAST != 0))
+    return (taken & LAST).to(tl.int32), is_unsure
+
+
+@triton.jit
+def _best_two(a_first: Tile, a_second: Tile, b_first: Tile, b_second: Tile) -> Tuple:
+    return tl.maximum(a_first, b_first), tl.maximum(tl.minimum(a_first, b_first), tl.maximum(a_second, b_second))
+
+
+@triton.jit
+def _in_best_groups(keys: Tile, router: Router, block: _Block) -> Tile:
     """A group's score is the sum of its two best keys."""
-    score, _expert, others = _take_best(keys, expert)
+    score, second = tl.reduce((keys, tl.full(keys.shape, -INFINITY, tl.float32)), 2, _best_two)
     if router.members > 1:
-        score += tl.max(others, -1, keep_dims=True)
+        score += second
     group = tl.arange(0, block.GROUPS)[None, :]
-    left = _as_keys(tl.reshape(score, (block.TOKENS, block.GROUPS)), group < router.groups)
+    left = _as_keys(score, group < router.groups)
     for _ in range(router.top_groups):
         _score, _group, left = _take_best(left, group)
     return tl.where((left == -INFINITY)[:, :, None], keys, -INFINITY)
@@ -98,29 +139,31 @@ def route(
     The bias counts only in choosing. An absent bias, or absent sources, are `()`.
     """
     token, tokens = program_id(pid, WIDE) * block.TOKENS + tl.arange(0, block.TOKENS), scores.shape.rows
-    group, member = tl.arange(0, block.GROUPS)[None, :, None], tl.arange(0, block.MEMBERS)[None, None, :]
+    WIDTH: tl.constexpr = block.GROUPS * block.MEMBERS
+    # The compiler spreads a warp's lanes over a run, then over tokens, and only then over the runs of a token.
+    lane = tl.arange(0, WIDTH // block.RUN)[None, :, None] * block.RUN + tl.arange(0, block.RUN)[None, None, :]
+    group, member = lane // block.MEMBERS, lane % block.MEMBERS
     expert, exists = group * router.members + member, (group < router.groups) & (member < router.members)
     row = token[:, None, None]
     x = _load_scores(scores, row, expert.to(token.dtype), exists & (row < tokens), router.scoring)
     if len(bias) > 0:
-        x += _load_scores(bias, 0, expert.to(token.dtype), exists, "none")
+        x += _load_scores(bias, row * 0, expert.to(token.dtype), exists, "none")
     keys = _as_keys(x, exists)
     if router.top_groups < router.groups:
-        keys = _in_best_groups(keys, expert, router, block)
-    WIDTH: tl.constexpr = block.GROUPS * block.MEMBERS
-    keys, lane = tl.reshape(keys, (block.TOKENS, WIDTH)), tl.arange(0, WIDTH)[None, :]
-    largest = tl.max(keys, 1, keep_dims=True)
-    slot = tl.arange(0, block.SLOTS).to(token.dtype)
-    lanes = tl.zeros((block.TOKENS, block.SLOTS), tl.int32)
-    for turn in range(router.top_k):
-        _key, taken, keys = _take_best(keys, lane)
-        lanes = tl.where(slot[None, :] == turn, taken, lanes)
+        keys = _in_best_groups(tl.reshape(keys, (block.TOKENS, block.GROUPS, block.MEMBERS)), router, block)
+    keys, slot = tl.reshape(keys, (block.TOKENS, WIDTH)), tl.arange(0, block.SLOTS).to(token.dtype)
+    if router.scoring == "softmax":
+        largest = tl.max(keys, 1, keep_dims=True)
+        terms = tl.exp(tl.reshape(tl.where(exists, x, -INFINITY), (block.TOKENS, WIDTH)) - largest)
+        total = tl.sum(terms, 1, keep_dims=True)
+    lanes, is_unsure = _guess_best_lanes(keys, router.top_k, block.SLOTS)
+    if is_unsure:
+        lanes = _best_lanes(keys, router.top_k, block.SLOTS)
     chosen = (lanes // block.MEMBERS * router.members + lanes % block.MEMBERS).to(token.dtype)
     filled = (token[:, None] < tokens) & (slot[None, :] < router.top_k)
     weight = _load_scores(scores, token[:, None], chosen, filled, router.scoring)
     if router.scoring == "softmax":
-        terms = tl.exp(tl.reshape(tl.where(exists, x, -INFINITY), (block.TOKENS, WIDTH)) - largest)
-        weight = tl.exp(weight - largest) / tl.sum(terms, 1, keep_dims=True)
+        weight = tl.exp(weight - largest) / total
     if router.renormalize:
         weight /= tl.sum(tl.where(filled, weight, 0), 1, keep_dims=True) + 1e-20
     _store_slots(weights, token, slot, weight * factor)
@@ -144,16 +187,18 @@ def choose(
     groups, members = power_of_two(router.groups), power_of_two(router.members)
     require(groups * members <= min(MAX_EXPERTS, plan.device.max_block), "too many experts")
     per_warp = plan.device.block(1, PER_THREAD)
-    block = _Block(max(per_warp // (groups * members), 1), groups, members, power_of_two(router.top_k))
+    width, is_small = groups * members, scores.numel <= SMALL
+    tokens = max((per_warp if is_small else plan.device.block(1, SHARED_PER_THREAD)) // width, 1)
+    block = _Block(tokens, groups, members, min(members, RUN), power_of_two(router.top_k))
     plan.launch(
         route,
         ceil_div(scores.shape[0], block.TOKENS),
         number(factor, torch.float32),
         *(operand(x.unsqueeze(0), small=True) if x else () for x in (weights, indices, sources)),
-        operand(scores.unsqueeze(0), scores.numel <= SMALL),
-        operand(bias.unsqueeze(0).unsqueeze(0), scores.numel <= SMALL) if bias else (),
+        operand(scores.unsqueeze(0), is_small),
+        operand(bias.unsqueeze(0).unsqueeze(0), is_small) if bias else (),
         constant_fields(router),
         constant_fields(block),
-        warps=ceil_div(groups * members, 4 * per_warp),
+        warps=ceil_div(width, 4 * per_warp),
         WIDE=needs_wide(*filter(None, (weights, indices, sources, scores, bias))),
     )
