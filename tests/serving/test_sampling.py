@@ -5,9 +5,10 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.serving.ways import BRAIN, DTYPES, SINGLE, WAYS, assert_rounded, each_way, kernels
+from tests.serving.ways import BRAIN, DTYPES, SINGLE, WAYS, assert_rounded, each_way, kernels, on_three_cores
 from tests.support import DEVICE, examples, randn, tensor
 from tritops import fused
+from tritops.engines.sort import nucleus
 
 INF = torch.inf
 SLACK = 1e-5  # Of a sum of probabilities in fp32.
@@ -66,6 +67,48 @@ def test_top_k_and_top_p(width, dtype, scale, k, p):
     check_masks((logits * scale).to(dtype), k, p, WAYS)
 
 
+SPREADS = {
+    "normal": lambda x: x * 3,
+    "flat": lambda x: x / 1000 + 7,
+    "equal": torch.zeros_like,
+    "two values": torch.sign,
+    "ascending": lambda x: x.sort().values,
+    "every magnitude": lambda x: x.sign() * (x * 20).clamp(-100, 80).exp(),
+    "mostly masked": lambda x: x.where(x >= x.topk(9).values[:, -1:], -INF),
+    "masked by the least number": lambda x: x.where(x > 0, torch.finfo(x.dtype).min),
+    "one peak": lambda x: x + 20 * (x == x.amax(1, keepdim=True)),
+}
+
+
+@pytest.mark.parametrize("spread", SPREADS)
+@examples(3)
+@given(st.integers(129, 2500), st.sampled_from([SINGLE, BRAIN]), st.integers(1, 2500), st.floats(0, 1, width=32))
+@example(2500, SINGLE, 900, 0.875)
+def test_rows_of_many_tiles(spread, width, dtype, k, p):
+    """With small tiles, even the chunks' maxima take several. The rows have top-k, top-p, both and neither."""
+    logits = SPREADS[spread](randn(4, width, dtype=dtype))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(nucleus, "CROWDED_WARPS", 1)
+        check_masks(logits, (k, 0, k % 40 + 1, 0), (1, p, p, 1), [on_three_cores])
+        check_draws(logits, tensor([k, 0, k % 40 + 1, 0], torch.int32), tensor([1, p, p, 1]), [on_three_cores])
+
+
+@pytest.mark.parametrize("k, p", [(50, 0.9), (1000, None), (None, 0.9)])
+def test_a_large_vocabulary(k, p):
+    logits = randn(1, 50257) * 3
+    check_masks(logits, k and [k], p and [p])
+    check_draws(logits, k, p)
+
+
+def test_nan_counts_as_minus_infinity_in_a_long_row():
+    logits = randn(2, 9000)
+    logits[:, ::3] = logits[:, 640:900] = torch.nan
+    limits = tensor([300, 0], torch.int32), tensor([0.9, 0.9])
+    with kernels("top_k_top_p_"):
+        expected = fused.apply_top_k_top_p(logits.nan_to_num(-INF), *limits)
+        assert torch.equal(fused.apply_top_k_top_p(logits, *limits), expected)
+
+
 @each_way
 def test_rows_that_are_not_finite(way):
     logits = tensor([[-INF] * 4, [1, torch.nan, 2, 0], [0, INF, 5, -3e38], [-INF, -INF, 3e38, -INF]])
@@ -77,17 +120,21 @@ def test_rows_that_are_not_finite(way):
     assert (logits > -INF).int().tolist() == [[0, 0, 0, 0], [1, 0, 1, 0], [0, 1, 0, 0], [0, 0, 1, 0]]
 
 
-@examples(8)
-@given(st.integers(1, 1500), st.sampled_from(DTYPES), st.integers(0, 60), st.floats(0.125, 1, width=32))
-def test_a_draw_is_where_the_generators_number_falls(width, dtype, k, p):
-    logits, generator = randn(3, width, dtype=dtype) * 2, torch.Generator(DEVICE)
-    uniform = torch.rand(3, generator=generator.manual_seed(width), device=DEVICE)
-    for way in WAYS:
+def check_draws(logits, k, p, ways=(kernels,)):
+    generator, (rows, width) = torch.Generator(DEVICE), logits.shape
+    uniform = torch.rand(rows, generator=generator.manual_seed(width), device=DEVICE)
+    for way in ways:
         with way("top_k_top_p_sample", "top_k_top_p_"):
             tokens = fused.top_k_top_p_sampling_from_logits(logits, k, p, generator=generator.manual_seed(width))
             chances = fused.apply_top_k_top_p(logits.clone(), k, p).double().softmax(1)
         own, reached = (x.gather(1, tokens[:, None])[:, 0] for x in (chances, chances.cumsum(1)))
         assert ((own > 0) & (reached - own - SLACK <= uniform) & (uniform <= reached + SLACK)).all()
+
+
+@examples(8)
+@given(st.integers(1, 1500), st.sampled_from(DTYPES), st.integers(0, 60), st.floats(0.125, 1, width=32))
+def test_a_draw_is_where_the_generators_number_falls(width, dtype, k, p):
+    check_draws(randn(3, width, dtype=dtype) * 2, k, p, WAYS)
 
 
 @each_way

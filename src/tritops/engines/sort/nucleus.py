@@ -1,4 +1,8 @@
-"""Top-k and top-p over long rows without a sort: a search for the least logit to keep, then a mask or a draw."""
+"""Top-k and top-p over long rows without a sort.
+
+One launch reads the logits and summarises each short chunk. The chunks' maxima bound the least logit to keep, so the
+second launch searches for it, and draws, only in the chunks that reach the bound.
+"""
 
 from __future__ import annotations
 
@@ -10,181 +14,219 @@ import triton.language as tl
 
 from tritops.engines.gemm.matmul import Matrices, operand
 from tritops.engines.language import INFINITY, Pointer, Scalar, Tile, Tuple, kernel, program_id
-from tritops.engines.layout import SMALL, needs_wide
+from tritops.engines.layout import SMALL, ceil_div, needs_wide
+from tritops.engines.sort.threshold import LOWEST, PER_THREAD, Row, bisect, columns_at, mass, places, read, search
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Tensor
 
-WARPS, PER_THREAD = 16, 4  # Each lane keeps a sum for every pivot, so twice as many would spill.
+WARPS, CROWDED_WARPS = 16, 8  # With more rows than cores, two narrower programs share a core's registers.
+TILE_CHUNKS = 64  # The chunks of a k of up to this are searched in one tile.
+SUMMARY_WARPS, SUMMARY_PER_THREAD = 4, 16  # One row of a large vocabulary is then spread over most cores.
 MAX_WIDTH = 1 << 24  # Counts are kept in fp32.
-_PIVOTS = tl.constexpr(7)  # A pass settles three bits. With more, its arithmetic outlasts its reading.
 
 
-class _Row(NamedTuple):
-    data: Pointer
-    stride: Scalar
-    width: Scalar
-    lanes: Tile
+class _Chunks(NamedTuple):
+    """Contiguous, as (rows, chunks)."""
 
-
-@triton.jit
-def _read(row: _Row, first: Scalar) -> Tile:
-    """Past the end it is minus infinity. NaN passes no comparison and wins no maximum, so it counts as that too."""
-    column = first + row.lanes
-    return tl.load(row.data + column * row.stride, column < row.width, other=-INFINITY).to(tl.float32)
+    maxima: Pointer
+    masses: Pointer  # Relative to the chunk's own maximum. They are written only for top-p.
+    listed: Pointer  # The numbers of those that reach the bound, in order.
 
 
 @triton.jit
-def _flip(bits: Scalar) -> Scalar:
-    """From a float's bits to an integer of the same order, and back."""
-    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+def _count(width: Scalar, CHUNK: tl.constexpr) -> Scalar:
+    """A row's chunks, with empty ones at the end so that their summaries are read in whole vectors."""
+    return tl.cdiv(width, CHUNK * PER_THREAD) * PER_THREAD
 
 
 @triton.jit
-def _rank(x: Scalar) -> Scalar:
-    return _flip(x.to(tl.int32, bitcast=True)).to(tl.int64)
+def _lanes(like: Scalar, BLOCK: tl.constexpr, COLUMNS: tl.constexpr) -> Tile:
+    return (tl.arange(0, BLOCK // COLUMNS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]).to(like.dtype)
+
+
+@kernel
+def summarize(
+    pid: Scalar,
+    chunks: _Chunks,
+    logits: Matrices,
+    MASSES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """A program takes one tile of one row, and reads it once."""
+    _, row_stride, column_stride = logits.strides
+    width, tiles = logits.shape.columns, tl.cdiv(logits.shape.columns, BLOCK)
+    number, tile = program_id(pid, WIDE) // tiles, program_id(pid, WIDE) % tiles
+    column = tile * BLOCK + _lanes(number, BLOCK, CHUNK)
+    x = tl.load(logits.data + number * row_stride + column * column_stride, column < width, other=-INFINITY)
+    x = x.to(tl.float32)
+    chunk, count = tile * (BLOCK // CHUNK) + tl.arange(0, BLOCK // CHUNK), _count(width, CHUNK)
+    maxima = tl.max(tl.where(x == x, x, -INFINITY), 1)
+    tl.store(chunks.maxima + number * count + chunk, maxima, chunk < count)
+    if MASSES:
+        tl.store(chunks.masses + number * count + chunk, tl.sum(mass(x, LOWEST, maxima[:, None]), 1), chunk < count)
 
 
 @triton.jit
-def _value(rank: Scalar) -> Scalar:
-    return _flip(rank.to(tl.int32)).to(tl.float32, bitcast=True)
+def _some_logits(maxima: Pointer, count: Scalar, BLOCK: tl.constexpr) -> Tile:
+    """One tile of large logits, each from a column of its own, so that the row weighs at least as much as they do."""
+    found = tl.full((BLOCK,), -INFINITY, tl.float32)
+    for first in range(0, count, BLOCK):
+        chunk = first + tl.arange(0, BLOCK)
+        found = tl.maximum(found, tl.load(maxima + chunk, chunk < count, other=-INFINITY))
+    return found
 
 
 @triton.jit
-def _mass(x: Tile, floor: Scalar, largest: Scalar) -> Tile:
-    """The softmax's numerator, for the logits that are kept."""
-    return tl.where((x >= floor) & (x > -INFINITY), tl.exp(tl.where(x == largest, 0, x - largest)), 0)
-
-
-@triton.jit
-def _largest(row: _Row) -> Scalar:
-    largest = tl.full(row.lanes.shape, -INFINITY, tl.float32)
-    for first in range(0, row.width, row.lanes.shape[0]):
-        largest = tl.maximum(largest, _read(row, first))
-    return tl.max(largest)
-
-
-@triton.jit
-def _total_mass(row: _Row, floor: Scalar, largest: Scalar) -> Scalar:
-    total = tl.zeros(row.lanes.shape, tl.float32)
-    for first in range(0, row.width, row.lanes.shape[0]):
-        total += _mass(_read(row, first), floor, largest)
+def _mass_of_chunks(chunks: _Chunks, count: Scalar, largest: Scalar, BLOCK: tl.constexpr) -> Scalar:
+    total = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, count, BLOCK):
+        chunk = first + tl.arange(0, BLOCK)
+        maxima = tl.load(chunks.maxima + chunk, chunk < count, other=-INFINITY)
+        total += mass(maxima, LOWEST, largest) * tl.load(chunks.masses + chunk, chunk < count, other=0)
     return tl.sum(total)
 
 
 @triton.jit
-def _search(row: _Row, floor: Scalar, largest: Scalar, wanted: Scalar, BY_MASS: tl.constexpr) -> Scalar:
-    """The greatest logit from which on the count, or the mass, is at least `wanted`.
-
-    It lies between `low` and `high`. A pass cuts that range at the pivots, and trims it to the logits that it holds,
-    so the search ends once those are equal.
-    """
-    low, high = _rank(floor), _rank(largest)
-    while low < high:
-        step, bottom, top = (high - low) // (_PIVOTS + 1) + 1, _value(low), _value(high)
-        least = tl.full(row.lanes.shape, INFINITY, tl.float32)
-        greatest = -least
-        pivots: Tuple = ()
-        sums: Tuple = ()
-        for k in tl.static_range(_PIVOTS):
-            pivots = pivots + (tl.minimum(low + (k + 1) * step, high),)
-            sums = sums + (tl.zeros(row.lanes.shape, tl.float32),)
-        following = _read(row, 0)
-        for first in range(0, row.width, row.lanes.shape[0]):
-            x, following = following, _read(row, first + row.lanes.shape[0])
-            term = _mass(x, floor, largest) if BY_MASS else 1.0
-            least = tl.where(x >= bottom, tl.minimum(least, x), least)
-            greatest = tl.where(x <= top, tl.maximum(greatest, x), greatest)
-            added: Tuple = ()
-            for k in tl.static_range(_PIVOTS):
-                added = added + (tl.where(x >= _value(pivots[k]), sums[k] + term, sums[k]),)
-            sums = added
-        low, high = tl.maximum(low, _rank(tl.min(least))), tl.minimum(high, _rank(tl.max(greatest)))
-        for k in tl.static_range(_PIVOTS):
-            is_enough = tl.sum(sums[k]) >= wanted
-            low = tl.where(is_enough, tl.maximum(low, pivots[k]), low)
-            high = tl.where(is_enough, high, tl.minimum(high, pivots[k] - 1))
-    return _value(tl.minimum(low, _rank(largest)))
+def _list_chunks(chunks: _Chunks, count: Scalar, floor: Scalar, BLOCK: tl.constexpr) -> Scalar:
+    """List those that reach the floor, and count them."""
+    listed = tl.zeros((), tl.int32)
+    for first in range(0, count, BLOCK):
+        chunk = first + _lanes(listed, BLOCK, PER_THREAD)
+        reaches = tl.load(chunks.maxima + chunk, chunk < count, other=-INFINITY) >= floor
+        tl.store(chunks.listed + (listed + places(reaches)), chunk, reaches)
+        listed += tl.sum(tl.sum(reaches.to(tl.int32), 1))
+    tl.debug_barrier()
+    return listed
 
 
 @triton.jit
-def _draw(row: _Row, floor: Scalar, largest: Scalar, uniform: Scalar) -> Scalar:
-    """The last column with any mass before which lies at most that share of it all."""
-    wanted = uniform * _total_mass(row, floor, largest)
-    passed, chosen = tl.zeros((), tl.float32), tl.zeros_like(row.lanes)
-    for first in range(0, row.width, row.lanes.shape[0]):
-        if passed <= wanted:
-            mass = _mass(_read(row, first), floor, largest)
-            chosen = tl.where((mass > 0) & (passed + (tl.cumsum(mass, 0) - mass) <= wanted), first + row.lanes, chosen)
-            passed += tl.sum(mass)
-    return tl.max(chosen)
+def _total_mass(row: Row, floor: Scalar, largest: Scalar) -> Scalar:
+    following = read(row, 0)
+    total = tl.zeros_like(following)
+    for first in range(0, row.size, row.lanes.numel):
+        x, following = following, read(row, first + row.lanes.numel)
+        total += mass(x, floor, largest)
+    return tl.sum(total)
 
 
 @triton.jit
-def _of_row(vector: Tuple, number: Scalar) -> Scalar:
-    data, stride = vector
-    return tl.load(data + number * stride)
+def _draw(row: Row, floor: Scalar, largest: Scalar, uniform: Scalar) -> Scalar:
+    """The last column with any mass before which lies at most that share of it all. Its tile is found first."""
+    wanted, following = uniform * _total_mass(row, floor, largest), read(row, 0)
+    first, passed = tl.zeros((), tl.int32), tl.zeros((), tl.float32)
+    start, before = first, passed
+    while (first < row.size) & (passed <= wanted):
+        x, following = following, read(row, first + row.lanes.numel)
+        weight = tl.sum(mass(x, floor, largest))
+        start, before = tl.where(weight > 0, first, start), tl.where(weight > 0, passed, before)
+        first, passed = first + row.lanes.numel, passed + weight
+    weights = mass(read(row, start), floor, largest)
+    eligible = (weights > 0) & (before + (tl.cumsum(weights, 0) - weights) <= wanted)
+    return tl.max(tl.where(eligible, tl.reshape(columns_at(row, start), weights.shape), 0))
+
+
+@triton.jit
+def _of_row(vector: Tuple, number: Scalar, absent: tl.constexpr) -> Scalar:
+    if len(vector) > 0:
+        value = tl.load(vector[0] + number * vector[1]).to(tl.float32)
+    else:
+        value = tl.full((), absent, tl.float32)
+    return value
 
 
 @kernel
 def nucleus(
     pid: Scalar,
-    tokens: Pointer,
+    results: Pointer,
+    spare: Pointer,
     top_k: Tuple,
     top_p: Tuple,
     uniform: Tuple,
+    chunks: _Chunks,
     logits: Matrices,
     BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """A program takes one row, and reads it up to a dozen times for each search, from the L2 cache where it fits.
+    """A program takes one row. It reads the chunks that reach the bound once for each search and for each total.
 
-    With `uniform` numbers it draws a token, and else masks the row. A vector is an address and a stride, or `()`.
+    With `uniform` numbers it draws a token, and else gives the least logit to keep. A vector is an address and a
+    stride, or `()`.
     """
     number = program_id(pid, WIDE)
     _, row_stride, column_stride = logits.strides
-    width, lanes = logits.shape.columns, tl.arange(0, BLOCK).to(number.dtype)
-    row = _Row(logits.data + number * row_stride, column_stride, width, lanes)
-    largest, floor = _largest(row), tl.full((), -INFINITY, tl.float32)
-    if len(top_k) > 0:
-        k = _of_row(top_k, number)
-        if (k > 0) & (k < width):
-            floor = _search(row, floor, largest, k.to(tl.float32), BY_MASS=False)
+    width, count = logits.shape.columns, _count(logits.shape.columns, CHUNK)
+    own = _Chunks(chunks.maxima + number * count, chunks.masses + number * count, chunks.listed + number * count)
+    spare += number * count * CHUNK
+    k, p = _of_row(top_k, number, 0), _of_row(top_p, number, 1)
+    by_count, some = (k > 0) & (k < width), _some_logits(own.maxima, count, BLOCK)
+    largest, floor, total = tl.max(some), tl.full((), LOWEST, tl.float32), tl.zeros((), tl.float32)
+    weights, wanted = tl.where(some >= floor, 1.0, 0.0), tl.where(by_count, k, INFINITY)
     if len(top_p) > 0:
-        p = _of_row(top_p, number).to(tl.float32)
+        if (p < 1) & ~by_count:
+            total = _mass_of_chunks(own, count, largest, BLOCK)
+            # A whole row of logits below this floor would weigh less than what top-p leaves out.
+            floor = tl.maximum(largest + tl.minimum(tl.log((1 - p) * total / width), 0), floor)
+            weights, wanted = mass(some, floor, largest), p * total
+    if (tl.sum(weights) >= wanted) & (largest >= floor):
+        floor = bisect(some, weights, floor, wanted)
+    size, lanes = _list_chunks(own, count, floor, BLOCK) * CHUNK, _lanes(number, BLOCK, CHUNK)
+    row = Row(logits.data + number * row_stride, column_stride, width, size, lanes, (own.listed,))
+    if len(top_k) > 0:
+        if by_count:
+            floor = search(row, spare, floor, largest, k, BY_MASS=False)
+    if len(top_p) > 0:
         if p < 1:
-            floor = _search(row, floor, largest, p * _total_mass(row, floor, largest), BY_MASS=True)
+            if by_count:
+                total = _total_mass(row, floor, largest)
+            floor = search(row, spare, floor, largest, p * total, BY_MASS=True)
     if len(uniform) > 0:
-        tl.store(tokens + number, _draw(row, floor, largest, _of_row(uniform, number)))
+        tl.store(results + number, _draw(row, floor, largest, _of_row(uniform, number, 0)))
     else:
-        for first in range(0, width, BLOCK):
-            x = _read(row, first)
-            tl.store(
-                row.data + (first + lanes) * column_stride, tl.where(x >= floor, x, -INFINITY), first + lanes < width
-            )
+        tl.store(results + number, floor)
 
 
 def apply(
-    plan: Builder,
-    logits: Tensor,
-    top_k: Tensor | None,
-    top_p: Tensor | None,
-    uniform: Tensor | None = None,
-    tokens: Tensor | None = None,
+    plan: Builder, results: Tensor, logits: Tensor, top_k: Tensor | None, top_p: Tensor | None, uniform: Tensor | None
 ) -> None:
-    """Mask the logits in place, or with `uniform` write a draw from each row to the contiguous `tokens`."""
+    """Write each row's least logit to keep, or with `uniform` a draw from it, to the contiguous `results`."""
     (rows, width), vectors = logits.shape, (top_k, top_p, uniform)
     require(width <= MAX_WIDTH, "rows too long")
-    plan.needs(torch.int64)
-    is_short = width <= plan.device.block(WARPS, PER_THREAD)
-    warps = 4 if is_short else WARPS
+    warps = CROWDED_WARPS if rows > plan.device.cores else WARPS
+    block, summary_block = (
+        plan.device.block(warps, PER_THREAD.value),
+        plan.device.block(SUMMARY_WARPS, SUMMARY_PER_THREAD),
+    )
+    chunk = block // TILE_CHUNKS
+    count = ceil_div(width, chunk * PER_THREAD.value) * PER_THREAD.value
+    chunks = _Chunks(*(plan.empty((rows, count), dtype) for dtype in (torch.float32, torch.float32, torch.int32)))
+    spare = plan.empty((rows, count * chunk), logits.dtype)
+    source = operand(logits.unsqueeze(0), width <= block and logits.numel <= SMALL)
+    wide = needs_wide(logits, spare, *filter(None, vectors))
+    plan.launch(
+        summarize,
+        rows * ceil_div(width, summary_block),
+        chunks,
+        source,
+        warps=SUMMARY_WARPS,
+        MASSES=top_p is not None,
+        BLOCK=summary_block,
+        CHUNK=chunk,
+        WIDE=wide,
+    )
     plan.launch(
         nucleus,
         rows,
-        tokens,
+        results,
+        spare,
         *((x, *x.strides) if x else () for x in vectors),
-        operand(logits.unsqueeze(0), is_short and logits.numel <= SMALL),
+        chunks,
+        source,
         warps=warps,
-        BLOCK=plan.device.block(warps, PER_THREAD),
-        WIDE=needs_wide(logits, *filter(None, vectors)),
+        BLOCK=block,
+        CHUNK=chunk,
+        WIDE=wide,
     )

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tritops.engines.elementwise import pointwise
-from tritops.engines.language import Mask, Tile, divide
+from tritops.engines.language import INFINITY, Mask, Tile, divide
 from tritops.engines.sort import nucleus
 from tritops.ops.fused.routing import INDICES
 from tritops.ops.serving.declaration import ACTIVATION_DTYPES, AnyTensor, checked_op, expect
@@ -18,6 +18,11 @@ from tritops.runtime.planning.specs import Tensor
 @triton.jit
 def penalize(logit: Tile, in_prompt: Mask, in_output: Mask, penalty: Tile) -> Tile:
     return tl.where(in_prompt | in_output, tl.where(logit > 0, divide(logit, penalty), logit * penalty), logit)
+
+
+@triton.jit
+def keep_from(logit: Tile, floor: Tile) -> Tile:
+    return tl.where(logit >= floor, logit, -INFINITY)
 
 
 def _check_penalties(logits: AnyTensor, in_prompt: AnyTensor, in_output: AnyTensor, penalties: AnyTensor) -> None:
@@ -80,7 +85,9 @@ def _mask_in_torch(logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor
 
 @checked_op("top_k_top_p_(Tensor(a!) logits, Tensor? k, Tensor? p) -> ()", _check, _mask_in_torch)
 def top_k_top_p_(plan: Builder, logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
-    nucleus.apply(plan, logits, k, p)
+    floors, dtypes = plan.empty(logits.shape[:1], torch.float32), (torch.float32, torch.float32)
+    nucleus.apply(plan, floors, logits, k, p, None)
+    pointwise.apply(plan, pointwise.Functor(keep_from, dtypes, dtypes), [logits], [logits, floors.unsqueeze(1)])
 
 
 def _sample_in_torch(
@@ -97,5 +104,5 @@ def _sample_in_torch(
 )
 def top_k_top_p_sample(plan: Builder, logits: Tensor, k: Tensor | None, p: Tensor | None, uniform: Tensor) -> Tensor:
     tokens = plan.output(logits.shape[:1], torch.int64)
-    nucleus.apply(plan, logits, k, p, uniform, tokens)
+    nucleus.apply(plan, tokens, logits, k, p, uniform)
     return tokens
