@@ -55,7 +55,7 @@ def erfcx_of_ratio(ratio: Real) -> Real:
 
 def erfinv_centre(w: Real) -> Real:
     y = mp.sqrt(-mp.expm1(-w))
-    return mp.erfinv(y) / y
+    return (mp.erfinv(y) / y - mp.sqrt(mp.pi) / 2) / w
 
 
 def erfinv_tail(v: Real) -> Real:
@@ -93,14 +93,15 @@ def problems() -> dict[str, Problem]:
     return {
         "SINC": Problem(of_root(mp.sincpi), 0, 0.25, True),
         "LOG_GAMMA": Problem(lambda t: mp.loggamma(2 + t) / t, -0.5, 0.5),
-        "STIRLING": Problem(of_root(of_reciprocal(log_stirling)), 0, 1 / 64, True),
+        "LOG_FACTORIAL": Problem(lambda n: mp.loggamma(1 + n) / (n * (n - 1)), 0, 3),
+        "STIRLING": Problem(of_root(of_reciprocal(log_stirling)), 0, 1 / 16, True),
         "DIGAMMA_NEAR": Problem(lambda x: mp.digamma(x) / (x - root), 1, 2),
         "DIGAMMA_FAR": Problem(of_reciprocal(lambda x: x * (mp.log(x) - mp.digamma(x))), 0, 0.5),
         "TRIGAMMA": Problem(of_reciprocal(lambda x: x * mp.psi(1, x)), 0, 0.5),
         "ATANH": Problem(of_root(lambda x: (mp.atanh(x) - x) / x**3), 0, 0.3, True),
         "ERFCX": Problem(erfcx_of_ratio, 0, 1),
-        "ERFINV_CENTRE": Problem(erfinv_centre, 0, 6.25),
-        "ERFINV_TAIL": Problem(erfinv_tail, 0.1875, 0.640625),
+        "ERFINV_CENTRE": Problem(erfinv_centre, 0, 16),
+        "ERFINV_TAIL": Problem(erfinv_tail, 0.1875, 0.5),
         "I0_NEAR": Problem(of_root(lambda x: i(0, x)), 0, 64, True),
         "I1_NEAR": Problem(of_root(lambda x: i(1, x) / x), 0, 64, True),
         "I0_FAR": Problem(of_reciprocal(lambda x: i(0, x) * mp.exp(-x) * mp.sqrt(x)), 0, 0.125),

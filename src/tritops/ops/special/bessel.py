@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tritops.engines.language import INFINITY, Tile, Tuple, constant, divide
+from tritops.engines.language import INFINITY, Tile, anywhere, constant, divide
 from tritops.ops.special.coefficients import (
     J0_NEAR,
     J1_NEAR,
@@ -26,36 +26,39 @@ WAVE_FROM = tl.constexpr(2)
 
 
 @triton.jit
-def _waves(x: Tile, COSINE: tl.constexpr, SINE: tl.constexpr) -> Tuple:
-    """Both kinds. The phase's offset is in the amplitudes, since subtracting it from x would round."""
-    envelope = libdevice.rsqrt(x)
-    a, b = polynomial(envelope * envelope, COSINE), polynomial(envelope * envelope, SINE)
-    cosine, sine = libdevice.cos(x), libdevice.sin(x)
-    return (a * cosine + b * sine) * envelope, (a * sine - b * cosine) * envelope
+def _wave(x: Tile, COSINE: tl.constexpr, SINE: tl.constexpr, SECOND_KIND: tl.constexpr) -> Tile:
+    """Just x, if no lane needs it. The phase's offset is in the amplitudes, since subtracting it would round."""
+    wave = x
+    if anywhere(x >= WAVE_FROM):
+        cosine, sine = libdevice.cos(x), libdevice.sin(x)
+        envelope = libdevice.rsqrt(x)
+        a, b = polynomial(envelope * envelope, COSINE), polynomial(envelope * envelope, SINE)
+        wave = (a * sine - b * cosine if SECOND_KIND else a * cosine + b * sine) * envelope
+    return wave
 
 
 @special
 def special_bessel_j0(x: Tile) -> Tile:
-    wave, _ = _waves(tl.abs(x), ORDER_0_COSINE, ORDER_0_SINE)
+    wave = _wave(tl.abs(x), ORDER_0_COSINE, ORDER_0_SINE, SECOND_KIND=False)
     return tl.where(tl.abs(x) < WAVE_FROM, polynomial(x * x, J0_NEAR), wave)
 
 
 @special
 def special_bessel_j1(x: Tile) -> Tile:
-    wave, _ = _waves(tl.abs(x), ORDER_1_COSINE, ORDER_1_SINE)
+    wave = _wave(tl.abs(x), ORDER_1_COSINE, ORDER_1_SINE, SECOND_KIND=False)
     return tl.where(tl.abs(x) < WAVE_FROM, x * polynomial(x * x, J1_NEAR), tl.where(x < 0, -wave, wave))
 
 
 @special
 def special_bessel_y0(x: Tile) -> Tile:
-    _, wave = _waves(x, ORDER_0_COSINE, ORDER_0_SINE)
+    wave = _wave(x, ORDER_0_COSINE, ORDER_0_SINE, SECOND_KIND=True)
     near = polynomial(x * x, Y0_NEAR) + libdevice.log(x) * polynomial(x * x, J0_NEAR) * TWO_OVER_PI
     return tl.where(x < WAVE_FROM, near, wave)
 
 
 @special
 def special_bessel_y1(x: Tile) -> Tile:
-    _, wave = _waves(x, ORDER_1_COSINE, ORDER_1_SINE)
+    wave = _wave(x, ORDER_1_COSINE, ORDER_1_SINE, SECOND_KIND=True)
     regular = polynomial(x * x, Y1_NEAR) + libdevice.log(x) * polynomial(x * x, J1_NEAR) * TWO_OVER_PI
     return tl.where(x == 0, -INFINITY, tl.where(x < WAVE_FROM, x * regular - constant(TWO_OVER_PI, x) / x, wave))
 

@@ -11,13 +11,13 @@ from triton.language.extra import libdevice
 
 from tritops.engines.elementwise.formulas import Substitute, formula
 from tritops.engines.language import INFINITY, NAN, TYPES, Tile, Tuple, anywhere, convert
-from tritops.ops.special.coefficients import DIGAMMA_FAR, DIGAMMA_NEAR, LOG_GAMMA, STIRLING, TRIGAMMA
+from tritops.ops.special.coefficients import DIGAMMA_FAR, DIGAMMA_NEAR, LOG_FACTORIAL, LOG_GAMMA, STIRLING, TRIGAMMA
 from tritops.ops.special.half_turns import cos_pi, sine_over_pi
 from tritops.ops.special.polynomial import polynomial
 from tritops.runtime.errors import require
 from tritops.runtime.planning.specs import Tensor
 
-STIRLING_FROM = tl.constexpr(8)  # Below this the terms of Stirling's formula cancel.
+STIRLING_FROM = tl.constexpr(4)  # Below this the terms of Stirling's formula cancel.
 STIRLING_CONSTANT = tl.constexpr((math.log(2 * math.pi) - 1) / 2)
 LOG_PI = tl.constexpr(math.log(math.pi))
 # Digamma's positive zero is the sum of these. The first two are exact in fp32.
@@ -38,21 +38,24 @@ def from_near_two(x: Tile, LIMIT: tl.constexpr) -> Tuple:
 @triton.jit
 def stirling_error(x: Tile) -> Tile:
     """What the logarithm of Stirling's formula lacks."""
-    reciprocal = 1 / x
+    reciprocal = libdevice.rsqrt(x * x)  # In half the instructions of a quotient.
     return reciprocal * polynomial(reciprocal * reciprocal, STIRLING)
 
 
 @formula(to_float=True)
 def lgamma(x: Tile) -> Tile:
-    reflected = x < -0.5
-    z = tl.where(reflected, -x, x)
-    near_two, product = from_near_two(z, STIRLING_FROM)
-    logarithm = libdevice.log(tl.where(z < STIRLING_FROM, tl.abs(product), z))
-    stirling = (z - 0.5) * (logarithm - 1) + (stirling_error(z) + STIRLING_CONSTANT)
-    result = tl.where(z < STIRLING_FROM, near_two + tl.where(z < 1.5, -logarithm, logarithm), stirling)
-    if anywhere(reflected):
-        mirrored = -libdevice.log(tl.abs(x * sine_over_pi(x))) - result
-        result = tl.where(reflected, tl.where(x == tl.floor(x), INFINITY, mirrored), result)
+    """Near zero it is the logarithm of a factorial, whose two zeros are factors. Stirling's formula shares the log."""
+    z = tl.abs(x)
+    logarithm, n = libdevice.log(z), tl.where(z < 1, z, z - 1)
+    regular = n * (n - 1) * polynomial(n, LOG_FACTORIAL)
+    result = tl.where(z < 1, regular - logarithm, regular)
+    if anywhere((x < 0) | (x >= STIRLING_FROM)):
+        stirling = (z - 0.5) * (logarithm - 1) + (stirling_error(z) + STIRLING_CONSTANT)
+        result = tl.where(z < STIRLING_FROM, result, stirling)
+        if anywhere(x < 0):
+            # One logarithm would do for x sin(pi x), if that did not underflow.
+            mirrored = -libdevice.log(tl.abs(sine_over_pi(x))) - (logarithm + result)
+            result = tl.where(x < 0, tl.where(x == tl.floor(x), INFINITY, mirrored), result)
     return result
 
 
