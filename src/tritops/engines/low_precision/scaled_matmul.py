@@ -11,10 +11,21 @@ import triton.language as tl
 from tritops.engines.gemm import grouped
 from tritops.engines.gemm.grouped import find_tile, source_rows
 from tritops.engines.gemm.grouping import bounds
-from tritops.engines.gemm.matmul import GROUP_M, Matrices, config_for, load, locate, operand
+from tritops.engines.gemm.matmul import BLOCK_M, GROUP_M, Matrices, config_for, load, locate, operand
 from tritops.engines.gemm.split_k import steps_of_split
-from tritops.engines.gemm.tiling import COLUMNS, Config, GemmShape
-from tritops.engines.language import Pointer, Scalar, Tile, grouped_order, kernel, program_id, store, unravel, widen
+from tritops.engines.gemm.tiling import COLUMNS, Config, GemmShape, stages_that_fit
+from tritops.engines.language import (
+    Mask,
+    Pointer,
+    Scalar,
+    Tile,
+    grouped_order,
+    kernel,
+    program_id,
+    store,
+    unravel,
+    widen,
+)
 from tritops.engines.layout import SMALL, ceil_div, needs_wide, power_of_two
 from tritops.engines.low_precision.float8 import FORMATS, from_float8, to_float8
 from tritops.runtime.errors import require
@@ -24,6 +35,8 @@ from tritops.runtime.planning.specs import Tensor
 
 SCALE_BLOCK = 128  # The side of a block that has a scale of its own.
 MAX_BLOCK_N = 128  # A step's product, or its widened operands, need registers beside the sums.
+STAGES = 4  # A tile that is cut to that width has shorter steps, so more of them must be in flight.
+SHORT_GROUP = 2 * BLOCK_M  # Up to so many rows, the spare ones of a group's last tile cost more than lower tiles do.
 _SCALE_BLOCK = tl.constexpr(SCALE_BLOCK)
 _VECTOR = tl.constexpr(16)  # Groups along K start at multiples of this.
 _LARGEST_E4M3 = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
@@ -52,12 +65,8 @@ class _Form(NamedTuple):
 
 
 @triton.jit
-def _load_float8(
-    x: Matrices, batch: Scalar, rows: Tile, inner: Tile, end: Scalar, FORMAT: tl.constexpr, NATIVE: tl.constexpr
-) -> Tile:
+def _load_float8(addresses: Pointer, mask: Mask, FORMAT: tl.constexpr, NATIVE: tl.constexpr) -> Tile:
     """In the type that the matrix units take. fp16 holds every fp8 value."""
-    addresses, mask = locate(x, batch, rows, inner)
-    mask &= inner[None, :] < end
     if NATIVE:
         tile = tl.load(addresses.to(tl.pointer_type(FORMAT)), mask, other=0.0)
     else:
@@ -115,15 +124,23 @@ def scaled_matmul(
     if first < last:
         rows, columns = first + tl.arange(0, block.m), tile_n * block.n + tl.arange(0, block.n)
         sources = rows if tokens is None else source_rows(a, tokens, rows, last)
+        read = tl.minimum(columns, b.shape.rows - 1)  # Spare columns are never stored, so they need no masks.
         total = tl.zeros((block.m, block.n), tl.float32)
         for step in range(steps_of_split(tl.cdiv(end - start, block.k), 0, 1, USES_DOT=True)):
             inner = start + step * block.k + tl.arange(0, block.k).to(columns.dtype)
-            left = _load_float8(a, batch, sources, inner, end, a_form.FORMAT, NATIVE)
-            right = tl.trans(_load_float8(b, batch, columns, inner, end, b_form.FORMAT, NATIVE))
+            a_addresses, a_mask = locate(a, batch, sources, inner)
+            b_addresses, _ = locate(b, batch, read, inner)
+            left = _load_float8(a_addresses, a_mask & (inner[None, :] < end), a_form.FORMAT, NATIVE)
+            right = tl.trans(_load_float8(b_addresses, inner[None, :] < end, b_form.FORMAT, NATIVE))
             if BLOCKWISE:
-                by_row = _load_scales(a_scales, batch, sources, step * block.k // _SCALE_BLOCK, a_form.HEIGHT)
-                by_column = _load_scales(b_scales, batch, columns, step * block.k // _SCALE_BLOCK, b_form.HEIGHT)
-                total += tl.dot(left, right) * by_row[:, None] * by_column[None, :]
+                depth = step * block.k // _SCALE_BLOCK
+                by_row = _load_scales(a_scales, batch, sources, depth, a_form.HEIGHT)[:, None]
+                if b_form.HEIGHT % block.n == 0:  # The columns share a scale, so a sum takes one multiply-add.
+                    shared = _load_scales(b_scales, batch, tile_n * block.n, depth, b_form.HEIGHT)
+                    total += tl.dot(left, right) * (by_row * shared)
+                else:
+                    by_column = _load_scales(b_scales, batch, columns, depth, b_form.HEIGHT)[None, :]
+                    total += tl.dot(left, right) * by_row * by_column
             elif NATIVE and not FAST:
                 total = tl.dot(left, right, total, max_num_imprecise_acc=block.k)
             else:
@@ -150,17 +167,21 @@ def check_depths(ends: Pointer, groups: Scalar, BLOCK: tl.constexpr) -> None:
         tl.device_assert(end % _VECTOR == 0, "the groups' offsets along K must be multiples of 16")
 
 
-def _config(plan: Builder, problem: GemmShape, native: bool, fast: bool) -> Config:
+def _config(plan: Builder, problem: GemmShape, native: bool, fast: bool, short: bool) -> Config:
     """That of half precision. Tiles that stay in fp8 have the same bytes, so twice the depth.
 
     A step has one scale for each row, so it must lie within a block, whatever depth the plan prefers.
+    `short` groups get tiles of half the height, two of which share a core.
     """
     config = config_for(plan, problem, torch.float16, tf32=False, can_split=False)
     _, m, n, k = config.block
     block = GemmShape(1, m, n if native and fast else min(n, MAX_BLOCK_N), min(2 * k if native else k, SCALE_BLOCK))
     require(max(block.m, block.n) * block.k <= plan.device.max_block, "tiles too large")
+    if native and m == BLOCK_M and block.n < n:
+        block = block._replace(m=m // 2) if short else block
+        config = config._replace(warps=4, stages=stages_that_fit(STAGES, plan.device, block, 1))
     # With more than 16 rows to a warp, ptxas waits for each matrix instruction of a step's own sum in turn.
-    return config._replace(block=block, warps=max(config.warps, m // 16))
+    return config._replace(block=block, warps=max(config.warps, block.m // 16))
 
 
 def product(
@@ -188,7 +209,8 @@ def product(
         problem = GemmShape(filled, ceil_div(m, filled), n, k)
     native = {a.matrices.dtype, b.matrices.dtype} <= plan.device.float8_dots
     blockwise = a.scales.shape[COLUMNS] > 1
-    block, warps, stages, _ = _config(plan, problem, native, fast and not blockwise)
+    short = blockwise and along == "m" and problem.m <= SHORT_GROUP
+    block, warps, stages, _ = _config(plan, problem, native, fast and not blockwise, short)
     tiles_m = (m + filled * (block.m - 1)) // block.m  # At worst, the last tile of each group has one row.
     matrices = result, a.matrices, b.matrices
     small = all(x.numel <= SMALL for x in matrices)
