@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from tests.engines.test_properties import assert_served, float_dtype, views
 from tests.ops.test_indexing import below, index_dtype, longs, on_the_host, wide_float
 from tests.ops.test_layers import assert_quickly_served, gradient_for, images, interleaved, sides
+from tests.ops.test_low_precision import is_served_by_default, unset
 from tests.ops.test_statistics import served_as_on_a_gpu
 from tests.support import assert_accurate, examples, on, randn, served, tensor
 
@@ -238,6 +239,14 @@ def test_grouped_products(data, ranks, dtype):
     a, b = (randn(*[len(lengths)] * (rank - 2), rows, k, dtype=dtype) for rank, rows in zip(ranks, (m, n)))
     ends = None if cut is None else tensor(lengths).cumsum(0).int()
     assert_served(aten._grouped_mm.default, a, data.draw(st.sampled_from([b.mT, b.mT.contiguous()])), ends)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("side, ours", [(128, True), (2048, False)])
+def test_large_aligned_products_stay_with_pytorch_by_default(side, ours, dtype):
+    x, weights = unset(8, side, dtype=dtype), unset(4, side, side, dtype=dtype).mT
+    assert is_served_by_default(aten._grouped_mm.default, x, weights, unset(4, dtype=torch.int32)) is ours
+    assert is_served_by_default(aten._addmm_activation.default, x[0], x, weights[0]) is ours
 
 
 @on_the_host

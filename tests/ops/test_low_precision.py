@@ -141,6 +141,38 @@ def test_fp8_casts_stay_with_pytorch_by_default():
     assert not plan_for(nvidia, nvidia.typical, *call, everything=False).launches
 
 
+def is_served_by_default(overload, *arguments):
+    nvidia = backends.choose("nvidia")
+    assert plan_for(nvidia, nvidia.typical, overload, *arguments).launches
+    return bool(plan_for(nvidia, nvidia.typical, overload, *arguments, everything=False).launches)
+
+
+def unset(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device=DEVICE)
+
+
+@pytest.mark.parametrize(
+    "m, n, k, ours", [(64, 1024, 1024, True), (2048, 2048, 512, False), (16, 16, 8192, False), (1, 8192, 4096, False)]
+)
+def test_only_small_scaled_products_are_served_by_default(m, n, k, ours):
+    operands = unset(m, k, dtype=E4M3), unset(n, k, dtype=E4M3).t(), unset(m, 1), unset(1, n)
+    assert is_served_by_default(aten._scaled_mm.default, *operands, None, None, torch.bfloat16) is ours
+
+
+@pytest.mark.parametrize("count, rows, ours", [(2, 16, True), (8, 200, False), (64, 200, True), (64, 600, False)])
+def test_large_scaled_groups_are_served_by_default_if_many_and_short(count, rows, ours):
+    matrices = unset(count * rows, 1024, dtype=E4M3), unset(count, 1024, 1024, dtype=E4M3).mT
+    rest = unset(count * rows), unset(count, 1024), unset(count, dtype=torch.int32)
+    assert is_served_by_default(aten._scaled_grouped_mm.default, *matrices, *rest) is ours
+
+
+@pytest.mark.parametrize("m, n, ours", [(16, 32768, False), (64, 512, False), (64, 8192, True)])
+def test_an_int4_weight_is_served_by_default_for_many_rows(m, n, ours):
+    x, scales = unset(m, 4096, dtype=torch.bfloat16), unset(32, n, 2, dtype=torch.bfloat16)
+    packed = unset(n // 8, 32, 32, 4, dtype=torch.int32)
+    assert is_served_by_default(aten._weight_int4pack_mm.default, x, packed, 128, scales) is ours
+
+
 def assert_sums(ours, a, b, bias=0, narrow_sums=ON_GPU):
     """`a @ b.T + bias` of fp64 operands, rounded once. A GPU sums fp8 products in about 14 bits."""
     exact, magnitude = a @ b.mT + bias, a.abs() @ b.abs().mT
@@ -187,6 +219,15 @@ def test_scaled_products(left, right, data, m, n, k):
         with served("_scaled_mm_v2", real_tiles=real_tiles):
             ours = aten._scaled_mm_v2(a, b.t(), *stated, bias, dtype, [], fast)
         assert_sums(ours, a_values, b_values, added)
+
+
+@pytest.mark.parametrize("real_tiles", [False, True])
+def test_each_tile_finds_the_scale_that_its_columns_share(real_tiles):
+    a, a_scales, a_values = scaled_operand(Scaling.BLOCK_1X128, 40, 272, E4M3, 0)
+    b, b_scales, b_values = scaled_operand(Scaling.BLOCK_128X128, 272, 272, E4M3, 0)
+    with served("_scaled_mm", real_tiles=real_tiles):
+        ours = torch._scaled_mm(a, b.t(), a_scales[1], b_scales[1].t(), out_dtype=torch.float32)
+    assert_sums(ours, a_values, b_values)
 
 
 def test_a_deep_tile_meets_the_scale_of_every_block(monkeypatch):

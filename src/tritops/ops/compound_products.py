@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import torch
 import triton
@@ -21,6 +22,9 @@ from tritops.runtime.planning.specs import VECTOR_BYTES, Number, Tensor
 from tritops.runtime.registry import Planner, op
 
 FEW_ROWS = 4  # Widening an int8 weight and reading that moves five times its bytes.
+# Each of these keeps a kernel in fp8 busy for about half as long as PyTorch takes on the host to start its own.
+BRIEF_MULTIPLY_ADDS, BRIEF_DEPTH, BRIEF_BYTES = 1 << 30, 4096, 16 << 20
+SLOWNESS = {1: 1, 2: 2, 4: 16}  # Of a multiply-add, by the operands' size. Those of fp32 are not the matrix units'.
 
 
 def _transposed(x: Tensor) -> Tensor:
@@ -94,6 +98,14 @@ def _has_aligned_lines(x: Tensor) -> bool:
     return x.aligned and pitch * x.dtype.itemsize % VECTOR_BYTES == 0
 
 
+def is_brief(result: Tensor, a: Tensor, b: Tensor) -> bool:
+    """Whether the host takes longer over a product than the device, however its operands are cut into groups."""
+    depth = a.shape[-1] * SLOWNESS[a.dtype.itemsize]
+    sums = math.prod(result.shape[-2:]) if a.ndim == b.ndim == 2 else result.numel
+    moved = sum(x.numel * x.dtype.itemsize for x in (result, a, b))
+    return depth <= BRIEF_DEPTH and sums * depth <= BRIEF_MULTIPLY_ADDS and moved <= BRIEF_BYTES
+
+
 @op("_grouped_mm")
 def grouped_mm(
     plan: Builder, a: Tensor, b: Tensor, ends: Tensor | None, bias: Tensor | None, dtype: torch.dtype | None
@@ -108,6 +120,7 @@ def grouped_mm(
     groups, sides = ends.numel if ends else a.shape[0], (a.shape[-2], b.shape[-1])
     require(all(x.shape[0] == groups for x in (a, b) if x.ndim == 3))
     result = plan.output((groups, *sides) if a.ndim == b.ndim else sides, a.dtype)
+    plan.slower_if(not is_brief(result, a, b), "large")
     if ends is None:
         matmul.product(plan, result, a, b)
     elif a.ndim == b.ndim:

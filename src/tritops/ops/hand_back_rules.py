@@ -16,6 +16,9 @@ _TIMED = """
 
 # In words, the calls that planners hand back with `slower_if`. The tests fail for an op that is missing here.
 _CALLS = {
+    "_scaled_mm* _grouped_mm": "all but small products",
+    "_scaled_grouped_mm*": "all but small products and those of many groups with few rows each",
+    "_weight_int4pack_mm": "few rows, or a small weight",
     "*mm *mm_ *mv *mv_ *dot": (
         "all but small linear layers with few rows, large half-precision ones that are unaligned or have one row, and "
         "narrow fp32 ones of changing length"

@@ -13,6 +13,8 @@ from tritops.runtime.planning.specs import Tensor
 from tritops.runtime.registry import op
 
 BACKENDS = "nvidia", "interpreter"  # Other vendors' PyTorch packs otherwise, and either op may be PyTorch's.
+# PyTorch's kernel unpacks the weight faster than ours, but again for every 16 rows, and needs only one launch.
+MIN_ROWS, MIN_MULTIPLY_ADDS = 32, 1 << 30
 
 
 @op("_convert_weight_to_int4pack", backends=BACKENDS)
@@ -38,5 +40,6 @@ def int4_weight_mm(plan: Builder, x: Tensor, packed: Tensor, group: int, scales:
     require(group in (32, 64, 128, 256) and k % group == 0 and scales.shape == (k // group, tiles * TILE_ROWS, 2))
     require(x.numel and packed.numel, "empty")
     result = plan.output((m, tiles * TILE_ROWS), x.dtype)
+    plan.slower_if(m < MIN_ROWS or result.numel * k < MIN_MULTIPLY_ADDS, "few rows or a small weight")
     int4.product(plan, result, x, packed, scales, group)
     return result

@@ -9,6 +9,7 @@ import torch
 from tritops.engines.layout import ceil_div
 from tritops.engines.low_precision import scaled_matmul
 from tritops.engines.low_precision.scaled_matmul import SCALE_BLOCK, Groups, Scaled
+from tritops.ops.compound_products import is_brief
 from tritops.runtime import torch_private
 from tritops.runtime.dtypes import FLOAT8S, HALVES
 from tritops.runtime.errors import require
@@ -17,6 +18,8 @@ from tritops.runtime.planning.specs import VECTOR_BYTES, Tensor
 from tritops.runtime.registry import float8_op, op
 
 E4M3 = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+# PyTorch's grouped kernel runs at a fifth of its speed on so many groups with so few rows each.
+MANY_GROUPS, FEW_ROWS = 64, 256
 
 
 class Scaling(enum.IntEnum):
@@ -86,6 +89,7 @@ def _multiply(
     if bias:
         require(bias.dtype in HALVES and (narrows or bias.dtype is dtype) and bias.numel == n and bias.is_contiguous())
     result = plan.output((m, n), dtype)
+    plan.slower_if(not is_brief(result, a.matrices, b.matrices), "large")
     scaled_matmul.product(plan, result.unsqueeze(0), a, b, fast, bias)
     return result
 
@@ -189,6 +193,8 @@ def scaled_grouped_mm(
     repeats = count if a.ndim == b.ndim else 1
     left, right = _scaled_by_row(a, a_scales, repeats), _scaled_by_row(b, b_scales, repeats)
     result = plan.output((count, *sides) if a.ndim == b.ndim else sides, torch.bfloat16)
+    many_short = a.ndim < b.ndim and count >= MANY_GROUPS and a.shape[0] <= count * FEW_ROWS and not fast
+    plan.slower_if(not (many_short or is_brief(result, a, b)), "large")
     if ends is None or a.ndim == b.ndim:
         scaled_matmul.product(plan, result, left, right, fast, groups=Groups(ends, "k") if ends else None)
     else:
