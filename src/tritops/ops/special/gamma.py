@@ -53,8 +53,9 @@ def lgamma(x: Tile) -> Tile:
         stirling = (z - 0.5) * (logarithm - 1) + (stirling_error(z) + STIRLING_CONSTANT)
         result = tl.where(z < STIRLING_FROM, result, stirling)
         if anywhere(x < 0):
-            # One logarithm would do for x sin(pi x), if that did not underflow.
-            mirrored = -libdevice.log(tl.abs(sine_over_pi(x))) - (logarithm + result)
+            # A small z would make this product underflow, so its logarithm is added instead.
+            product = tl.where(z < 0.5, 1, z) * sine_over_pi(x)
+            mirrored = -libdevice.log(tl.abs(product)) - tl.where(z < 0.5, result + logarithm, result)
             result = tl.where(x < 0, tl.where(x == tl.floor(x), INFINITY, mirrored), result)
     return result
 
