@@ -193,7 +193,8 @@ def test_both_executors_serve_and_hand_back_lists_with_nones(native, monkeypatch
     x, mask = randn(2, 3), tensor([True, False, True], torch.bool)
     assert check(aten.index.Tensor, x, [None, indices(3, 4)]) == "served"
     assert check(aten._index_put_impl_.default, x, [None, indices(3, 4)], torch.tensor(2.0)) == "served"
-    assert check(aten._index_put_impl_.default, x, [None, mask], randn(2, 2)) == "shape depends on a mask"
+    assert check(aten._index_put_impl_.default, x, [None, mask], randn(2, 2)) == "served"
+    assert check(aten.index.Tensor, x[:0], [None, indices(3, 4)]) == "empty"
     with on(["index", "index_put", "_index_put_impl_"]):
         x[:, mask] = tensor([7, 8])
         assert_values(x[:, mask], [[7, 8], [7, 8]])

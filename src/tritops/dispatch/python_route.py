@@ -13,6 +13,7 @@ from tritops.runtime import counters, torch_private
 from tritops.runtime.errors import HandBack
 from tritops.runtime.execution.continuation import Steps
 from tritops.runtime.execution.executor import Entry, Executor
+from tritops.runtime.execution.rewriting import call_rewritten
 from tritops.runtime.planning import signature
 from tritops.runtime.planning.plan import Plan
 from tritops.runtime.planning.target import Target
@@ -86,7 +87,10 @@ def install(
                     return serve_natively(arguments, *args, **kwargs)
             call = signature.encode(op, arguments, platform.device_type)
             entry = executor.lookup(op, call)
-            if not entry.plan.served:
+            if entry.plan.rewrites:
+                if (result := call_rewritten(platform, op, arguments)) is not None:
+                    return result
+            elif not entry.plan.served:
                 counters.count(entry.plan.counter)
             elif (op.continuation or not executor.can_capture(entry.plan)) and platform.capturing():
                 counters.count(counters.counter_for(op.name, "graph capture"))

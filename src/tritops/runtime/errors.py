@@ -11,6 +11,10 @@ class HandBack(Exception):
     """
 
 
+class NeedsRewrite(HandBack):
+    """A hand-back, unless the user wants everything. Then the op is called again with what its `rewrite` returns."""
+
+
 class UnsupportedTriton(RuntimeError):
     """The installed Triton is too old."""
 

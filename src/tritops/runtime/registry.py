@@ -38,6 +38,7 @@ class Op:
     exact: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()  # Arguments that the op writes although its schema does not say so.
     continuation: Callable[..., Any] | None = None  # Makes results whose shape depends on the data.
+    rewrite: Callable[..., tuple[object, ...]] | None = None  # Makes other arguments, after `NeedsRewrite`.
     composite: Callable[..., None] | None = (
         None  # Hands back what continuation cannot differentiate, from real arguments.
     )

@@ -14,6 +14,7 @@ from tritops.engines.indexing import gather, scatter
 from tritops.engines.indexing.gather import INDEX_DTYPES, Selection
 from tritops.engines.language import Mask, Tile
 from tritops.engines.layout import broadcast, result_strides, strides_like
+from tritops.ops.indexing import masks
 from tritops.runtime.dtypes import opmath
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
@@ -26,7 +27,7 @@ def _index_tensors(x: Tensor, indices: Sequence[Tensor | None]) -> dict[int, Ten
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     require(all(isinstance(tensor, Tensor) for tensor in (x, *given.values())), "scalar on the host")
     require(given and len(indices) <= x.ndim)
-    require(x.numel and all(index.numel for index in given.values()), "empty")
+    require(x.numel, "empty")
     return given
 
 
@@ -44,9 +45,6 @@ class Subscript:
     """NumPy's rule: the indices' common shape replaces their dimensions, or comes first if those are not adjacent."""
 
     def __init__(self, x: Tensor, given: dict[int, Tensor]) -> None:
-        require(
-            all(index.dtype not in (torch.bool, torch.uint8) for index in given.values()), "shape depends on a mask"
-        )
         require(all(index.dtype in INDEX_DTYPES for index in given.values()))
         common, rest = broadcast([*given.values()]), [dim for dim in range(x.ndim) if dim not in given]
         before = min(given) if max(given) - min(given) < len(given) else 0
@@ -72,11 +70,14 @@ class Subscript:
         return result_strides(self.selection.shape, [self.selection.restride(x), *indices])
 
 
-@op("index.Tensor")
+@op("index.Tensor", rewrite=masks.as_indices)
 def index(plan: Builder, x: Tensor, indices: list[Tensor | None]) -> Tensor:
-    subscript = Subscript(x, _index_tensors(x, indices))
+    given = _index_tensors(x, indices)
+    masks.require_none(x, indices)
+    subscript = Subscript(x, given)
     result = plan.output(subscript.selection.shape, x.dtype, subscript.result_strides(x, plan.device.is_cpu))
-    gather.read(plan, result, x, subscript.selection)
+    if result.numel:
+        gather.read(plan, result, x, subscript.selection)
     return result
 
 
@@ -92,6 +93,12 @@ def put_where(x: Tile, value: Tile, mask: Mask, ACCUMULATE: tl.constexpr) -> Til
     return tl.where(mask, value, x)
 
 
+def _is_same_for_all(x: Tensor, dim: int, mask: Tensor, values: Tensor | Number) -> bool:
+    """Whether the values broadcast along the mask's true elements."""
+    after = max(x.ndim - dim - mask.ndim, 0)
+    return isinstance(values, Number) or values.ndim <= after or values.shape[-after - 1] == 1
+
+
 def _put_masked(
     plan: Builder, result: Tensor, x: Tensor, dim: int, mask: Tensor, values: Tensor | Number, accumulate: bool
 ) -> None:
@@ -99,7 +106,6 @@ def _put_masked(
     before, after = x.shape[:dim], x.shape[dim + mask.ndim :]
     require(mask.ndim and x.shape == before + mask.shape + after)
     if isinstance(values, Tensor):
-        require(values.ndim <= len(after) or values.shape[-len(after) - 1] == 1, "shape depends on a mask")
         strides = _expand(values, (*before, 1, *after)).strides
         values = values.view(x.shape, (*strides[:dim], *[0] * mask.ndim, *strides[dim + 1 :]))
     pointwise.check_overlap(result, [])
@@ -122,14 +128,23 @@ def index_put(
     require(values.dtype is x.dtype, "dtypes differ")
     result = x if in_place else plan.output(x.shape, x.dtype, strides_like(x))
     [(dim, first), *others] = given.items()
-    if first.dtype is torch.bool and not others:
+    if first.dtype is torch.bool and not others and _is_same_for_all(x, dim, first, values):
         _put_masked(plan, result, x, dim, first, values, accumulate)
-    else:
-        selection = Subscript(x, given).selection
-        values = _expand(values, selection.shape) if isinstance(values, Tensor) else values
+        return result
+    # PyTorch gives one value on the host to `masked_fill_`, which refuses a mask of bytes.
+    is_host_value = isinstance(values, Number) or (plan.device.is_cpu and values.numel == 1)
+    require(first.dtype is not torch.uint8 or others or accumulate or not is_host_value)
+    masks.require_none(x, indices)
+    selection = Subscript(x, given).selection
+    values = _expand(values, selection.shape) if isinstance(values, Tensor) else values
+    if selection.numel:
         scatter.write(plan, result, x, selection, values, "sum" if accumulate else "assign", deterministic=accumulate)
+    elif in_place:
+        pointwise.check_overlap(x, [])
+    else:
+        pointwise.copy(plan, result, x)
     return result
 
 
-op("index_put", host_scalars=True)(functools.partial(index_put, False))
-op("index_put_", "_index_put_impl_", host_scalars=True)(functools.partial(index_put, True))
+op("index_put", host_scalars=True, rewrite=masks.as_indices)(functools.partial(index_put, False))
+op("index_put_", "_index_put_impl_", host_scalars=True, rewrite=masks.as_indices)(functools.partial(index_put, True))

@@ -61,6 +61,7 @@ class Plan(NamedTuple):
     results: Sequence[int | list[int] | Integer] = ()  # A register, -1 for None, or a list of registers.
     bumps: Sequence[int] = ()  # Registers whose version counters advance.
     origin: str = "generic"  # Or the backend whose specialist made the plan.
+    rewrites: bool = False  # It is not served, but the op is called again with other arguments.
 
     @property
     def weight(self) -> int:
@@ -87,7 +88,7 @@ class Plan(NamedTuple):
 
     def flatten(self, kernels: Sequence[int]) -> list[int]:
         """The plan as `Plan::Plan` in plan.h reads it, given the address of each launch's `Kernel`."""
-        words = [self.counter, self.served, self.random, len(self.allocations)]
+        words = [self.counter, self.served, self.rewrites, self.random, len(self.allocations)]
         for dtype, shape, strides, base, offset in self.allocations:
             words += (dtype, base, offset, len(shape), *shape, len(strides), *strides)
         words.append(len(self.tables))

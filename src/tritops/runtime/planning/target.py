@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tritops.runtime.compilation import limits
 from tritops.runtime.compilation.tuning import UNTUNED, Tuning
 from tritops.runtime.counters import counter_for
-from tritops.runtime.errors import CompileError, HandBack, require, warn_once
+from tritops.runtime.errors import CompileError, HandBack, NeedsRewrite, require, warn_once
 from tritops.runtime.execution.platform import Platform
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.plan import Plan
@@ -20,10 +20,6 @@ from tritops.runtime.registry import FLOAT8_PLANNERS, Op, Planner
 CACHE_WORDS = 1 << 21  # Each of a plan cache's two generations holds this many words: about 15,000 small plans.
 
 log = logging.getLogger("tritops")
-
-
-def _handed_back(op: Op, refusal: HandBack) -> Plan:
-    return Plan(counter_for(op.counted_as, refusal.args[0]))
 
 
 def _sizes(arguments: Sequence[object]) -> Iterator[int]:
@@ -50,8 +46,9 @@ class Target:
         try:
             plan = self._first_plan(op, signature)
         except HandBack as refusal:
-            log.debug("%s: handed back, %s", op.qualified_name, refusal.args[0])
-            return _handed_back(op, refusal)
+            plan = self._refused(op, refusal)
+            log.debug("%s: %s, %s", op.qualified_name, "rewritten" if plan.rewrites else "handed back", refusal.args[0])
+            return plan
         except Exception as error:
             raise_if_from_handler(error)
             if self.platform.rehearsing and isinstance(error, limits.LimitError):
@@ -67,7 +64,12 @@ class Target:
         try:
             return self._first_plan(op, signature)
         except HandBack as refusal:
-            return _handed_back(op, refusal)
+            return self._refused(op, refusal)
+
+    def _refused(self, op: Op, refusal: HandBack) -> Plan:
+        if self.everything and isinstance(refusal, NeedsRewrite):
+            return Plan(counter_for(""), rewrites=True)
+        return Plan(counter_for(op.counted_as, refusal.args[0]))
 
     def describe(self, op: Op, plan: Plan) -> str:
         kernels = ", ".join(dict.fromkeys(launch.variant.name for launch in plan.launches)) or "no launch"

@@ -8,6 +8,8 @@ from array import array
 from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_int64, c_void_p
 
+import torch
+
 from tritops.runtime import counters, torch_private
 from tritops.runtime.compilation.variants import VARIANTS
 from tritops.runtime.dtypes import BY_CODE, COPIED_BY_CODE
@@ -16,6 +18,7 @@ from tritops.runtime.execution.native import build
 from tritops.runtime.execution.native.gathering import Gathering
 from tritops.runtime.execution.native.launchers import Launchers
 from tritops.runtime.execution.platform import Platform
+from tritops.runtime.execution.rewriting import call_rewritten
 from tritops.runtime.planning.families import Families
 from tritops.runtime.planning.plan import Plan
 from tritops.runtime.planning.signature import COPIES, convolves
@@ -68,7 +71,7 @@ class Native:
         library.tritops_connect(ctypes.byref(self._host))
         self._callbacks = []
         launching = self._launch, self._reraise, self._stream, self._capturing, self._count_capture
-        for callback in (self._plan, *launching, self._keep, self._reserve, self._write):
+        for callback in (self._plan, self._rewrite, *launching, self._keep, self._reserve, self._write):
             torch_private.hide_from_compiler(callback)
             name = f"tritops_native::{callback.__name__.lstrip('_')}"
             self._callbacks.append(torch_private.register_kernel(name, "CPU", callback))
@@ -120,6 +123,10 @@ class Native:
             plan, family = Plan(counters.counter_for(op.counted_as, "no launcher works")), None
         exact, generic = array("q", flatten(plan)), family.flatten(flatten) if family else array("q")
         self._library.tritops_reply(reply, *exact.buffer_info(), *generic.buffer_info())
+
+    def _rewrite(self, keys: torch_private.KeySet, identity: int, arguments: tuple[object, ...]) -> torch.Tensor | None:
+        target, op = self._entries[identity]
+        return call_rewritten(target.platform, op, arguments)
 
     def _launch(
         self,

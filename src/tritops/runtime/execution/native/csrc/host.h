@@ -34,14 +34,19 @@ struct Callback {
 
   template <class... Arguments>
   Word operator()(Arguments... arguments) const {
-    torch::jit::Stack stack{c10::IValue(Word(arguments))...};
-    handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    auto stack = call({c10::IValue(Word(arguments))...});
     return stack.empty() ? 0 : stack[0].toInt();
+  }
+
+  torch::jit::Stack call(torch::jit::Stack stack) const {
+    handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    return stack;
   }
 };
 
 struct Python {
   Callback plan{"plan(int op, int signature, int length, int reply) -> ()"};
+  Callback rewrite{"rewrite(int op, Any arguments) -> Tensor?"};
   Callback launch{"launch(int op, int variant, int device, int programs, int words, int length, int stream) -> ()"};
   Callback reraise{"reraise(int error) -> ()"};
   Callback stream{"stream(int op, int device) -> int"};

@@ -32,6 +32,16 @@ Original refuse_capture(const Op& op, const Plan& plan, Word id) {
   return op.original;
 }
 
+// Has Python call the op with other arguments. Returns whether that left a result in their place.
+bool call_rewritten(const Op& op, Word id, torch::jit::Stack* stack) {
+  auto arguments = c10::ivalue::Tuple::create(torch::jit::last(*stack, op.roles.size()).vec());
+  c10::IValue result = python->rewrite.call({id, std::move(arguments)})[0];
+  if (result.isNone()) return false;
+  torch::jit::drop(*stack, op.roles.size());
+  stack->push_back(std::move(result));
+  return true;
+}
+
 // It has no state of its own: the dispatcher swaps kernels while other threads run them.
 void serve(Op& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   std::optional<Lease> lease(std::in_place);
@@ -39,8 +49,10 @@ void serve(Op& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   Stopwatch stopwatch;
   call.encode(op, bypassed ? OFF : op.id.load(), torch::jit::last(*stack, op.roles.size()));
   auto [plan, original] = look_up(op, call.words, stopwatch);
-  if (!plan) {
+  if (!plan || plan->rewrites) {
+    Word id = call.words[0];
     lease.reset();
+    if (plan && call_rewritten(op, id, stack)) return;
     return hand_back(op, std::move(original), keys, stack);
   }
   Replay replay{*plan, call};

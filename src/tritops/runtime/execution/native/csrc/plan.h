@@ -43,14 +43,15 @@ struct Table {
 
 struct Plan {
   Words signature;
-  Word weight, counter, served, random;
+  Word weight, counter, served, rewrites, random;
   std::vector<Allocation> allocations;
   std::vector<Table> tables;
   std::vector<Launch> launches;
   std::vector<Result> results;
   Words bumps;
 
-  Plan(Reader in, Word length) : weight(64 + length), counter(in.word()), served(in.word()), random(in.word()) {
+  Plan(Reader in, Word length) : weight(64 + length), counter(in.word()), served(in.word()), rewrites(in.word()),
+                                 random(in.word()) {
     for (Word n = in.word(); n--;) allocations.push_back({in.word(), in.word(), in.word(), in.words(), in.words()});
     for (Word n = in.word(); n--;) weight += tables.emplace_back(Table{in.words(), in.words(), in.words(), {}}).run_words();
     for (Word n = in.word(); n--;) launches.push_back({in.word(), in.word(), reinterpret_cast<Kernel*>(in.word()), in.words()});

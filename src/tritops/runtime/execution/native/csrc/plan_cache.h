@@ -81,7 +81,8 @@ std::shared_ptr<Plan> find_plan(const Op& op, const Words& signature, std::uniqu
   return cache.young.emplace(bytes_of(plan->signature), plan).first->second;
 }
 
-// A plan to replay, or else the kernel to hand the call back to. Either way the call is counted, unless the op is off.
+// A plan to replay, or the kernel to hand the call back to, or both if the plan rewrites the call. The plan's counter
+// advances, unless the op is off.
 std::pair<std::shared_ptr<Plan>, Original> look_up(const Op& op, const Words& signature, Stopwatch& stopwatch) {
   std::unique_lock lock(cache.mutex);
   if (signature[0] == OFF) return {nullptr, op.original};
@@ -89,7 +90,7 @@ std::pair<std::shared_ptr<Plan>, Original> look_up(const Op& op, const Words& si
   auto plan = hit != cache.young.end() ? hit->second : find_plan(op, signature, lock, stopwatch);
   host->counts[stopwatch.counter = plan->counter]++;
   if (plan->served) return {std::move(plan), nullptr};
-  return {nullptr, op.original};
+  return {plan->rewrites ? std::move(plan) : nullptr, op.original};
 }
 
 }  // namespace
