@@ -33,7 +33,8 @@ def large_calls(empty):
     return [
         (SDPA, q, k, k, None, 0.0, True, None, True),
         (SDPA, q, k, k, empty(512, 640, dtype=torch.bool), 0.1, False, 0.5, True),
-        (attention_backward, q, q, saved, q, k, k, empty(512, 640), 0.1, False, None),
+        (attention_backward, q, q, saved, q, k, k, empty(512, 640), 0.1, False, None, False),
+        (attention_backward, q, q, saved, q, k, k, empty(8, 512, 640), 0.1, False, None, True),
     ]
 
 
@@ -110,6 +111,50 @@ def test_a_row_of_the_lowest_float_is_an_average_and_one_of_infinities_is_zero()
     assert_right(ours, inputs, grad, mask=mask.double())
 
 
+@pytest.mark.parametrize("shape", [(2, 4, 35, 50), (1, 4, 35, 50), (2, 1, 1, 50), (35, 50), (35, 1)], ids=str)
+def test_a_mask_has_a_gradient(shape):
+    mask = randn(*shape[::-1]).permute(*reversed(range(len(shape))))
+    mask[..., 2::9, :] = mask[..., 3::7] = -math.inf
+    inputs, grad = [heads(2, 4, 35, 16), heads(2, 2, 50, 16), heads(2, 2, 50, 16), mask], randn(2, 4, 35, 16)
+    with served(NAME, real_tiles=True):
+        ours = with_gradients(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True), inputs, grad)
+    assert_right(ours, inputs, grad)
+
+
+def test_only_the_mask_has_a_gradient():
+    q, mask, grad = randn(3, 5, 8), randn(5, 5), randn(3, 5, 8)
+    with served(NAME):
+        ours = with_gradients(lambda x: F.scaled_dot_product_attention(q, q, q, x), [mask], grad)
+    exact = with_gradients(lambda x: definition(*[q.double()] * 3, x), [mask], grad.double())
+    torch.testing.assert_close(ours, [x.float() for x in exact])
+
+
+@pytest.mark.parametrize("length, batches, mask_dtype", [(5, 1, "bfloat16"), (136, 2, "bfloat16"), (136, 1, "float32")])
+def test_a_masks_gradient_in_half_precision(length, batches, mask_dtype):
+    inputs = [heads(2, 2, length, 64, torch.bfloat16) for _ in range(3)]
+    mask, grad = randn(batches, 2, length, length, dtype=getattr(torch, mask_dtype)), inputs[0].flip(2)
+
+    def gradient(attend, dtype=None):
+        *operands, leaf, weights = (x.detach().to(dtype or x.dtype) for x in (*inputs, mask, grad))
+        return torch.autograd.grad(attend(*operands, leaf.requires_grad_()), leaf, weights)[0]
+
+    with served(NAME, real_tiles=True):
+        ours = gradient(F.scaled_dot_product_attention)
+    exact = gradient(definition, torch.float64)
+    assert ours.dtype is mask.dtype and (ours - exact).norm() < torch.finfo(torch.bfloat16).eps * exact.norm()
+
+
+def test_a_masks_gradient_passes_through_dropout():
+    inputs, grad = [*(heads(1, 2, 20, 20) for _ in range(3)), randn(20, 20)], randn(1, 2, 20, 20)
+    with served(NAME):
+        torch.manual_seed(1)
+        identity = torch.eye(20, device=DEVICE).expand(1, 2, 20, 20)
+        kept = F.scaled_dot_product_attention(*inputs[:2], identity, None, 0.5) != 0
+        torch.manual_seed(1)
+        ours = with_gradients(lambda *x: F.scaled_dot_product_attention(*x, 0.5), inputs, grad)
+    assert_right(ours, inputs, grad, kept=kept.double() * 2)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_dropout_uses_one_mask_both_ways_even_after_the_library_is_switched_off(causal):
     inputs, grad, p = [heads(2, count, 64, 64) for count in (2, 1, 1)], randn(2, 2, 64, 64), 0.25
@@ -132,7 +177,7 @@ def test_memory_is_linear_in_the_sequence():
     nvidia, q = backends.choose("nvidia"), torch.empty((), device=DEVICE, dtype=torch.half).expand(1, 1, 1 << 20, 64)
     forward = plan_for(nvidia, nvidia.typical, SDPA, q, q, q, None, 0.1, True)
     saved = q[None, ..., 0].float()
-    backward = plan_for(nvidia, nvidia.typical, attention_backward, q, q, saved, q, q, q, None, 0.1, True, None)
+    backward = plan_for(nvidia, nvidia.typical, attention_backward, q, q, saved, q, q, q, None, 0.1, True, None, False)
     for plan in (forward, backward):
         assert plan.served and max(math.prod(allocation.shape) for allocation in plan.allocations) == q.numel()
 
@@ -154,11 +199,6 @@ def twice(q):
     return torch.autograd.grad(grad.sum(), q)
 
 
-def through_mask(q):
-    mask = torch.zeros(5, 5, device=DEVICE, requires_grad=True)
-    return torch.autograd.grad(F.scaled_dot_product_attention(q, q, q, mask).square().sum(), mask)
-
-
 @pytest.mark.parametrize(
     "program",
     [
@@ -168,9 +208,8 @@ def through_mask(q):
         lambda q: make_fx(attend)(q.detach() * 2)(q.detach()),
         lambda q: torch.autograd.grad(torch.compile(attend, backend="aot_eager")(q).sum(), q),
         twice,
-        through_mask,
     ],
-    ids=["grad", "vmap", "jvp", "make_fx", "compile", "twice", "mask"],
+    ids=["grad", "vmap", "jvp", "make_fx", "compile", "twice"],
 )
 def test_what_we_cannot_differentiate_or_trace_goes_to_pytorch(program):
     q = heads(2, 3, 5, 8).requires_grad_()

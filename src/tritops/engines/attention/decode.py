@@ -249,7 +249,6 @@ class Decoding(NamedTuple):
             mask_value=number(-math.inf, torch.float32),
             sinks=Strided(pointer(self.sinks, 1), self.sinks.strides) if self.sinks else _ABSENT,
             bias=_ABSENT,
-            grad_bias=_ABSENT,
             cells=_ABSENT,
         )
 

@@ -55,14 +55,13 @@ def _optional(x: Tensor | None, convert: Callable[[Tensor], Strided]) -> Any:
 
 
 class Extras(NamedTuple):
-    """What a model's own attention has beyond PyTorch's. The bias and its gradient have the scores' shape."""
+    """What a model's own attention has beyond PyTorch's. The bias has the scores' shape."""
 
     mask_value: Number
     softcap: Number | None
     window: int | None
     sinks: Tensor | None
     bias: Tensor | None
-    grad_bias: Tensor | None = None
 
 
 class Attention(NamedTuple):
@@ -99,26 +98,33 @@ class Attention(NamedTuple):
         self._launch(plan, ATTEND, self.q, [result], [saved], self._modifiers(plan))
 
     def backward(
-        self, plan: Builder, grads: Sequence[Tensor], grad_result: Tensor, result: Tensor, saved: Tensor
+        self,
+        plan: Builder,
+        grads: Sequence[Tensor],
+        grad_result: Tensor,
+        result: Tensor,
+        saved: Tensor,
+        grad_bias: Tensor | None = None,
     ) -> Tensor:
-        """Returns each query's delta, as a plane like those of `saved`."""
+        """Returns each query's delta, as a plane like those of `saved`. A `grad_bias` gets the scores' gradient."""
         grad_q, grad_k, grad_v = grads
         modifiers = self._modifiers(plan)
+        skips_tiles = self.causal or (modifiers and modifiers.cells) or (self.extras and self.extras.window is not None)
+        if grad_bias and skips_tiles:
+            pointwise.fill(plan, grad_bias, 0)
         deltas = plan.empty((1, *self.q.shape[:3]), torch.float32)
-        self._launch(plan, QUERY_GRADIENT, self.q, [grad_q, grad_result, result], [deltas, saved], modifiers)
+        self._launch(plan, QUERY_GRADIENT, self.q, [grad_q, grad_result, result], [grad_bias, deltas, saved], modifiers)
         self._launch(plan, KEY_GRADIENTS, self.k, [grad_k, grad_v, grad_result], [deltas, saved], modifiers)
         return deltas
 
     def _modifiers(self, plan: Builder) -> Modifiers | tuple[()]:
-        """Also surveys the mask, and zeroes the bias's gradient if some of its tiles may be skipped."""
+        """Also surveys the mask."""
         if not (extras := self.extras):
             return ()
         mask, cells = self.mask, None
         if mask and not self.is_small:
             if mask.dtype is not torch.bool or extras.mask_value.within(-math.inf, HIDING.value):
                 cells = survey(plan, mask)
-        if extras.grad_bias and (cells or self.causal or extras.window is not None):
-            pointwise.fill(plan, extras.grad_bias, 0)
         unlimited = self.q.shape[2] + self.k.shape[2]
         reach = unlimited if extras.window is None else least(extras.window - 1, unlimited)
         return Modifiers(
@@ -128,7 +134,6 @@ class Attention(NamedTuple):
             mask_value=number(extras.mask_value, torch.float32),
             sinks=_optional(extras.sinks, _unhinted),
             bias=_optional(extras.bias, self._strided),
-            grad_bias=_optional(extras.grad_bias, self._strided),
             cells=_optional(cells, _unhinted),
         )
 
@@ -211,7 +216,7 @@ class Attention(NamedTuple):
         tunable: Tunable,
         held: Tensor,
         operands: Sequence[Tensor],
-        statistics: Sequence[Tensor],
+        statistics: Sequence[Tensor | None],
         modifiers: Modifiers | tuple[()],
     ) -> None:
         """One program for each tile of `held`. The three kernels differ only in their `operands` and `statistics`."""
@@ -223,12 +228,11 @@ class Attention(NamedTuple):
         dropout = self._dropout(plan, is_forward=tunable is ATTEND) if self.has_dropout else ()
         tf32 = plan.flags.tf32 and q.dtype is torch.float32
         causal, capped = self.causal and not self.extras, bool(self.extras and self.extras.softcap)
-        grad_bias = self.extras.grad_bias if self.extras else None
         plan.launch(
             tunable.kernel,
             batches * heads * blocks,
             *map(self._operand, operands),
-            *map(self._strided_by_length, statistics),
+            *(_optional(x, self._strided_by_length) for x in statistics),
             *map(self._operand, (q, k, v)),
             self._strided_by_length(mask) if mask else (),
             number(self.scale, torch.float32),
@@ -244,5 +248,5 @@ class Attention(NamedTuple):
             constant_fields(Options(tf32, causal, self.is_in_base_e, self.for_cudnn, capped)),
             warps=tiling.warps,
             stages=tiling.stages,
-            WIDE=needs_wide(q, k, v, grad_bias or q, *self._score_terms, *operands, *statistics),
+            WIDE=needs_wide(q, k, v, *self._score_terms, *operands, *filter(None, statistics)),
         )

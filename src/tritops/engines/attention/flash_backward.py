@@ -5,7 +5,7 @@ With weights P = softmax(S), scores S = scale * Q K' + mask and result O = P V:
     dP = dO V'      delta = rowsum(P * dP) = rowsum(dO * O)      dS = P * (dP - delta)
     dV = P' dO      dQ = scale * dS K                            dK = scale * dS' Q
 
-A bias has the gradient dS, and a soft cap multiplies dS by its slope on the way to dQ and dK.
+A bias or an added mask has the gradient dS, and a soft cap multiplies dS by its slope on the way to dQ and dK.
 
 dQ sums over keys, and dK and dV over queries. Each kind of sum has a kernel, so that neither needs atomics.
 """
@@ -68,6 +68,7 @@ def query_gradient(
     grad_q: Operand,
     grad_result: Operand,
     result: Operand,
+    grad_bias: Strided,
     deltas: Strided,
     saved: Strided,
     q: Operand,
@@ -84,7 +85,7 @@ def query_gradient(
 ) -> None:
     """A program holds a tile of queries, as in `attend`, so keys and values are read once for each such tile.
 
-    It also stores each query's delta, for `key_gradients`, and the gradient of the scores if a bias needs that.
+    It also stores each query's delta, for `key_gradients`, and the gradient of the scores unless `grad_bias` is `()`.
     """
     lengths = Lengths(q.extent.length, k.extent.length)
     batch, head, query, bounds, spans = locate_queries(program_id(pid, WIDE), grid, lengths, modifiers, tile, options)
@@ -110,10 +111,9 @@ def query_gradient(
                 scores, grad_weights, delta[:, None], statistics, at.key, dropout, options
             )
             grad_scores = _through_mask(grad_scores, derivatives)
-            if len(modifiers) > 0:
-                if len(modifiers.grad_bias) > 0:
-                    addresses = modifiers.grad_bias.data + offset_of(at, modifiers.grad_bias.strides)
-                    store(addresses, grad_scores, (at.query < lengths.queries) & (at.key < lengths.keys))
+            if len(grad_bias) > 0:
+                addresses = grad_bias.data + offset_of(at, grad_bias.strides)
+                store(addresses, grad_scores, (at.query < lengths.queries) & (at.key < lengths.keys))
             grad_scores = through_cap(grad_scores, derivatives, options)
             grad_queries = dot(grad_scores.to(keys.dtype), keys, grad_queries, options.TF32)
     store_tile(grad_q, batch, head, query, grad_queries * scale)

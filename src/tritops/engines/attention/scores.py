@@ -36,7 +36,6 @@ class Modifiers(NamedTuple):
     mask_value: Scalar  # The score where a mask of bools is false.
     sinks: Strided
     bias: Strided
-    grad_bias: Strided  # It has the shape of the scores.
     cells: Strided  # The survey of the mask.
 
 

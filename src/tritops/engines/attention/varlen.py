@@ -138,7 +138,7 @@ class Varlen(NamedTuple):
             *map(self._operand, (self.q, self.k, self.v)),
             Batch(self._offsets(self.cu_seqlens_q, self.q), self._offsets(self.cu_seqlens_k, self.k), pages),
             self._by_sequence_and_head(self.alibi_slopes, self.q.shape[1]),
-            Modifiers(softcap, before, after, lowest, _unhinted(self.sinks), _ABSENT, _ABSENT, _ABSENT),
+            Modifiers(softcap, before, after, lowest, _unhinted(self.sinks), _ABSENT, _ABSENT),
             Grid(self.kv_heads, splits, tiles, self.group_size),
             constant_fields(TileSizes(tiling.held, tiling.streamed, self._heads.key_width, self._heads.value_width)),
             constant_fields(options),

@@ -17,7 +17,7 @@ from tritops.engines.language import Tile, Tuple
 from tritops.engines.layout import SMALL, broadcast
 from tritops.engines.reduction import combiners, reduce
 from tritops.ops.fused import attention_in_torch
-from tritops.ops.nn.attention import MAX_WIDTH
+from tritops.ops.nn.attention import MAX_WIDTH, sum_like
 from tritops.runtime.dtypes import HALVES
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
@@ -102,15 +102,6 @@ def _sinks_gradient(plan: Builder, sinks: Tensor, saved: Tensor, deltas: Tensor)
     return grad
 
 
-def _sum_to(plan: Builder, x: Tensor, shape: Shape) -> Tensor:
-    if x.shape == shape:
-        return x
-    total, padded = plan.empty(shape, x.dtype), (1,) * (x.ndim - len(shape)) + shape
-    summed = [dim for dim, size in enumerate(padded) if size == 1]
-    reduce.apply(plan, reduce.Reduction(combiners.SUM, torch.float32), [total.view(padded)], [x], summed)
-    return total
-
-
 @layer_op(
     f"attention_backward(Tensor grad, Tensor result, Tensor saved, bool for_bias, {_ARGUMENTS}) -> Tensor[]",
     attention_in_torch.backward,
@@ -118,15 +109,13 @@ def _sum_to(plan: Builder, x: Tensor, shape: Shape) -> Tensor:
 def backward(plan: Builder, grad: Tensor, result: Tensor, saved: Tensor, for_bias: bool, *rest: Any) -> list[Tensor]:
     """The gradients of q, k and v, then that of any sinks, and with `for_bias` that of the bias."""
     call, (q, k, v, _, bias, sinks, *_) = _checked_call(plan, *rest), rest
-    assert call.extras
     require(grad.shape == result.shape == (*q.shape[:3], v.shape[3]) and grad.dtype is result.dtype is q.dtype)
     require(saved.shape == call.saved_shape and saved.dtype is torch.float32)
     grads = [_positions_first(plan, x.shape, x.dtype) for x in (q, k, v)]
     grad_scores = plan.empty((*q.shape[:3], k.shape[2]), bias.dtype) if bias and for_bias else None
-    call = call._replace(extras=call.extras._replace(grad_bias=grad_scores))
-    deltas = call.backward(plan, grads, grad, result, saved)
+    deltas = call.backward(plan, grads, grad, result, saved, grad_scores)
     if sinks:
         grads.append(_sinks_gradient(plan, sinks, saved, deltas))
     if grad_scores:
-        grads.append(_sum_to(plan, grad_scores, bias.shape))
+        grads.append(sum_like(plan, grad_scores, bias))
     return grads

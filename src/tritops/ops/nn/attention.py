@@ -15,6 +15,7 @@ import torch
 from tritops.engines.attention.flash import Attention, is_small
 from tritops.engines.elementwise import pointwise
 from tritops.engines.layout import broadcast, strides_like
+from tritops.engines.reduction import combiners, reduce
 from tritops.runtime import torch_private
 from tritops.runtime.dtypes import HALVES
 from tritops.runtime.errors import require
@@ -38,11 +39,11 @@ def _cast(plan: Builder, x: Tensor, dtype: torch.dtype) -> Tensor:
 def make_attention(
     inputs: Sequence[Tensor], mask: Tensor | None, dropout: Number, causal: bool, scale: Number | None
 ) -> Attention:
-    """Checks the mask and broadcasts it to the scores, and fills in the default scale."""
+    """Checks the mask's shape and broadcasts it to the scores, and fills in the default scale."""
     q, k, v = inputs
     if mask:
         scores = q.view((*q.shape[:-1], k.shape[-2]))
-        require(mask.dtype in (torch.bool, torch.float32, q.dtype) and not causal)
+        require(not causal)
         require(mask.ndim >= 2 and broadcast([scores, mask]) == scores.shape, "the mask has another shape")
         mask = _as_4d(mask.view(scores.shape, mask.broadcast_strides(scores.shape)))
     return Attention(_as_4d(q), _as_4d(k), _as_4d(v), mask, dropout, causal, scale or 1 / math.sqrt(q.shape[-1]))
@@ -60,7 +61,7 @@ def attention(
     enable_gqa: bool,
 ) -> list[Tensor]:
     """Returns the output, then what the backward needs: the result in the dtype of the kernel, and the statistics."""
-    require(q.dtype is k.dtype is v.dtype)
+    require(q.dtype is k.dtype is v.dtype and (mask is None or mask.dtype in (torch.bool, torch.float32, q.dtype)))
     require(q.dtype in (*HALVES, torch.float32), "unsupported dtype")
     require(q.numel and k.numel and v.numel, "empty")
     require(2 + enable_gqa <= q.ndim == k.ndim == v.ndim <= 4, "unsupported rank")
@@ -86,9 +87,19 @@ def result_strides(like: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
     return dense_strides(shape, [*order, like.ndim - 1])
 
 
+def sum_like(plan: Builder, grad_scores: Tensor, term: Tensor) -> Tensor:
+    """The gradient of a term that was broadcast to the scores."""
+    if (grad_scores.shape, grad_scores.dtype) == (term.shape, term.dtype):
+        return grad_scores
+    total, padded = plan.empty(term.shape, term.dtype), (1,) * (grad_scores.ndim - term.ndim) + term.shape
+    summed = [dim for dim, size in enumerate(padded) if size == 1]
+    reduce.apply(plan, reduce.Reduction(combiners.SUM, torch.float32), [total.view(padded)], [grad_scores], summed)
+    return total
+
+
 @step(
     "attention_backward(Tensor grad, Tensor result, Tensor saved, Tensor q, Tensor k, Tensor v, Tensor? mask,"
-    " float dropout, bool causal, float? scale) -> Tensor[]"
+    " float dropout, bool causal, float? scale, bool for_mask) -> Tensor[]"
 )
 def attention_backward(
     plan: Builder,
@@ -102,12 +113,22 @@ def attention_backward(
     dropout: Number,
     causal: bool,
     scale: Number | None,
+    for_mask: bool,
 ) -> list[Tensor]:
+    """The gradients of q, k and v, and with `for_mask` that of the mask."""
     grad, *inputs = (_cast(plan, x, result.dtype) for x in (grad, q, k, v))
     grads = [plan.empty(x.shape, x.dtype, result_strides(x, x.shape)) for x in inputs]
     call = make_attention(inputs, mask, dropout, causal, scale)
-    call.backward(plan, [*map(_as_4d, grads)], _as_4d(grad), _as_4d(result), saved)
-    return [_cast(plan, x, q.dtype) for x in grads]
+    arguments = [*map(_as_4d, grads)], _as_4d(grad), _as_4d(result), saved
+    if not (mask and for_mask):
+        call.backward(plan, *arguments)
+        return [_cast(plan, x, q.dtype) for x in grads]
+    shape = *q.shape[:-1], k.shape[-2]
+    # Terms that are yet to be summed are rounded no more than the kernel's others are.
+    dtype = mask.dtype if mask.shape == shape else torch.promote_types(mask.dtype, result.dtype)
+    grad_scores = plan.empty(shape, dtype)
+    call.backward(plan, *arguments, _as_4d(grad_scores))
+    return [*(_cast(plan, x, q.dtype) for x in grads), sum_like(plan, grad_scores, mask)]
 
 
 class _Attention(torch.autograd.Function):
@@ -124,15 +145,17 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        grads = context.steps.run(attention_backward, grad.resolve_neg(), *context.saved_tensors, *context.options)
-        return None, None, *grads, None, None, None, None
+        for_mask = context.needs_input_grad[5]
+        arguments = grad.resolve_neg(), *context.saved_tensors, *context.options, for_mask
+        grad_q, grad_k, grad_v, *further = context.steps.run(attention_backward, *arguments)
+        return None, None, grad_q, grad_k, grad_v, further[0] if for_mask else None, None, None, None
 
 
 def _with_gradient(
-    steps: Steps, results: list[torch.Tensor], q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: object
+    steps: Steps, results: list[torch.Tensor], q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any
 ) -> torch.Tensor:
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        mask, dropout, causal, scale, _enable_gqa = rest
+    mask, dropout, causal, scale, _enable_gqa = rest
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, mask)):
         return _Attention.apply(steps, results, q, k, v, mask, dropout, causal, scale)
     return results[0]
 
@@ -150,7 +173,6 @@ def _require_differentiable(
     # same mask again. Only PyTorch's kernel is there both times.
     recomputed = torch_private.saves_through_hooks() or (dropout_p and torch_private.is_inside_autograd())
     require(not recomputed, "it may be recomputed")
-    require(attn_mask is None or not (attn_mask.requires_grad and torch.is_grad_enabled()), "the mask has a gradient")
     switches = torch.backends.cuda
     fused = switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled() or switches.cudnn_sdp_enabled()
     require(fused, "only the math backend is allowed")
