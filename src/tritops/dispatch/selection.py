@@ -10,6 +10,7 @@ from tritops.runtime import torch_private
 from tritops.runtime.registry import OPS, Op, leaves
 
 Patterns = str | Iterable[str] | None
+MAX_HINTS = 4
 
 
 def aten_ops() -> list[Op]:
@@ -21,10 +22,13 @@ def custom_ops() -> list[Op]:
 
 
 def hint(misspelt: str) -> str:
+    ours = {op.name for op in aten_ops()}
+    longer = sorted(name for name in ours if f"_{misspelt}_" in f"_{name}_")[:MAX_HINTS]
     if misspelt.isidentifier() and torch_private.schemas(misspelt) and not leaves(misspelt):
-        return "PyTorch composes it of other ops, so name those"
-    nearest = difflib.get_close_matches(misspelt, {op.name for op in aten_ops()})
-    nearest += difflib.get_close_matches(misspelt, COMPOSITES, 1)
+        perhaps = f" (perhaps {', '.join(longer)})" if longer else ""
+        return f"PyTorch composes it of other ops, so name those{perhaps}, which tritops.stats() lists after a call"
+    close = difflib.get_close_matches(misspelt, ours) + difflib.get_close_matches(misspelt, COMPOSITES, 1)
+    nearest = dict.fromkeys(longer + close)
     return f"did you mean {', '.join(nearest)}?" if nearest else "see tritops.list_ops()"
 
 
@@ -34,7 +38,8 @@ def _matching(patterns: str | Iterable[str], names: set[str]) -> set[str]:
         if not isinstance(pattern, str):
             raise TypeError(f"ops are named by strings such as 'add', not by {pattern!r}")
         bare = pattern.strip().lower().removeprefix("aten::")
-        parts = [*COMPOSITES[bare].forward, *COMPOSITES[bare].backward] if bare in COMPOSITES else [bare]
+        is_composite = bare in COMPOSITES and bare not in names  # A user may have given it a kernel.
+        parts = [*COMPOSITES[bare].forward, *COMPOSITES[bare].backward] if is_composite else [bare]
         matches = {name for leaf in parts for form in (leaf, f"{leaf}_") for name in fnmatch.filter(names, form)}
         if not matches:
             raise ValueError(f"tritops has no op named {pattern!r}; {hint(bare)}")
