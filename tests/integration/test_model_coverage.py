@@ -111,7 +111,7 @@ def test_a_training_step_runs_on_our_kernels(name):
     model, loss_of = TRAINEES[name]()
     model.to(DEVICE)
     expected, losses = train(copy.deepcopy(model), loss_of), []
-    with on():
+    with on("*"):  # On NVIDIA, `randperm` draws other numbers than PyTorch's, and so must be named.
         gaps = gaps_in(lambda: losses.extend(train(model, loss_of)))
     if losses[:2] != pytest.approx(expected[:2], rel=1e-4):
         gaps.append(f"the losses before and after a step are {losses[:2]}, and PyTorch's are {expected[:2]}")
