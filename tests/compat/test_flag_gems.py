@@ -118,7 +118,11 @@ def test_the_first_vendor_variable_that_is_not_blank_counts(monkeypatch):
         ("softmax", "_softmax"),
         ("softmax_backward_out", "_softmax_backward_data"),
         ("dropout", "native_dropout"),
-        ("conv2d", "convolution convolution_backward"),
+        (
+            "conv2d",
+            "_conv_depthwise2d _slow_conv2d_backward _slow_conv2d_forward conv_depthwise3d convolution"
+            " convolution_backward slow_conv_dilated2d slow_conv_dilated3d slow_conv_transpose2d slow_conv_transpose3d",
+        ),
         ("adaptive_avg_pool2d", "_adaptive_avg_pool2d"),
         ("weight_norm_interface_backward", "_weight_norm_interface_backward"),
     ],

@@ -247,7 +247,7 @@ def test_no_sample_reaches_an_op_that_its_name_leaves_out():
 def test_a_name_is_known_if_it_reaches_an_op_that_users_never_call():
     # These are Python, or nearly so, around calls that have names of their own.
     programs = "multi_head_attention_forward linear_cross_entropy local_response_norm stft".split()
-    programs += "upsample_nearest upsample_bilinear".split()
+    programs += "upsample_nearest upsample_bilinear unfold_copy".split()
     unknown = {name: leaves for name, leaves in reached_by_samples().items() if name not in {*COMPOSITES, *programs}}
     assert not {name: hidden for name, leaves in unknown.items() if (hidden := [x for x in leaves if not is_public(x)])}
 

@@ -65,7 +65,7 @@ def test_bad_arguments_are_named_and_change_nothing(arguments, error, message):
 
 def test_a_composite_or_misspelt_name_is_explained():
     with pytest.raises(ValueError, match="composes it of other ops"):
-        tritops.enable("nanmean", backend=BACKEND)
+        tritops.enable("cov", backend=BACKEND)
     with pytest.raises(ValueError, match=r"no overload sum\.dims; it has .*sum\.dim_IntList"):
         registry.op("sum.dims")(print)
     with pytest.raises(ValueError, match="no op of that name"):

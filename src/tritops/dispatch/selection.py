@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import itertools
 from collections.abc import Iterable
 
 import tritops.ops  # noqa: F401  (importing the ops registers them)
@@ -38,8 +39,7 @@ def _matching(patterns: str | Iterable[str], names: set[str]) -> set[str]:
         if not isinstance(pattern, str):
             raise TypeError(f"ops are named by strings such as 'add', not by {pattern!r}")
         bare = pattern.strip().lower().removeprefix("aten::")
-        is_composite = bare in COMPOSITES and bare not in names  # A user may have given it a kernel.
-        parts = [*COMPOSITES[bare].forward, *COMPOSITES[bare].backward] if is_composite else [bare]
+        parts = [bare, *itertools.chain(*COMPOSITES.get(bare, ()))]  # A user may have given a composite name a kernel.
         matches = {name for leaf in parts for form in (leaf, f"{leaf}_") for name in fnmatch.filter(names, form)}
         if not matches:
             raise ValueError(f"tritops has no op named {pattern!r}; {hint(bare)}")
