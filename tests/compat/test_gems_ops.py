@@ -63,6 +63,9 @@ def test_a_direct_call_is_ours_and_leaves_tritops_off(name):
 SPELLINGS = {
     "index_add": ("index_add", lambda f, x, i: f(x, 0, i, x, 2), lambda x, i: x.index_add(0, i, x, alpha=2)),
     "baddbmm": ("baddbmm", lambda f, x, i: f(x, x[None], x.T[None], 6, 2), lambda x, i: (6 * x + 2 * x @ x.T)[None]),
+    "logcumsumexp": ("_logcumsumexp", lambda f, x, i: f(inp=x, dtype=None), lambda x, i: x.logcumsumexp(1)),
+    "randint": ("random_", lambda f, x, i: f(1, (4,), generator=None, out=None), lambda x, i: i * 0),
+    "randint_like": ("random_", lambda f, x, i: f(i, high=1), lambda x, i: i * 0),
     "addcdiv": ("addcdiv", lambda f, x, i: f(x, x, x, 3), lambda x, i: x + 3),
     "div_mode": ("div", lambda f, x, i: f(x, 2, "floor"), lambda x, i: x // 2),
     "aminmax": ("aminmax", lambda f, x, i: f(x, 1, True, out=None)[1], lambda x, i: x.amax(1, True)),
