@@ -1,4 +1,4 @@
-"""With `everything=True`, twenty models train a step and leave PyTorch nothing to compute that is in scope."""
+"""With every op on, twenty models train a step and leave PyTorch nothing to compute that is in scope."""
 
 import collections
 import copy
