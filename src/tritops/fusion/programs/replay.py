@@ -100,6 +100,7 @@ class Timeline:
     def __init__(self) -> None:
         self.previous: tuple[Entry, Any] | None = None  # With its stream.
         self.failures: weakref.WeakKeyDictionary[Steps, str] = weakref.WeakKeyDictionary()  # Of captures.
+        self.has_new_packs = False  # A graph that packs its saved tensors has been captured, and none replayed since.
 
     def begin_call(self) -> None:
         """The device has waited for the previous call if it is idle by now."""
@@ -181,6 +182,10 @@ class Replays:
             return None
         # A checkpoint must save the same tensors twice, whether or not it is replayed both times.
         packing = None if torch_private.saves_through_hooks() else graph.packing
+        if packing and self.timeline.has_new_packs:
+            # No pack fits the blocks in which the allocator kept the saved tensors, and it would keep both.
+            self.timeline.has_new_packs = False
+            graph.pool.release_cached_memory()
         try:
             with trial.timing() if (trial := entry.trial) else contextlib.nullcontext():
                 results = graph(arguments, packing is not None)
@@ -197,6 +202,7 @@ class Replays:
         for is_last in False, True:
             try:
                 entry.graph, entry.trial = done.capture(), Trial(done.device, done.stream)
+                self.timeline.has_new_packs |= entry.graph.packing is not None
                 return None
             except CaptureError as error:
                 return self.timeline.failures.setdefault(done.steps, str(error))

@@ -122,6 +122,8 @@ class Cuda(Accelerator):
 
     def _check(self, variant: Variant, compiled: triton_private.CompiledKernel, device: Device) -> None:
         super()._check(variant, compiled, device)
+        if "ptx" not in compiled.asm:
+            raise CompileError("Triton has kept no PTX to check: unset TRITON_STORE_BINARY_ONLY, and clear its cache")
         if is_miscompiled(compiled.asm["ptx"]):
             raise CompileError(f"this release of Triton miscompiles {variant.name}")
 

@@ -75,6 +75,11 @@ class Pool:
         """Its own, so that the workspace which cuBLAS keeps for the stream lies in this pool."""
         return self._module.Stream(self.device)
 
+    def release_cached_memory(self) -> None:
+        """Of the ordinary pool. No capture of ours may be under way meanwhile."""
+        with _capture_lock:
+            self._module.empty_cache()
+
     def admits(self, needed: int) -> bool:
         """A graph that needs about this many bytes. One like an earlier one, as a later layer's, reuses its memory."""
         budget = max(MIN_BUDGET, BUDGET_SHARE * self._module.max_memory_reserved(self.device))
