@@ -18,6 +18,7 @@ from tritops.harness.profiling import attribution
 QUICK = "llama", "bert", "mixtral"
 # Transfers, and the range of dimensions that `repeat` makes on the host, which only the interpreter sees.
 ON_HOST = {(op, "devices differ") for op in ("_to_copy", "copy_", *["arange"] * (not ON_GPU))}
+ON_HOST.add(("_to_copy", "scalar on the host"))
 # PyTorch copies within a device only for a `copy_` that was handed back, which `stats` shows.
 ALLOWED_KERNELS = "tritops", "Memcpy", "Memset"
 

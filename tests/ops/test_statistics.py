@@ -13,7 +13,7 @@ import tritops
 from tests.engines.test_properties import any_dtype, assert_served, float_dtype, shapes, views
 from tests.ops.test_indexing import below, numeric_dtype, wide_float
 from tests.ops.test_layers import assert_quickly_served, sides
-from tests.support import DEVICE, ON_GPU, assert_values, examples, randn, served, setting, tensor
+from tests.support import DEVICE, ON_GPU, assert_values, examples, on, randn, served, setting, tensor
 from tritops import backends
 from tritops.dispatch import switch
 from tritops.ops.reduction.histograms import count_bins
@@ -96,10 +96,16 @@ def test_reductions(data, shape, keepdim):
     x, dim = data.draw(views(shape)), data.draw(dims_of(shape))
     assert_quickly_served(aten.count_nonzero.dim_IntList, x, data.draw(st.sampled_from([[], [dim]])))
     assert_quickly_served(aten._aminmax.dim, x, dim, keepdim)
-    assert_quickly_served(
-        aten.aminmax.default, with_nans(x), dim=data.draw(st.sampled_from([None, dim])), keepdim=keepdim
-    )
+    assert_quickly_served(aten.aminmax.default, with_nans(x), dim=dim, keepdim=keepdim)
+    assert_quickly_served(aten.aminmax.default, with_nans(x), keepdim=keepdim and not ON_GPU)
     assert_quickly_served(aten.nansum.default, x, [dim], keepdim)
+
+
+def test_the_extremes_of_a_whole_tensor_have_the_shape_that_this_device_gives():
+    expected = torch.aminmax(x := randn(3, 4), keepdim=True)
+    with on(["aminmax"]):
+        actual = torch.aminmax(x, keepdim=True)
+    torch.testing.assert_close(actual, expected)
 
 
 @examples(10)

@@ -61,7 +61,8 @@ class CPUGraph:
         known = {x.untyped_storage().data_ptr() for x in given}
         new = {k: _frozen(x) for k, x in enumerate(_tensors(result)) if x.untyped_storage().data_ptr() not in known}
         self.memory |= {x.untyped_storage().data_ptr(): _bytes(x) for x in new.values()}
-        if (new or op._schema.is_mutable) and "empty" not in name:
+        fills = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory
+        if (new or op._schema.is_mutable) and (fills or "empty" not in name):
             self.ops.append((op, *tree_map_only(torch.Tensor, _frozen, (args, kwargs or {})), new))
         return result
 

@@ -196,8 +196,8 @@ def test_each_replay_draws_a_new_mask():
 def test_a_replay_saves_one_tensor_for_all_that_it_makes_and_copies_on_our_kernels():
     twins = Twins().settle()
     tritops.reset_stats()
-    replayed, plain = (len(model(batch()).grad_fn.saved_tensors) for model in (twins.replaying, twins.plain))
-    assert replayed <= plain - 2
+    replayed, plain = twins.replaying(batch()), twins.plain(batch())
+    assert len(replayed.grad_fn.saved_tensors) <= len(plain.grad_fn.saved_tensors) - 2
     assert (tritops.stats()["copy_spans"].served, tritops.stats()["copy_spans"].handed_back) == (4, 0)
 
 
@@ -266,6 +266,16 @@ def test_a_flag_of_pytorchs_ends_a_graphs_use():
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         assert twins.run(train).replayed == before
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_deterministic_algorithms_fill_no_argument_of_a_graph():
+    """They make `torch.empty` write NaN, which a graph would do again after its arguments have been copied in."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        Twins().settle()
+        assert torch.utils.deterministic.fill_uninitialized_memory
     finally:
         torch.use_deterministic_algorithms(False)
 

@@ -7,10 +7,7 @@ from tritops.runtime.registry import COMPLEX_PLANNERS
 # These are off unless they are named. The first have never been timed beside PyTorch on a GPU.
 _UNTIMED = "_foreach_clone _upsample_lanczos2d_aa _upsample_lanczos2d_aa_backward"
 # These are slower on some calls, and their planners have no rule that hands those back.
-_WITHOUT_A_RULE = """
-    _addmm_activation _grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2 _scaled_mm _scaled_mm_v2 _weight_int4pack_mm
-    erfinv erfinv_ grid_sampler_2d_backward lgamma lgamma_ special_bessel_j0 special_bessel_y0 special_log_ndtr
-"""
+_WITHOUT_A_RULE = "_addmm_activation erfinv erfinv_ grid_sampler_2d_backward lgamma lgamma_"
 OFF_UNLESS_NAMED = frozenset(f"{_UNTIMED} {_WITHOUT_A_RULE}".split())
 
 # In words, the calls that planners hand back with `slower_if`. The tests fail for an op that is missing here.

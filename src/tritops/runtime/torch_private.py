@@ -84,6 +84,11 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor._is_zerotensor()
 
 
+def is_its_memory(tensor: torch.Tensor) -> bool:
+    """Whether a copy of its bytes has its values."""
+    return has_memory(tensor) and not (tensor._python_dispatch or tensor.is_conj() or tensor.is_neg())  # type: ignore[attr-defined]
+
+
 def storage_key(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

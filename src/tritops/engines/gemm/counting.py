@@ -21,7 +21,7 @@ from tritops.runtime.planning.builder import Argument, Builder, constant_fields
 from tritops.runtime.planning.sizes import greatest
 from tritops.runtime.planning.specs import Tensor
 
-WARPS, PER_THREAD = 16, 4  # With twice as many, the histogram spills on AMD.
+WARPS, PER_THREAD = 8, 2  # A tile four times as large takes three times as long to sort.
 SHORT = 4, 2  # The same for a decoding step's pairs, which a smaller tile sorts in fewer steps.
 MAX_GROUPS = 4096  # Their counts are kept in registers.
 

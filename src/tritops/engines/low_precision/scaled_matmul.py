@@ -36,7 +36,6 @@ from tritops.runtime.planning.specs import Tensor
 SCALE_BLOCK = 128  # The side of a block that has a scale of its own.
 MAX_BLOCK_N = 128  # A step's product, or its widened operands, need registers beside the sums.
 STAGES = 4  # A tile that is cut to that width has shorter steps, so more of them must be in flight.
-SHORT_GROUP = 2 * BLOCK_M  # Up to so many rows, the spare ones of a group's last tile cost more than lower tiles do.
 _SCALE_BLOCK = tl.constexpr(SCALE_BLOCK)
 _VECTOR = tl.constexpr(16)  # Groups along K start at multiples of this.
 _LARGEST_E4M3 = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
@@ -171,7 +170,7 @@ def _config(plan: Builder, problem: GemmShape, native: bool, fast: bool, short: 
     """That of half precision. Tiles that stay in fp8 have the same bytes, so twice the depth.
 
     A step has one scale for each row, so it must lie within a block, whatever depth the plan prefers.
-    `short` groups get tiles of half the height, two of which share a core.
+    `short` tiles have half the height and a stage less, so that several share a core.
     """
     config = config_for(plan, problem, torch.float16, tf32=False, can_split=False)
     _, m, n, k = config.block
@@ -179,7 +178,7 @@ def _config(plan: Builder, problem: GemmShape, native: bool, fast: bool, short: 
     require(max(block.m, block.n) * block.k <= plan.device.max_block, "tiles too large")
     if native and m == BLOCK_M and block.n < n:
         block = block._replace(m=m // 2) if short else block
-        config = config._replace(warps=4, stages=stages_that_fit(STAGES, plan.device, block, 1))
+        config = config._replace(warps=4, stages=stages_that_fit(STAGES - short, plan.device, block, 1))
     # With more than 16 rows to a warp, ptxas waits for each matrix instruction of a step's own sum in turn.
     return config._replace(block=block, warps=max(config.warps, block.m // 16))
 
@@ -209,8 +208,7 @@ def product(
         problem = GemmShape(filled, ceil_div(m, filled), n, k)
     native = {a.matrices.dtype, b.matrices.dtype} <= plan.device.float8_dots
     blockwise = a.scales.shape[COLUMNS] > 1
-    short = blockwise and along == "m" and problem.m <= SHORT_GROUP
-    block, warps, stages, _ = _config(plan, problem, native, fast and not blockwise, short)
+    block, warps, stages, _ = _config(plan, problem, native, fast and not blockwise, blockwise and along == "m")
     tiles_m = (m + filled * (block.m - 1)) // block.m  # At worst, the last tile of each group has one row.
     matrices = result, a.matrices, b.matrices
     small = all(x.numel <= SMALL for x in matrices)

@@ -32,8 +32,14 @@ def bytes_to_copy(tensors: Tensors) -> int:
     return sum(map(span_bytes, {id(x): x for x in tensors if x is not None}.values()))
 
 
-def _like(x: Tensor) -> Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+def _unfilled_like(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """With deterministic algorithms PyTorch fills a new tensor, which each replay would do over its arguments."""
+    options: Any = torch.utils.deterministic
+    fills, options.fill_uninitialized_memory = options.fill_uninitialized_memory, False
+    try:
+        return [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in tensors]
+    finally:
+        options.fill_uninitialized_memory = fills
 
 
 class _Layout(NamedTuple):
@@ -96,7 +102,7 @@ class Graph:
 
     def _capture(self, function: Callable[[list[Tensor]], Tensors], examples: Sequence[Tensor], saved: int) -> None:
         def run() -> tuple[list[Tensor], Tensors]:
-            inputs = [*map(_like, examples)]
+            inputs = _unfilled_like(examples)
             return inputs, function([*inputs])
 
         self._graph, (inputs, results) = self.pool.capture(run)

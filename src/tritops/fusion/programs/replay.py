@@ -278,7 +278,7 @@ def _cannot_be_copied(steps: Steps, inputs: list[Any], device: torch.device) -> 
     for x in _arguments(steps, inputs):
         if x.device != device:
             return ON_ANOTHER_DEVICE
-        if x.is_conj() or x.is_neg() or not torch_private.is_plain(x):
+        if not torch_private.is_its_memory(x):
             return "it is given a conjugate view, or a tensor that is no plain one"
         if x.data_ptr() % ALIGNMENT:
             return "it is given a misaligned tensor"

@@ -19,7 +19,7 @@ from tritops.runtime.registry import float8_op, op
 
 E4M3 = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 # PyTorch's grouped kernel runs at a fifth of its speed on so many groups with so few rows each.
-MANY_GROUPS, FEW_ROWS = 64, 256
+MANY_GROUPS, FEW_ROWS = 64, 32
 
 
 class Scaling(enum.IntEnum):

@@ -30,6 +30,7 @@ HOST_BOUND_ELEMENTS = 1 << 22  # Up to here a call takes the host's time.
 
 @op("aminmax", "_aminmax", "_aminmax.dim")
 def aminmax(plan: Builder, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Results:
+    require(dim is not None or not keepdim or plan.device.is_cpu, "CUDA's kernel ignores keepdim")
     over, itemsize = Over(plan, x, dim, keepdim), x.dtype.itemsize
     if itemsize > 2 and x.numel > max(over.count, HOST_BOUND_ELEMENTS):
         plan.slower_if(over.count * itemsize % VECTOR_BYTES, "unaligned rows")

@@ -95,8 +95,8 @@ class Pool:
         with _capture_lock, without_collection(), self._on_capturing_stream():
             try:
                 self._begin(graph, self._handle)
-                probe = torch.empty(1, device=self.device).data_ptr()  # An open `MemPool` may take precedence.
                 result = function()
+                probe = torch.empty(1, device=self.device).data_ptr()  # An open `MemPool` may take precedence.
             finally:
                 if self._module.is_current_stream_capturing():
                     self._end(graph)
