@@ -16,7 +16,15 @@ The counts are for torch 2.13. {summary}
 
 `tritops ops --missing` lists the others for your torch. Out of scope are LAPACK's factorizations, FFTs, sparse
 layouts, quantized tensor types, entry points of vendors' libraries, and ops that compute nothing. An op counts as
-served if one of its overloads is, for real dtypes.
+served if one of its overloads is, for real dtypes. Core ATen also has a few ops that are out of scope.
+
+| Missing | What it is |
+|---|---|
+| `_standard_gamma_grad`, `_dirichlet_grad` | The gradients of `rsample` for gamma, beta and Dirichlet distributions. |
+| `_native_multi_head_attention`, `_transformer_encoder_layer_fwd` | Fast paths of `torch.nn` in inference. |
+| `_mixed_dtypes_linear`, `_triton_*` | Private ops for CUTLASS, and for attention that is supplied from Python. |
+| `_nested_*`, `_philox_*` | Private ops for nested tensors, and for explicit random keys. |
+| `adaptive_avg_pool*`, `norm` | Only `out=` forms and old overloads. The usual calls reach ops that we serve. |
 
 ## Names
 
@@ -25,9 +33,10 @@ Each name stands for its `out=` forms too. `tritops ops` shows which ops and cal
 
 {names}
 
-## Not timed on a GPU
+## Off unless they are named
 
-These are off unless they are named. So are a few, listed with them, that lose on some calls which no rule hands back.
+`_foreach_clone` and the Lanczos filter are newer than the torch that has run on a GPU, so they have only been
+interpreted and compiled. The others lose on some calls which no rule hands back.
 
 {off}
 """

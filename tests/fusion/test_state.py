@@ -377,3 +377,14 @@ def test_nothing_of_the_users_is_kept():
     del fused, x
     gc.collect()
     assert not any(reference() is not None for reference in references)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_after_repeated_calls_runs_unfused():
+    fused, x = tritops.fuse(lambda x: (x * 2).relu()), randn(3, 4)
+    with on([]):
+        for _ in range(3):
+            fused(x)
+        with pytest.warns(tritops.TritopsWarning, match="no plain one"):
+            result = fused(torch.nested.nested_tensor([x[0], x[1, :2]]))
+    torch.testing.assert_close(result.unbind(), ((x[0] * 2).relu(), (x[1, :2] * 2).relu()))

@@ -159,7 +159,7 @@ def test_only_small_scaled_products_are_served_by_default(m, n, k, ours):
     assert is_served_by_default(aten._scaled_mm.default, *operands, None, None, torch.bfloat16) is ours
 
 
-@pytest.mark.parametrize("count, rows, ours", [(2, 16, True), (8, 200, False), (64, 200, True), (64, 600, False)])
+@pytest.mark.parametrize("count, rows, ours", [(2, 16, True), (8, 200, False), (64, 30, True), (64, 200, False)])
 def test_large_scaled_groups_are_served_by_default_if_many_and_short(count, rows, ours):
     matrices = unset(count * rows, 1024, dtype=E4M3), unset(count, 1024, 1024, dtype=E4M3).mT
     rest = unset(count * rows), unset(count, 1024), unset(count, dtype=torch.int32)

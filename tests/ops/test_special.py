@@ -413,3 +413,9 @@ def test_no_constant_of_an_fp64_kernel_went_through_fp32(name):
 
 def test_the_coefficients_are_what_their_generator_writes():
     assert fit_coefficients.source() == fit_coefficients.TARGET.read_text("utf-8")
+
+
+def test_the_zeros_of_lgamma_are_positive():
+    with served("lgamma"):
+        zeros = tensor([1, 2]).lgamma()
+    assert not zeros.any() and not zeros.signbit().any()

@@ -164,7 +164,7 @@ def test_a_graph_copies_any_dtype_and_layout(dtype, dims):
         return memory.as_strided([size for size, _ in dims], [stride for _, stride in dims])
 
     shared = pool.Pool.current(new().device)
-    first = Graph(shared, lambda inputs: [*inputs, None, *inputs, *inputs, None, *inputs], [new()], saved=3)
+    first = Graph(shared, lambda given: [*given, None, *given, given[0].detach(), None, given[0].detach()], [new()], 3)
     second = Graph(shared, list, [new(), new()])
     y, nothing, again, pack = first([x := new()], True)
     first([new()])
@@ -252,6 +252,21 @@ def test_out_of_memory_drops_every_graph_and_goes_on(monkeypatch, where):
     twins.run(train, 5)
     assert not twins.graphs and not earlier.graphs
     assert replay.OUT_OF_MEMORY in twins.report and replay.OUT_OF_MEMORY in earlier.run(train).report
+
+
+def test_a_graph_that_runs_out_of_memory_after_its_launch_does_not_draw_again(monkeypatch):
+    twins, copies = Twins().settle(), [graph._copy, raiser(torch.OutOfMemoryError)]
+    monkeypatch.setattr(graph, "_copy", lambda *lists: copies.pop(0)(*lists))
+    with pytest.raises(torch.OutOfMemoryError):
+        train(twins.replaying)
+    assert not twins.run(train).graphs
+
+
+def test_the_allocators_cache_is_emptied_once_for_a_model(monkeypatch):
+    calls = []
+    monkeypatch.setattr(pool.Pool, "release_cached_memory", lambda self: calls.append(self))
+    Twins().settle().settle(lambda model: train(model, 6))
+    assert len(calls) == 1
 
 
 def test_a_pass_that_runs_out_of_memory_tries_again_without_the_graphs(monkeypatch):

@@ -224,6 +224,16 @@ def test_a_write_to_a_saved_tensor_is_still_noticed():
         y.sum().backward()
 
 
+def test_a_write_to_a_saved_result_is_still_noticed():
+    class Scanning(Block):
+        def forward(self, x):
+            return super().forward(x).logcumsumexp(1)
+
+    y = Twins(Stack(Scanning())).settle(lambda model: model(batch())).replaying(batch())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.mul_(2).sum().backward()
+
+
 def test_hooks_on_parameters_see_each_gradient():
     def program(model):
         seen = []

@@ -247,7 +247,16 @@ def as_traced() -> AbstractContextManager[None]:
 def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """It says whether its arguments are distinct tensors with the classes, dispatch keys, dtypes, devices, shapes,
     strides and `requires_grad` of these, which it does not hold."""
-    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    is_nested = operator.attrgetter("is_nested")
+
+    def check(*given: object) -> bool:
+        try:
+            return not any(map(is_nested, given)) and guards.check(*given)  # A nested one would abort the process.
+        except AttributeError:
+            return False
+
+    return check
 
 
 def unflattener(spec: Any) -> Callable[[Iterator[Any]], Any]:

@@ -128,7 +128,7 @@ def scaled_matmul(
         for step in range(steps_of_split(tl.cdiv(end - start, block.k), 0, 1, USES_DOT=True)):
             inner = start + step * block.k + tl.arange(0, block.k).to(columns.dtype)
             a_addresses, a_mask = locate(a, batch, sources, inner)
-            b_addresses, _ = locate(b, batch, read, inner)
+            b_addresses, _ = locate(b, batch, read, inner)  # `end` masks it, and has been checked against the depth.
             left = _load_float8(a_addresses, a_mask & (inner[None, :] < end), a_form.FORMAT, NATIVE)
             right = tl.trans(_load_float8(b_addresses, inner[None, :] < end, b_form.FORMAT, NATIVE))
             if BLOCKWISE:
@@ -178,7 +178,8 @@ def _config(plan: Builder, problem: GemmShape, native: bool, fast: bool, short: 
     require(max(block.m, block.n) * block.k <= plan.device.max_block, "tiles too large")
     if native and m == BLOCK_M and block.n < n:
         block = block._replace(m=m // 2) if short else block
-        config = config._replace(warps=4, stages=stages_that_fit(STAGES - short, plan.device, block, 1))
+        stages = stages_that_fit(STAGES - 1 if short else STAGES, plan.device, block, 1)
+        config = config._replace(warps=4, stages=stages)
     # With more than 16 rows to a warp, ptxas waits for each matrix instruction of a step's own sum in turn.
     return config._replace(block=block, warps=max(config.warps, block.m // 16))
 

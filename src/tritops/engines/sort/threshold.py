@@ -76,7 +76,7 @@ def _sum_min_max(a_sum: Tile, a_min: Tile, a_max: Tile, b_sum: Tile, b_min: Tile
 def bisect(x: Tile, weights: Tile, floor: Scalar, wanted: Scalar) -> Scalar:
     """The search in one tile, which gives the least logit from the floor on if all of those weigh too little.
 
-    Both ends of the range move to logits, so it ends after about as many steps as their count has bits.
+    Each step halves the range, and moves one of its ends to a logit.
     """
     x = tl.where(x >= floor, x, -INFINITY)
     low, high = tl.min(tl.where(x >= floor, x, INFINITY)), tl.max(x)

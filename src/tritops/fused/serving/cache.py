@@ -12,6 +12,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from tritops.fused.rules import refuse_gradient
 from tritops.fused.serving.inference import call
 from tritops.ops.serving import cache as _planners  # noqa: F401  (importing the ops registers them)
 
@@ -30,6 +31,7 @@ def _stored(cache: Tensor, kv_cache_dtype: str, scale: Tensor | None) -> tuple[T
         raise ValueError(f"kv_cache_dtype must be one of {['auto', *_FORMATS]}, not {kv_cache_dtype!r}")
     if not isinstance(scale, Tensor):
         raise TypeError(f"a cache of fp8 needs its scale as a tensor, not {type(scale).__name__}")
+    scale = scale.detach() if scale.requires_grad else scale  # Models keep it as a parameter.
     if cache.dtype is torch.uint8:
         return cache, scale
     if cache.dtype is not _FORMATS[kv_cache_dtype]:
@@ -97,6 +99,7 @@ def reshape_and_cache_flash(
     if (kv_cache := _interleaved(key_cache, value_cache)) is None:
         call("reshape_and_cache_flash", key, value, key_cache, value_cache, *rest)
     else:
+        refuse_gradient("reshape_and_cache_flash", (key, value, kv_cache))
         call("reshape_and_cache_interleaved", key, value, kv_cache, *rest)
 
 

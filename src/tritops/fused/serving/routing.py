@@ -1,4 +1,4 @@
-"""The steps around a layer of experts. Among equal scores the lower index wins, and NaN comes last."""
+"""The steps around a layer of experts. Among equal scores the lower index wins, and NaN ranks as -inf."""
 
 from __future__ import annotations
 

@@ -28,6 +28,10 @@ _copy = torch_private.positional("tritops::copy_spans")
 _allocate = torch_private.positional("tritops::empty_spans")
 
 
+class OutOfMemoryAfterLaunch(torch.OutOfMemoryError):
+    """The graph may have drawn random numbers, so its function must not run again."""
+
+
 def bytes_to_copy(tensors: Tensors) -> int:
     return sum(map(span_bytes, {id(x): x for x in tensors if x is not None}.values()))
 
@@ -106,24 +110,25 @@ class Graph:
             return inputs, function([*inputs])
 
         self._graph, (inputs, results) = self.pool.capture(run)
-        self._shown = shown = len(results) - saved
-        keys = [None if x is None else id(x) if k < shown else (k,) for k, x in enumerate(results)]
-        distinct = {key: x for key, x in zip(keys, results) if x is not None}
+        distinct = {id(x): x for x in results if x is not None}
         if any(x.device != self.pool.device for x in distinct.values()):
             raise CaptureError("it has a result on another device")
         if any(x.is_conj() or x.is_neg() for x in (*examples, *distinct.values())):
             raise CaptureError("it takes or gives a conjugate view")
-        self._order = [-1 if key is None else [*distinct].index(key) for key in keys]
-        self._loose = len({*keys[:shown]} - {None})
-        self.packing = Packing(results[shown:]) if len(distinct) - self._loose >= MIN_PACKED else None
+        self._order = [-1 if x is None else [*distinct].index(id(x)) for x in results]
+        self._shown = shown = len(results) - saved
+        self._loose = len({*self._order[:shown]} - {-1})
+        # A saved tensor that is also shown must stay one tensor, so that autograd notices a write to it.
+        can_pack = sum(x is not None for x in results[shown:]) == len(distinct) - self._loose >= MIN_PACKED
+        self.packing = Packing(results[shown:]) if can_pack else None
         with torch.inference_mode(False), torch_private.as_traced():
             self._inputs, self._outputs = _Buffers(inputs), _Buffers([*distinct.values()])
-        self._run([*examples], lambda: None, False)  # Copies that cannot run must fail now, and not in a replay.
+        self._run([*examples], lambda: None, False)  # A device that cannot copy must fail now, and not in a replay.
 
     def __call__(self, inputs: list[Tensor], packs: bool = False) -> list[Any]:
         """With `packs`, one result that `packing` describes stands for the saved ones.
 
-        If it runs out of memory, nothing has run.
+        If it runs out of memory, nothing has run, unless the error says so by its class.
         """
         return self._run(inputs, self._graph.replay, packs)
 
@@ -138,8 +143,11 @@ class Graph:
             if inputs:
                 _copy(self._inputs.boxed, inputs)
             replay()
-            if results:
-                _copy(results, outputs.boxed)
+            try:
+                if results:
+                    _copy(results, outputs.boxed)
+            except torch.OutOfMemoryError as error:
+                raise OutOfMemoryAfterLaunch(*error.args) from None
         for k, layout in outputs.as_bytes.items():
             if k < loose:
                 with torch_private.as_traced():

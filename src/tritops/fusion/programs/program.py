@@ -67,6 +67,7 @@ class Program:
         self._saved_inputs, self._made = [inputs[k] for k in self.saved_inputs], made
         self.unused = [k for k in range(arguments) if k not in self.positions]
         self._values, self._unflatten = evaluator(joint.values), unflattener(joint.structure)
+        self._is_one_result = joint.structure.is_leaf()
         self._backward: dict[tuple[Stage, tuple[bool, ...]], Steps] = {}
         uses_our_layers = any(getattr(node.op, "namespace", "") == "tritops" for node in used)
         if not (uses_our_layers or any(segment.saves_a_pass for segment in self.forward.segments)):
@@ -132,7 +133,7 @@ class Program:
 
     def results(self, symbols: Symbols, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
         joint = self._joint
-        if outputs and self._unflatten is next:
+        if outputs and self._is_one_result:
             return outputs[0]
         sources = {"inputs": inputs, "outputs": outputs, "values": self._values(symbols)}
         return self._unflatten(iter([sources[source][position] for source, position in joint.results]))

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tritops.dispatch import custom_ops, switch
 from tritops.dispatch.setting import Setting
-from tritops.fusion.programs.graph import Graph, Packing, bytes_to_copy
+from tritops.fusion.programs.graph import Graph, OutOfMemoryAfterLaunch, Packing, bytes_to_copy
 from tritops.fusion.programs.steps import Steps
 from tritops.fusion.tracing.graph import Kind
 from tritops.runtime import torch_private
@@ -100,7 +100,7 @@ class Timeline:
     def __init__(self) -> None:
         self.previous: tuple[Entry, Any] | None = None  # With its stream.
         self.failures: weakref.WeakKeyDictionary[Steps, str] = weakref.WeakKeyDictionary()  # Of captures.
-        self.has_new_packs = False  # A graph that packs its saved tensors has been captured, and none replayed since.
+        self.has_packed = False
 
     def begin_call(self) -> None:
         """The device has waited for the previous call if it is idle by now."""
@@ -182,15 +182,17 @@ class Replays:
             return None
         # A checkpoint must save the same tensors twice, whether or not it is replayed both times.
         packing = None if torch_private.saves_through_hooks() else graph.packing
-        if packing and self.timeline.has_new_packs:
+        if packing and not self.timeline.has_packed:
             # No pack fits the blocks in which the allocator kept the saved tensors, and it would keep both.
-            self.timeline.has_new_packs = False
+            self.timeline.has_packed = True
             graph.pool.release_cached_memory()
         try:
             with trial.timing() if (trial := entry.trial) else contextlib.nullcontext():
                 results = graph(arguments, packing is not None)
-        except torch.OutOfMemoryError:
+        except torch.OutOfMemoryError as error:
             drop_all_graphs()
+            if isinstance(error, OutOfMemoryAfterLaunch):
+                raise
             return None
         self.replayed += 1
         return Results(results, packing)
@@ -202,7 +204,6 @@ class Replays:
         for is_last in False, True:
             try:
                 entry.graph, entry.trial = done.capture(), Trial(done.device, done.stream)
-                self.timeline.has_new_packs |= entry.graph.packing is not None
                 return None
             except CaptureError as error:
                 return self.timeline.failures.setdefault(done.steps, str(error))

@@ -13,7 +13,7 @@ from tritops.runtime.planning.specs import Tensor
 DTYPES = torch.bool, torch.uint8
 
 
-def require_none(x: Tensor, indices: Sequence[Tensor | None]) -> None:
+def rewrite_if_any(x: Tensor, indices: Sequence[Tensor | None]) -> None:
     """Ask for `as_indices` if there is a mask. One that does not fit `x` is left for PyTorch's error."""
     if not any(index and index.dtype in DTYPES for index in indices):
         return

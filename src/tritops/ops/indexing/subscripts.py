@@ -73,7 +73,7 @@ class Subscript:
 @op("index.Tensor", rewrite=masks.as_indices)
 def index(plan: Builder, x: Tensor, indices: list[Tensor | None]) -> Tensor:
     given = _index_tensors(x, indices)
-    masks.require_none(x, indices)
+    masks.rewrite_if_any(x, indices)
     subscript = Subscript(x, given)
     result = plan.output(subscript.selection.shape, x.dtype, subscript.result_strides(x, plan.device.is_cpu))
     if result.numel:
@@ -134,7 +134,7 @@ def index_put(
     # PyTorch gives one value on the host to `masked_fill_`, which refuses a mask of bytes.
     is_host_value = isinstance(values, Number) or (plan.device.is_cpu and values.numel == 1)
     require(first.dtype is not torch.uint8 or others or accumulate or not is_host_value)
-    masks.require_none(x, indices)
+    masks.rewrite_if_any(x, indices)
     selection = Subscript(x, given).selection
     values = _expand(values, selection.shape) if isinstance(values, Tensor) else values
     if selection.numel:

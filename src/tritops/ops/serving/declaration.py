@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
@@ -36,9 +37,13 @@ def checked_op(
     name, _, rest = schema.partition("(")
     parameters = rest.partition(") -> ")[0].split(", ")
     written = {position: parameter.split()[-1] for position, parameter in enumerate(parameters) if "!" in parameter}
+    required = [position for position, each in enumerate(parameters) if re.match(r"Tensor(\(\w!\))? ", each)]
 
     def validate(arguments: Sequence[Any]) -> list[Any]:
         """Returns the tensors that the call writes."""
+        for position in required:  # The dispatcher lets None through.
+            if arguments[position] is None:
+                raise TypeError(f"{parameters[position].split()[-1]} must be a tensor, not None")
         check(*arguments)
         for position, target in written.items():
             check_written(target, arguments[position])

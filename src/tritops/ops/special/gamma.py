@@ -47,7 +47,7 @@ def lgamma(x: Tile) -> Tile:
     """Near zero it is the logarithm of a factorial, whose two zeros are factors. Stirling's formula shares the log."""
     z = tl.abs(x)
     logarithm, n = libdevice.log(z), tl.where(z < 1, z, z - 1)
-    regular = n * (n - 1) * polynomial(n, LOG_FACTORIAL)
+    regular = n * (n - 1) * polynomial(n, LOG_FACTORIAL) + 0.0  # At 1 the product is -0.
     result = tl.where(z < 1, regular - logarithm, regular)
     if anywhere((x < 0) | (x >= STIRLING_FROM)):
         stirling = (z - 0.5) * (logarithm - 1) + (stirling_error(z) + STIRLING_CONSTANT)

@@ -34,7 +34,7 @@ class Entry:
     last_call: int = 0
     is_host_bound: bool = False  # After its last run the device had finished before the host came back with more.
     host_seconds: float = math.inf  # The least that a run without a graph has taken.
-    graph: Any = None
+    graph: Any = None  # Whatever the caller replays.
     trial: Trial | None = None  # While the graph is new.
     refusal: str | None = None
 
