@@ -32,9 +32,9 @@ def pytest_addoption(parser):
     parser.addoption("--pretrained", action="store_true", help="also the tests that download models")
 
 
-def pytest_configure(config):
-    if config.getoption("--full"):
-        settings.load_profile("full")
+def pytest_collectstart(collector):
+    """Before each file, since importing PyTorch's tables of samples loads a profile of theirs."""
+    settings.load_profile("full" if collector.config.getoption("--full") else "seeded")
 
 
 def pytest_runtest_setup(item):

@@ -131,7 +131,8 @@ def _draw(row: Row, floor: Scalar, largest: Scalar, uniform: Scalar) -> Scalar:
 @triton.jit
 def _of_row(vector: Tuple, number: Scalar, absent: tl.constexpr) -> Scalar:
     if len(vector) > 0:
-        value = tl.load(vector[0] + number * vector[1]).to(tl.float32)
+        address, stride = vector
+        value = tl.load(address + number * stride).to(tl.float32)
     else:
         value = tl.full((), absent, tl.float32)
     return value
