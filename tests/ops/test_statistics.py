@@ -13,7 +13,7 @@ import tritops
 from tests.engines.test_properties import any_dtype, assert_served, float_dtype, shapes, views
 from tests.ops.test_indexing import below, numeric_dtype, wide_float
 from tests.ops.test_layers import assert_quickly_served, sides
-from tests.support import DEVICE, ON_GPU, assert_values, examples, on, randn, served, setting, tensor
+from tests.support import DEVICE, ON_GPU, assert_values, examples, on, plan_for, randn, served, setting, tensor
 from tritops import backends
 from tritops.dispatch import switch
 from tritops.ops.reduction.histograms import count_bins
@@ -228,3 +228,9 @@ def test_nonzero_static_is_column_major_on_a_gpu():
     with served_as_on_a_gpu("nonzero_static"):
         result = torch.nonzero_static(tensor([[0, 1], [1, 0]]), size=3)
     assert result.stride() == (1, 3) and result.tolist() == [[0, 1], [1, 0], [-1, -1]]
+
+
+@pytest.mark.parametrize("rank, is_served", [(24, True), (25, False)])
+def test_a_median_of_more_dimensions_than_a_gpu_takes_is_left_for_pytorchs_error(rank, is_served):
+    backend, x = backends.choose("nvidia"), randn(*[1] * rank)
+    assert plan_for(backend, backend.typical, aten.median.dim, x, 0).served is is_served

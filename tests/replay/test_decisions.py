@@ -23,7 +23,9 @@ def captures(signatures):
     """The positions at which a call that is bound by the host would be captured."""
     rules, found = Policy(), []
     for position, signature in enumerate(signatures):
-        entry = rules.count(signature)
+        if rules.dismissal(signature):
+            continue
+        entry = rules.count(signature, signature)
         if not entry.graph and not rules.objection(entry):
             entry.graph = object()
             found.append(position)
@@ -51,6 +53,27 @@ def test_frequent_shapes_keep_their_graphs_when_more_come_than_fit():
 def test_graphs_that_have_gone_unused_make_room():
     first, second = (random.Random(0).choices(range(start, start + 32), k=3000) for start in (0, 100))
     assert len(captures(first + second)) == 64
+
+
+def test_a_rare_shape_is_captured_at_its_sixteenth_call():
+    assert captures([0] * 100 + [1] * 20) == [2, 115]
+
+
+@pytest.mark.parametrize("cause", ["new shapes", "a busy device", "no gain"])
+def test_calls_that_will_get_no_graph_seldom_pay_for_a_signature(cause):
+    rules, counted = Policy(), 0
+    for shapes in range(1000) if cause == "new shapes" else [0] * 1000:
+        if not rules.dismissal(shapes):
+            entry, counted = rules.count(shapes, shapes), counted + 1
+            entry.is_host_bound, entry.refusal = cause != "a busy device", policy.NO_GAIN * (cause == "no gain")
+    assert 0 < counted < 70
+
+
+def test_a_device_that_stops_being_busy_is_soon_noticed(device):
+    device.is_idle = False
+    twins = Twins(Stack(Block())).run(lambda model: model(batch()), 24)
+    device.is_idle = True
+    assert not twins.graphs and twins.run(lambda model: model(batch()), 5).graphs
 
 
 def test_nothing_is_captured_while_the_device_is_busy(device):

@@ -102,9 +102,9 @@ class Timeline:
         self.failures: weakref.WeakKeyDictionary[Steps, str] = weakref.WeakKeyDictionary()  # Of captures.
         self.has_packed = False
 
-    def begin_call(self) -> None:
+    def begin_call(self, device: torch.device) -> None:
         """The device has waited for the previous call if it is idle by now."""
-        if previous := self.previous:
+        if (previous := self.previous) and obstacle(device) is not IN_A_CAPTURE:
             (entry, stream), self.previous = previous, None
             entry.is_host_bound = stream.query()
 
@@ -157,12 +157,12 @@ class Replays:
         """As `Steps.run`. `sizes` is equal for calls with the same shapes. With `packing`, the last input is a pack."""
         if (direction := self._directions.get(steps)) is None:
             direction = self._directions[steps] = _Direction(Policy(), _refusal(steps, device))
-        if (reason := obstacle(device)) is not IN_A_CAPTURE:
-            self.timeline.begin_call()
-        if reason := self._stopped or reason or direction.refusal or _cannot_be_copied(steps, inputs, device):
+        self.timeline.begin_call(device)
+        reason = self._stopped or direction.refusal or direction.policy.dismissal(sizes)
+        if reason := reason or obstacle(device) or _cannot_be_copied(steps, inputs, device):
             self.not_replayed[reason] += 1
             return Results(_run(steps, constants, _unpack(inputs, packing)))
-        entry = direction.policy.count((sizes, _settings(device), *_places(steps, inputs, packing)))
+        entry = direction.policy.count(sizes, (sizes, _settings(device), *_places(steps, inputs, packing)))
         if (replayed := self._replay(entry, _arguments(steps, inputs))) is not None:
             return replayed
         objection, inputs = self._stopped or direction.policy.objection(entry), _unpack(inputs, packing)

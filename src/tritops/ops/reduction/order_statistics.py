@@ -25,6 +25,7 @@ from tritops.runtime.registry import op
 
 EXACT_IN_FP32 = 1 << 24  # The reduce engine counts in the dtype that it reads the elements in.
 MIN_ELEMENTS = 1 << 20  # PyTorch launches once, in less time than we take on the host for fewer elements.
+MAX_RANK = 24  # PyTorch's kernels for a GPU refuse more dimensions.
 FEW_WIRES = 64  # A network of so few beats PyTorch's selection however much of it is padding.
 MAX_FUSED_MODE = 2048  # PyTorch takes longer rows one by one, and waits for the device after each.
 MAX_MODE = 1 << 20  # Past this, its radix sort of a row makes up for that wait.
@@ -35,6 +36,7 @@ class _Rows:
 
     def __init__(self, plan: Builder, x: Tensor, dim: int, keepdim: bool, with_positions: bool = True) -> None:
         require(x.numel, "empty")
+        require(x.ndim <= MAX_RANK or plan.device.is_cpu)
         dim, self._plan = wrap_dim(dim, x.ndim), plan
         shape = [1 if each == dim else size for each, size in enumerate(x.shape) if keepdim or each != dim]
         self.results = [plan.output(shape, dtype) for dtype in (x.dtype, torch.int64)[: 1 + with_positions]]

@@ -15,6 +15,10 @@ MIN_CALLS_IF_RARE = 16
 MAX_GRAPHS = 32
 MAX_SIGNATURES = 1024  # That are counted.
 STALE_AFTER = 1024  # Calls. Only a graph that has gone unused for so long makes room for another.
+PAUSE_SHARE, MAX_PAUSE = (
+    1 / 8,
+    32,
+)  # Of the calls so far, and calls. A shape that gains nothing is dismissed for so long.
 COPIED_PER_SECOND = 1e12  # Bytes, on a fast device. The trial shows what a slower one does.
 # A replay may keep the device this many times as long as the call kept the host, which is then free for other work.
 MAX_REPLAY_RATIO = 1.25
@@ -49,20 +53,59 @@ class Entry:
                 self.graph, self.refusal = None, NO_GAIN
 
 
+@dataclass
+class _History:
+    """Of the calls with the same shapes, whatever else their signatures have."""
+
+    calls: int = 0
+    dismissed: int = 0  # Since the last one that was counted.
+    entry: Entry | None = None  # Of that one.
+    repeats: int = 0  # How many in a row have been taken for that entry's.
+
+    def reason_to_pause(self) -> str | None:
+        if self.entry is None or self.dismissed + 1 > min(PAUSE_SHARE * self.repeats, MAX_PAUSE):
+            return None
+        return self.entry.refusal or (None if self.entry.is_host_bound else DEVICE_IS_BUSY)
+
+
 class Policy:
-    """For the calls of one function."""
+    """For the calls of one function. Each is counted, unless `dismissal` first gives a reason."""
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, Entry] = {}
+        self._histories: dict[Hashable, _History] = {}
         self._calls = 0
 
-    def count(self, signature: Hashable) -> Entry:
+    def _history(self, shapes: Hashable) -> _History:
+        if (history := self._histories.get(shapes)) is None:
+            if len(self._histories) >= MAX_SIGNATURES:
+                self._histories = {key: x for key, x in list(self._histories.items()) if x.entry and x.entry.graph}
+            history = self._histories[shapes] = _History()
+        return history
+
+    def dismissal(self, shapes: Hashable) -> str | None:
+        """Why a call needs no signature, which would slow a program that gains nothing from graphs."""
+        history = self._history(shapes)
+        history.calls += 1
+        if history.entry and history.entry.graph:
+            return None
+        is_rare = history.calls <= MIN_CALLS_IF_RARE - MIN_CALLS and history.calls < COMMON_SHARE * self._calls
+        if reason := NOT_REPEATED if is_rare else history.reason_to_pause():
+            history.dismissed += 1
+            self._calls += 1
+        return reason
+
+    def count(self, shapes: Hashable, signature: Hashable) -> Entry:
+        """The calls of these shapes that were dismissed before it count as its own."""
         if (entry := self._entries.get(signature)) is None:
             if len(self._entries) >= MAX_SIGNATURES:
                 self._entries = {key: each for key, each in list(self._entries.items()) if each.graph}
             entry = self._entries[signature] = Entry()
+        history = self._history(shapes)
+        calls, history.dismissed = 1 + history.dismissed, 0
+        history.repeats, history.entry = calls + history.repeats * (entry is history.entry), entry
         self._calls += 1
-        entry.calls += 1
+        entry.calls += calls
         entry.last_call = self._calls
         return entry
 
@@ -84,4 +127,4 @@ class Policy:
     def clear(self) -> None:
         for entry in self.graphs():
             entry.graph = None
-        self._entries = {}
+        self._entries, self._histories = {}, {}
