@@ -1,11 +1,16 @@
 """Rules for the source of kernels, which no linter has."""
 
 import ast
+import gc
+import inspect
+import textwrap
 from pathlib import Path
 
 import pytest
 
 import tritops
+from tritops.runtime.compilation.sources import source_lines
+from tritops.runtime.triton_private import JITFunction
 
 ROOT = Path(tritops.__file__).parent
 FILES = [str(path.relative_to(ROOT)) for part in ("engines", "ops", "backends") for path in (ROOT / part).rglob("*.py")]
@@ -32,3 +37,13 @@ def test_no_kernel_picks_a_field_by_number(file):
 
 def test_ops_hold_no_kernels():
     assert not [file for file in FILES if file.startswith("ops") and "\n@kernel" in (ROOT / file).read_text()]
+
+
+def test_triton_has_the_whole_source_of_each_of_our_functions():
+    tritops.list_ops()
+    ours = [x for x in gc.get_objects() if type(x) is JITFunction and x.fn.__code__.co_filename.startswith(str(ROOT))]
+    assert len(ours) > 500 and inspect.getmodule(JITFunction).inspect is inspect
+    for each in ours:
+        lines, first = inspect.getsourcelines(each.fn)
+        assert source_lines(each.fn) == (lines, first)
+        assert textwrap.dedent("".join(lines)).endswith(each.src)

@@ -54,7 +54,7 @@ NAMES = {
     "triton": """
         compiler.ASTSource.make_ir compiler.make_backend runtime.jit.JITFunction.cache_key backends.backends
         backends.compiler.GPUTarget _C.libtriton.ir.load_dialects compiler.code_generator.str_to_ty
-        compiler.code_generator.mangle_fn compiler.code_generator.CodeGenerator.call_JitFunction
+        compiler.code_generator.mangle_fn compiler.code_generator.CodeGenerator.call_JitFunction runtime.jit.inspect
     """,
 }
 

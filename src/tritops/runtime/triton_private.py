@@ -10,9 +10,10 @@ import importlib
 import inspect
 import os
 import threading
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tritops.runtime.process.triton_release import RELEASE  # First, since an old one lacks names that follow.
 
@@ -28,6 +29,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter as stock_interpreter
 from triton.runtime.jit import JITFunction
 
+from tritops.runtime.compilation.sources import source_lines
 from tritops.runtime.compilation.variants import Const, Parameter, Variant, Word, like
 from tritops.runtime.errors import CompileError
 from tritops.runtime.process.locks import fork_safe_lock
@@ -38,6 +40,17 @@ MAX_THREADS = 4  # A plan seldom has more kernels, and Triton's front end holds 
 
 # The interpreter swaps out `triton.language` while it runs, so it excludes itself and the compiler.
 language_lock = fork_safe_lock()
+
+
+@contextlib.contextmanager
+def reading_sources_quickly() -> Iterator[None]:
+    """Triton reads the source of each function that it decorates, through its own name for the module `inspect`."""
+    jit: Any = importlib.import_module("triton.runtime.jit")
+    jit.inspect = types.SimpleNamespace(**vars(inspect) | {"getsourcelines": source_lines})
+    try:
+        yield
+    finally:
+        jit.inspect = inspect
 
 
 class Specialisation(Protocol):
