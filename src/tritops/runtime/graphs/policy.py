@@ -15,10 +15,8 @@ MIN_CALLS_IF_RARE = 16
 MAX_GRAPHS = 32
 MAX_SIGNATURES = 1024  # That are counted.
 STALE_AFTER = 1024  # Calls. Only a graph that has gone unused for so long makes room for another.
-PAUSE_SHARE, MAX_PAUSE = (
-    1 / 8,
-    32,
-)  # Of the calls so far, and calls. A shape that gains nothing is dismissed for so long.
+PAUSE_SHARE = 1 / 8  # Shapes that gain nothing are dismissed for this share of their calls so far.
+MAX_PAUSE = 32  # Calls.
 COPIED_PER_SECOND = 1e12  # Bytes, on a fast device. The trial shows what a slower one does.
 # A replay may keep the device this many times as long as the call kept the host, which is then free for other work.
 MAX_REPLAY_RATIO = 1.25
