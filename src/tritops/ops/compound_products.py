@@ -27,10 +27,6 @@ BRIEF_MULTIPLY_ADDS, BRIEF_DEPTH, BRIEF_BYTES = 1 << 30, 4096, 16 << 20
 SLOWNESS = {1: 1, 2: 2, 4: 16}  # Of a multiply-add, by the operands' size. Those of fp32 are not the matrix units'.
 
 
-def _transposed(x: Tensor) -> Tensor:
-    return x.permute((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
-
-
 def addbmm(addmm: Planner, plan: Builder, addend: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
     """One product, whose sum runs along the batch too."""
     require(a.ndim == b.ndim == 3 and (a.shape[0], a.shape[2]) == b.shape[:2])
@@ -86,7 +82,7 @@ def int8_weight_mm(plan: Builder, x: Tensor, weight: Tensor, scales: Tensor) -> 
     weight = pointwise.copy(plan, plan.empty(weight.shape, x.dtype), weight)
     sums = plan.empty(result.shape, torch.float32)
     plan.flags = plan.flags._replace(tf32=False)  # PyTorch's kernel is no matrix product, and ignores that flag.
-    matmul.product(plan, sums.unsqueeze(0), x.unsqueeze(0), _transposed(weight).unsqueeze(0))
+    matmul.product(plan, sums.unsqueeze(0), x.unsqueeze(0), weight.transposed().unsqueeze(0))
     pointwise.apply(plan, pointwise.typed(mul, 2, torch.float32), [result], [sums, scales])
     return result
 
@@ -125,9 +121,9 @@ def grouped_mm(
         matmul.product(plan, result, a, b)
     elif a.ndim == b.ndim:
         grouped.check(plan, ends, b.shape[0])
-        grouped.outer_product(plan, result, _transposed(a), b, ends, None, None)
+        grouped.outer_product(plan, result, a.transposed(), b, ends, None, None)
     else:
-        rows, left, right = (result, a, b) if a.ndim == 2 else map(_transposed, (result, b, a))
+        rows, left, right = (result, a, b) if a.ndim == 2 else map(Tensor.transposed, (result, b, a))
         grouped.check(plan, ends, rows.shape[0])
         grouped.product(plan, rows, left, right, None, ends, None)
     return result

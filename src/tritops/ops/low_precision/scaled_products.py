@@ -41,10 +41,6 @@ PAIRS = (
 )
 
 
-def _transposed(x: Tensor) -> Tensor:
-    return x.permute((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)) if x.ndim > 1 else x
-
-
 def _check_matrices(a: Tensor, b: Tensor) -> None:
     """`b` is the weight, with a row for each column of the result. Rows are contiguous and aligned."""
     require({a.dtype, b.dtype} <= FLOAT8S and (a.dtype in E4M3 or b.dtype in E4M3), "unsupported dtype")
@@ -110,7 +106,7 @@ def scaled_mm(
     """The scales' shapes tell the scaling."""
     require(a.ndim == b.ndim == 2)
     require(result_scale is None, "a scale for the result")
-    b, b_scales = _transposed(b), _transposed(b_scales)
+    b, b_scales = b.transposed(), b_scales.transposed()
     _check_matrices(a, b)
     found = [(left, right) for left, right in PAIRS if _fits(left, a, a_scales) and _fits(right, b, b_scales)]
     require(found, "unsupported scaling")
@@ -130,7 +126,7 @@ def _by_rows(scaling: Scaling, x: Tensor, scales: Tensor) -> Tensor:
     if scaling is not Scaling.BLOCK_128X128:
         return scales
     require(scales.ndim == 2 and scales.shape[0] == _padded_blocks(x.shape[1]))
-    return _transposed(scales.narrow(0, 0, ceil_div(x.shape[1], SCALE_BLOCK)))
+    return scales.narrow(0, 0, ceil_div(x.shape[1], SCALE_BLOCK)).transposed()
 
 
 def scaled_mm_v2(
@@ -149,11 +145,11 @@ def scaled_mm_v2(
     fast: bool,
 ) -> Tensor:
     require(a.ndim == b.ndim == 2 and not contracted)
-    _check_matrices(a, b := _transposed(b))
+    _check_matrices(a, b := b.transposed())
     left, a_scales = _stated(a_levels, a_scalings, a_swizzles)
     right, b_scales = _stated(b_levels, b_scalings, b_swizzles)
     require((left, right) in PAIRS)
-    b_scales = _transposed(b_scales) if right is Scaling.ROW else _by_rows(right, b, b_scales)
+    b_scales = b_scales.transposed() if right is Scaling.ROW else _by_rows(right, b, b_scales)
     operands = _scaled(left, a, _by_rows(left, a, a_scales)), _scaled(right, b, b_scales)
     return _multiply(plan, left, *operands, bias, dtype or (plan.outs[0] if plan.outs else a).dtype, fast)
 
@@ -186,7 +182,7 @@ def scaled_grouped_mm(
     require({a.ndim, b.ndim} <= {2, 3} and (ends is None) == (a.ndim == b.ndim == 3))
     require(a.dtype in E4M3 and b.dtype is a.dtype and dtype in (None, torch.bfloat16))
     require(bias is None and result_scale is None)
-    _check_matrices(a, b := _transposed(b))
+    _check_matrices(a, b := b.transposed())
     require(ends is None or (ends.dtype is torch.int32 and ends.ndim == 1 and ends.is_contiguous() and ends.numel))
     count, sides = ends.numel if ends else a.shape[0], (a.shape[-2], b.shape[-2])
     require(all(x.shape[0] == count for x in (a, b) if x.ndim == 3))
@@ -198,7 +194,7 @@ def scaled_grouped_mm(
     if ends is None or a.ndim == b.ndim:
         scaled_matmul.product(plan, result, left, right, fast, groups=Groups(ends, "k") if ends else None)
     else:
-        rows, left, right = (result, left, right) if a.ndim == 2 else (_transposed(result), right, left)
+        rows, left, right = (result, left, right) if a.ndim == 2 else (result.transposed(), right, left)
         scaled_matmul.product(plan, rows.unsqueeze(0), left, right, fast, groups=Groups(ends, "m"))
     return result
 

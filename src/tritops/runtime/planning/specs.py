@@ -96,6 +96,10 @@ class Tensor:
     def permute(self, order: Sequence[int]) -> Tensor:
         return self.view([self.shape[dim] for dim in order], [self.strides[dim] for dim in order])
 
+    def transposed(self) -> Tensor:
+        """With the last two dimensions swapped. A vector stays as it is."""
+        return self.permute((*range(self.ndim - 2), self.ndim - 1, self.ndim - 2)) if self.ndim > 1 else self
+
     def narrow(self, dim: int, start: int, length: int) -> Tensor:
         shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
         return self.view(shape, self.strides, start * self.strides[dim])
