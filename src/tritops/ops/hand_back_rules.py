@@ -10,6 +10,10 @@ _UNTIMED = "_foreach_clone _upsample_lanczos2d_aa _upsample_lanczos2d_aa_backwar
 _WITHOUT_A_RULE = "_addmm_activation erfinv erfinv_ grid_sampler_2d_backward lgamma lgamma_"
 OFF_UNLESS_NAMED = frozenset(f"{_UNTIMED} {_WITHOUT_A_RULE}".split())
 
+# Bounds that the rules of several families share.
+HOST_BOUND_ELEMENTS = 1 << 22  # Up to here a call takes the host's time, so the side with fewer launches wins.
+CACHED_BYTES = 1 << 24  # Up to here a second pass over a tensor, as after clearing it, finds it in the L2 cache.
+
 # In words, the calls that planners hand back with `slower_if`. The tests fail for an op that is missing here.
 _CALLS = {
     "_scaled_mm* _grouped_mm": "all but small products",

@@ -7,13 +7,12 @@ import torch
 from tritops.engines.elementwise import pointwise
 from tritops.engines.indexing import jagged
 from tritops.engines.indexing.gather import INDEX_DTYPES
+from tritops.ops.hand_back_rules import CACHED_BYTES
 from tritops.runtime.dtypes import FLOATS, NUMERIC, opmath
 from tritops.runtime.errors import HandBack, require
 from tritops.runtime.planning.builder import Builder, number
 from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import op
-
-CACHED_BYTES = 1 << 24  # Up to here a result that has been cleared is still in the L2 cache when its rows arrive.
 
 
 def _only(levels: list[Tensor]) -> Tensor:

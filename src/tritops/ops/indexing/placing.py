@@ -10,6 +10,7 @@ from tritops.engines.elementwise import pointwise
 from tritops.engines.indexing import gather, scatter
 from tritops.engines.indexing.gather import INDEX_DTYPES, Selection
 from tritops.engines.layout import at_least_1d, wrap_dim
+from tritops.ops.hand_back_rules import CACHED_BYTES
 from tritops.ops.indexing.scatter import reduce_into, scatter_op, select_slices
 from tritops.ops.reduction.summaries import renormalize
 from tritops.runtime.dtypes import FLOATS, NUMERIC
@@ -17,8 +18,6 @@ from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import op
-
-CACHED_BYTES = 1 << 24  # Up to here the passes over a copy of the rows stay in the L2 cache.
 
 
 def _from_either_end(selection: Selection) -> Selection:

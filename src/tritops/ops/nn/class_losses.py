@@ -16,6 +16,7 @@ from tritops.engines.layout import at_least_1d
 from tritops.engines.reduction import combiners, label_margins, nll, pixel_nll, reduce, rows
 from tritops.engines.reduction.nll import MEAN, NONE
 from tritops.engines.reduction.rows import Input, RowOp
+from tritops.ops.hand_back_rules import HOST_BOUND_ELEMENTS
 from tritops.ops.reduction.reductions import average
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
@@ -24,7 +25,6 @@ from tritops.runtime.planning.specs import Number, Shape, Tensor
 from tritops.runtime.registry import op
 
 # PyTorch's hinge losses have fewer launches, and spend a block of threads on each row.
-HOST_BOUND_ELEMENTS = 1 << 22  # Up to here a gradient takes as long as its launches.
 MIN_ROWS = 1 << 15  # Starting this many blocks takes longer than our launches.
 MAX_CLASSES = 1024  # On longer rows those blocks read at the speed of memory.
 

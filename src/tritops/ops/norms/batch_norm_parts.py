@@ -16,6 +16,7 @@ from tritops.engines.language import Scalar, Tile, Tuple
 from tritops.engines.layout import channels_last, strides_like, suggested_order
 from tritops.engines.reduction import combiners, reduce
 from tritops.engines.reduction.reduce import Reduction
+from tritops.ops.hand_back_rules import HOST_BOUND_ELEMENTS
 from tritops.ops.norms import batch_norm
 from tritops.ops.norms.batch_norm import RUNNING, Channels
 from tritops.runtime.dtypes import FLOATS, opmath
@@ -23,8 +24,6 @@ from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Argument, Builder, number
 from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import op
-
-HOST_BOUND_ELEMENTS = 1 << 22  # Below this, PyTorch's one launch for the input's gradient beats our two.
 
 
 def _check_library(plan: Builder, x: Tensor, tensors: int) -> None:

@@ -16,6 +16,7 @@ from tritops.engines.reduction import combiners, reduce, scan
 from tritops.engines.reduction.combiners import Combiner
 from tritops.engines.reduction.reduce import Reduction
 from tritops.ops.elementwise.arithmetic import mul
+from tritops.ops.hand_back_rules import HOST_BOUND_ELEMENTS
 from tritops.ops.optim.list_norms import ORDERS, reduce_each
 from tritops.ops.reduction.reductions import Dims, Over, Results, dtypes_of_total, norm_reduction, norm_root
 from tritops.runtime.dtypes import FLOATS, HALVES, opmath
@@ -24,8 +25,6 @@ from tritops.runtime.execution.continuation import Steps
 from tritops.runtime.planning.builder import INT32_LIMIT, Builder, number
 from tritops.runtime.planning.specs import VECTOR_BYTES, Number, Tensor
 from tritops.runtime.registry import op
-
-HOST_BOUND_ELEMENTS = 1 << 22  # Up to here a call takes the host's time.
 
 
 @op("aminmax", "_aminmax", "_aminmax.dim")

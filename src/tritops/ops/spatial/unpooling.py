@@ -14,14 +14,13 @@ from tritops.engines.indexing.gather import Selection
 from tritops.engines.layout import suggested_order
 from tritops.engines.pooling import max_pool
 from tritops.engines.pooling.windows import Axis
+from tritops.ops.hand_back_rules import CACHED_BYTES
 from tritops.ops.nn.pooling import as_volume, check_input, volume_axes
 from tritops.runtime.dtypes import HALVES
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Tensor, dense_strides
 from tritops.runtime.registry import op
-
-CACHED_BYTES = 1 << 24  # Up to here a result that has been cleared is still in the L2 cache when its values arrive.
 
 
 def _spread(
