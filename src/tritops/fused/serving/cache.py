@@ -44,7 +44,7 @@ def _interleaved(key_cache: Tensor, value_cache: Tensor) -> Tensor | None:
     if torch.compiler.is_compiling() or key_cache.ndim != 4:
         return None
     distance = value_cache.storage_offset() - key_cache.storage_offset()
-    if distance <= 0 or distance >= key_cache.shape[0] * (strides := key_cache.stride())[0]:
+    if not 0 < distance < key_cache.shape[0] * (strides := key_cache.stride())[0]:
         return None
     alike = (value_cache.dtype, value_cache.shape, value_cache.stride()) == (key_cache.dtype, key_cache.shape, strides)
     if not alike or key_cache.untyped_storage() is not value_cache.untyped_storage():

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
-from collections.abc import Callable
 from types import FrameType, NoneType, UnionType
 from typing import Any, SupportsFloat, SupportsIndex, get_args
 
@@ -40,12 +38,6 @@ def _wrong_types(frame: FrameType) -> list[str]:
     return found
 
 
-@functools.cache
-def _overload(name: str) -> Callable[..., Any]:
-    """It skips the Python around an op, which only the compiler needs."""
-    return torch_private.positional(f"tritops::{name}")
-
-
 def call(name: str, *arguments: object) -> Any:
     """Autograd would take the results for constants, so a call that it follows raises.
 
@@ -55,8 +47,10 @@ def call(name: str, *arguments: object) -> Any:
     if (is_compiling := torch.compiler.is_compiling()) or torch_private.is_recorded(arguments):
         refuse_gradient(name.rstrip("_"), arguments)
     custom_ops.install()
+    # Only the compiler needs the Python around an op.
+    op = getattr(torch.ops.tritops, name).default if is_compiling else torch_private.positional(f"tritops::{name}")
     try:
-        return (getattr(torch.ops.tritops, name).default if is_compiling else _overload(name))(*arguments)
+        return op(*arguments)
     except (AttributeError, RuntimeError, TypeError) as error:
         if wrong := _wrong_types(sys._getframe(1)):
             raise TypeError("; ".join(wrong)) from error
