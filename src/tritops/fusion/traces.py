@@ -107,7 +107,7 @@ class Trace:
                 self._bound.clear()
             bound = None if symbols is None else Bound(self.program, symbols) if self.program else self.reason
             self._bound[signature] = bound
-        if bound and signature == self._last and len({*signature[1]}) == len(tensors):
+        if bound and signature == self._last and len({*map(id, tensors)}) == len(tensors):
             self._recent = _Recent(torch_private.layout_check(tensors), bound)  # type: ignore[arg-type]
         self._last = signature
         return bound  # type: ignore[return-value]

@@ -64,7 +64,7 @@ class Program:
         self.forward = Steps(inputs, results, joint.effects, state=self._state, saved=len(made))
         # A second derivative needs every argument. The parameters and buffers outlive the graph anyway.
         self.saved_inputs = [k for k, node in enumerate(inputs) if node in bases or self.positions[k] < arguments]
-        self._saved_inputs, self._made = [inputs[k] for k in self.saved_inputs], made
+        self._given, self._made = [inputs[k] for k in self.saved_inputs], made
         self.unused = [k for k in range(arguments) if k not in self.positions]
         self._values, self._unflatten = evaluator(joint.values), unflattener(joint.structure)
         self._is_one_result = joint.structure.is_leaf()
@@ -119,11 +119,11 @@ class Program:
         distinct = list(dict.fromkeys(filter(None, grads)))
         roots = [node.base for node in distinct]
         copies = {x: Node(Kind.OPAQUE, CLONE, (x, None), x.meta) for k, x in enumerate(distinct) if x.base in roots[:k]}
-        saved = {*self._saved_inputs, *self._made}
+        saved = {*self._given, *self._made}
         ops = [node for node in ancestors(distinct, saved.__contains__) if node.kind is Kind.OPAQUE]
         as_traced = {each.root for node in ops if node.op not in _ANY_STRIDES for each in node.inputs} & {*tangents}
         results = [node and copies.get(node, node) for node in grads]
-        return Steps([*self._saved_inputs, *tangents, *self._made], results, as_traced=as_traced, state=self._state)
+        return Steps([*self._given, *tangents, *self._made], results, as_traced=as_traced, state=self._state)
 
     def outputs_among(self, returned: Any) -> list[Tensor]:
         """From what the function itself returns."""
