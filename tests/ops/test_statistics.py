@@ -90,6 +90,15 @@ def test_distances_from_nan_and_infinity(order):
     assert_served(aten._cdist_forward.default, x, x, order, 2)
 
 
+@pytest.mark.parametrize("others", [3, 40_000])
+@pytest.mark.parametrize("terms, total", [([1, 2**-30, -1], 2**-30), ([inf, 1, 1], inf)])
+def test_the_gradient_of_the_largest_gap_keeps_what_does_not_cancel(others, terms, total):
+    x, y, grad = tensor([[1]]), tensor([[0]] * others), tensor([terms + [0] * (others - 3)])
+    with served("_cdist_backward"):
+        result = aten._cdist_backward(grad, x, y, inf, torch.ones_like(grad))
+    assert result.item() == total
+
+
 @examples(12)
 @given(st.data(), shapes(1, 3), st.booleans())
 def test_reductions(data, shape, keepdim):

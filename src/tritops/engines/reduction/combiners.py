@@ -120,6 +120,30 @@ TWO_SUMS = Combiner(_add_pairs, (None, None), identity=_two_zeros, update=_add_p
 
 
 @triton.jit
+def _add_compensated(sum_a: Tile, error_a: Tile, sum_b: Tile, error_b: Tile) -> Tuple:
+    """Knuth's two-sum, which finds what the addition rounded away."""
+    total = sum_a + sum_b
+    taken = total - sum_a
+    return total, error_a + error_b + ((sum_a - (total - taken)) + (sum_b - taken))
+
+
+@triton.jit
+def _add_compensated_term(state: Tuple, term: Tile, position: Tile, seen: Scalar) -> Tuple:
+    return _add_compensated(*state, term, tl.zeros_like(term))
+
+
+@triton.jit
+def compensate(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
+    """The `finish` of a compensated sum. An infinite sum has an error of NaN."""
+    total, error = state
+    return (tl.where(is_finite(total), total + error, total),)
+
+
+# The state is the sum and its rounding errors.
+COMPENSATED_SUM = Combiner(_add_compensated, (None, None), identity=_two_zeros, update=_add_compensated_term)
+
+
+@triton.jit
 def _one(zeros: Tile) -> Tuple:
     return (zeros + 1,)
 

@@ -93,6 +93,8 @@ def _gradient(plan: Builder, grad: Tensor, x: Tensor, y: Tensor, order: Number, 
     inputs = [_expand(each, shape) for each in (*by_pair, columns)]
     extras = number(order, x.dtype), x.unsqueeze(x.ndim)
     reduction = Reduction(combiners.SUM, x.dtype, term=_slope_term, options=norm_reduction(order, x.dtype).options)
+    if order.equals(math.inf):  # Its terms are exact, so where they cancel, all the error would be the sum's.
+        reduction = reduction._replace(combiner=combiners.COMPENSATED_SUM, finish=combiners.compensate)
     reduce.apply(plan, reduction, [result.unsqueeze(result.ndim)], inputs, [result.ndim], extras)
     return result
 
