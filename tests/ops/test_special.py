@@ -17,7 +17,7 @@ import tritops
 from tests.engines.targets import build, variants_for
 from tests.engines.test_properties import assert_served, broadcast_views, shapes, views
 from tests.fusion.comparing import assert_fuses
-from tests.support import DEVICE, assert_values, examples, fused_by_us, randn, served, tensor
+from tests.support import DEVICE, ON_GPU, assert_values, examples, fused_by_us, randn, served, tensor
 from tools import fit_coefficients
 from tritops.ops.special import airy, gamma
 from tritops.runtime.triton_private import inlined_ir
@@ -310,6 +310,28 @@ def test_the_edges_of_polynomials(name):
     assert_same_edges(name, tensor(EDGES)[:, None], tensor([-1, -0.5, 0, 1, 2, 2.9, 3, 4, 9, 10]))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", POLYNOMIALS)
+def test_a_degree_past_int64_is_cast_as_the_device_casts_it(name, dtype):
+    assert_same_edges(name, tensor([-3, 1e4, inf, nan], dtype)[:, None], tensor([1e20, -1e20, inf, -inf, nan], dtype))
+
+
+@pytest.mark.parametrize("name", ["special_chebyshev_polynomial_t", "special_legendre_polynomial_p"])
+def test_the_parity_of_an_infinite_degree(name):
+    assert_same_edges(name, tensor([1, -1]), tensor([inf, inf]))
+
+
+def test_an_infinite_degree_takes_no_loop_where_pytorch_never_ends():
+    with served("special_laguerre_polynomial_l"):
+        ours = torch.special.laguerre_polynomial_l(tensor([0.5], torch.float64), inf)
+    assert_values(ours, [nan if ON_GPU else 0])
+
+
+def test_zeta_of_integers_underflows_to_zero():
+    with served("special_zeta"):
+        assert torch.special.zeta(tensor([127], torch.uint8), tensor([127], torch.uint8)).item() == 0
+
+
 def test_polygamma_is_infinite_at_its_poles():
     poles = tensor([0, -1, -7])
     with served("polygamma"):
@@ -324,10 +346,10 @@ def test_zeta_between_two_poles():
 
 
 def test_a_huge_degree_takes_no_loop():
-    x, n = tensor([0.3, 1, -1, 1.5, 0.3], torch.float64), tensor([1e9, 1e15, 1e15 + 1, 1e15, inf], torch.float64)
+    x, n = tensor([0.3, 1, -1, 1.5], torch.float64), tensor([1e9, 1e15, 1e15 + 1, 1e15], torch.float64)
     with served("special_chebyshev_polynomial_t"):
         ours = torch.special.chebyshev_polynomial_t(x, n)
-    expected = tensor([math.cos(1e9 * math.acos(0.3)), 1, -1, nan, 0], torch.float64)
+    expected = tensor([math.cos(1e9 * math.acos(0.3)), 1, -1, nan], torch.float64)
     torch.testing.assert_close(ours, expected, equal_nan=True, rtol=0, atol=1e-6)
 
 

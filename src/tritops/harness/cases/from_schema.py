@@ -84,7 +84,8 @@ class Case:
         writable = [argument.name for argument in self.op.schema.arguments if argument.is_write]
         written = [values[name] for name in writable if name not in recipe.unwritten]
         read = [value for name, value in values.items() if name not in recipe.unread]
-        return sum(x.nbytes for x in tensors_in((read, written or result)))
+        fresh = [x for x in tensors_in(result) if not any(x is argument for argument in tensors_in(call.args))]
+        return sum(x.nbytes for x in tensors_in((read, written, fresh)))
 
 
 def _default_argument(make: Inputs, argument: torch.Argument, kind: str) -> object:

@@ -114,6 +114,8 @@ class Recipe:
     comparable: Callable[[Arguments], bool] = lambda arguments: True
     # Whether CUDA's kernel is known to be wrong for this call, so that the CPU's must be the reference.
     wrong_on_cuda: Callable[[Arguments], bool] = lambda arguments: False
+    # Changes, in place, those elements of an OpInfo sample on which PyTorch's own kernel would never finish.
+    shorten: Callable[[Arguments], None] = lambda arguments: None
     tf32: Callable[[Arguments], bool] = lambda arguments: False  # Whether this call may round its operands to TF32.
     # A further error that a result may have, where terms cancel inside the op whatever its arguments are.
     slack: Callable[[Arguments, Tensor], Tensor | float] | None = None

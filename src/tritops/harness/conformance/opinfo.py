@@ -83,9 +83,11 @@ def exercise(entry: OpInfo, sample: SampleInput) -> None:
 
 def examine(oracle: Oracle, entry: OpInfo, sample: SampleInput) -> None:
     """PyTorch takes a composite op apart before an oracle could see it, so the oracle is given the call."""
-    name = entry.name.rpartition(".")[2]
+    name, arguments = entry.name.rpartition(".")[2], ((sample.input, *sample.args), sample.kwargs)
+    for watched in oracle.names:
+        recipe_for(watched).shorten(arguments)
     if name in oracle.names and any(op.composite for op in OPS.values() if op.name == name):
-        oracle.judge(WithGradients(name), ((sample.input, *sample.args), sample.kwargs))
+        oracle.judge(WithGradients(name), arguments)
         return
     with oracle:
         exercise(entry, sample)

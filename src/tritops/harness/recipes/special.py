@@ -76,7 +76,7 @@ def _with_true_limits(ours: Run, stock: Run) -> Run:
     return stock
 
 
-@recipe("special_zeta", dtypes=SINGLE, reconcile=_with_true_limits)
+@recipe("special_zeta", dtypes=SINGLE, promotes=True, reconcile=_with_true_limits)
 def zeta(make: Inputs) -> NamedArguments:
     return {"self": 1 + 4 * make.positive(*make.shape), "other": 4 * make.positive(*make.shape)}
 
@@ -89,3 +89,14 @@ def incomplete_gamma(make: Inputs) -> NamedArguments:
 @recipe("special_*_polynomial_*", dtypes=SINGLE, promotes=True)
 def polynomial(make: Inputs) -> NamedArguments:
     return {"x": make.terms(*make.shape), "n": make.indices(13, *make.shape).int()}
+
+
+def _without_endless_degrees(arguments: Arguments) -> None:
+    """A GPU takes a step for each of 2^63 degrees unless the values overflow, and they stay near exp(x / 2)."""
+    (x, n), _ = arguments
+    if isinstance(n, Tensor) and n.is_floating_point() and n.shape == x.shape and not x.is_cpu:
+        if (endless := (n >= 2.0**63) & (x > 0) & (x < 1500)).any():
+            n.masked_fill_(endless, 1000)
+
+
+add("special_laguerre_polynomial_l", fit=polynomial, dtypes=SINGLE, promotes=True, shorten=_without_endless_degrees)

@@ -7,28 +7,37 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from tritops.engines.elementwise.formulas import formula
-from tritops.engines.language import NAN, Tile, anywhere, divide, square_root
+from tritops.engines.language import NAN, Mask, Tile, anywhere, divide, square_root
 from tritops.ops.special.half_turns import PI, cos_pi, is_odd, sinc
 from tritops.ops.special.polynomial import NO_HALVES
 
 STEPS = tl.constexpr(4)  # Between two of a program's votes on whether to go on.
 CLOSED_FROM = tl.constexpr(9)  # From this degree on, Chebyshev's closed forms are quicker than the recurrence.
 ASYMPTOTIC_FROM = tl.constexpr(8192)  # From this degree on, two terms give Legendre's value at zero, even in fp64.
+SATURATED = tl.constexpr(2.0**63)  # Stands for the largest int64, which no float holds.
 
 family = formula(dtypes=NO_HALVES, to_float=True, loops=True)
 
 
 @triton.jit
 def _degree(n: Tile) -> Tile:
-    """As PyTorch casts it to int64. What that cannot hold counts as negative, for which every polynomial is zero."""
-    return tl.where(n < 2.0**63, libdevice.trunc(n), -1)
+    """As PyTorch casts it to int64. Past that range a GPU saturates, and an x86 CPU gives a negative degree."""
+    return tl.where((n == n) & (n.to(tl.int64) >= 0), tl.minimum(libdevice.trunc(n), SATURATED), -1)
+
+
+@triton.jit
+def _is_odd_degree(degree: Tile) -> Mask:
+    return is_odd(degree) | (degree == SATURATED)
 
 
 @triton.jit
 def _recurrence(x: Tile, degree: Tile, first: Tile, NEXT: tl.constexpr) -> Tile:
-    """`first` is the polynomial of degree one. A lane that has overflowed to NaN keeps no other waiting."""
+    """`first` is the polynomial of degree one. A lane that has overflowed to NaN keeps no other waiting.
+
+    For a saturated degree, PyTorch's loop ends in that way or not at all.
+    """
     x, degree = tl.broadcast(x, degree)
-    previous, current = tl.full(x.shape, 1, x.dtype), tl.broadcast(first, x)[0]
+    previous, current = tl.full(x.shape, 1, x.dtype), tl.where(degree == SATURATED, NAN, first)
     last, k = degree.to(tl.int64), tl.full((), 1, tl.int64)
     while anywhere((k < last) & (current == current)):
         for _ in tl.static_range(STEPS):
@@ -54,7 +63,7 @@ def _closed_form(x: Tile, degree: Tile, KIND: tl.constexpr) -> Tile:
         third = divide(cos_pi((degree + 0.5) * angle), cos_pi(0.5 * angle))
         fourth = (2 * degree + 1) * divide(sinc((degree + 0.5) * angle), sinc(0.5 * angle))
         value = tl.where(x < 0 if KIND == "v" else x >= 0, fourth, third)
-    return tl.where((x < 0) & is_odd(degree), -value, value)
+    return tl.where((x < 0) & _is_odd_degree(degree), -value, value)
 
 
 @triton.jit
@@ -160,7 +169,7 @@ def special_legendre_polynomial_p(x: Tile, n: Tile) -> Tile:
     degree = _degree(n)
     at_end = (tl.abs(x) == 1) & (degree > 0)
     asymptotic = (x == 0) & (degree >= ASYMPTOTIC_FROM)
-    steps = tl.where(at_end, is_odd(degree).to(x.dtype), tl.where(asymptotic, 0, degree))
+    steps = tl.where(at_end, _is_odd_degree(degree).to(x.dtype), tl.where(asymptotic, 0, degree))
     reciprocal = 1 / (degree + 0.5)
     at_zero = cos_pi(0.5 * degree) * square_root(reciprocal * (2 / PI)) * (1 - reciprocal * reciprocal * (1 / 16))
     return tl.where(asymptotic, at_zero, _recurrence(x, steps, x, _next_legendre))
