@@ -34,11 +34,19 @@ lock = fork_safe_lock()
 kind_of = operator.attrgetter("__class__", "dtype", "device", "requires_grad", "layout")
 
 
-def _signature(tensors: Sequence[Tensor]) -> tuple[Key, ...]:
-    """The tensors' kinds, which of them are one and the same, their shapes and their strides."""
+class _Signature(NamedTuple):
+    """Each field has an entry for each tensor."""
+
+    kinds: Key
+    first_places: Key  # Tensors that are one and the same have the same.
+    shapes: Key
+    strides: Key
+
+
+def _signature(tensors: Sequence[Tensor]) -> _Signature:
     ids = [*map(id, tensors)]
     shapes, strides = tuple(map(Tensor.size, tensors)), tuple(map(Tensor.stride, tensors))
-    return tuple(map(kind_of, tensors)), tuple(map(ids.index, ids)), shapes, strides
+    return _Signature(tuple(map(kind_of, tensors)), tuple(map(ids.index, ids)), shapes, strides)
 
 
 def _key(call: Call, owner: nn.Module | None) -> Key:
@@ -69,7 +77,7 @@ class Trace:
         self._reads, self._names = watch.reads, frozenset(watch.reads.names)
         found = self.snapshot(call, owner)
         self._description = found.description
-        self._kinds = _signature([*arguments.tensors, *found.tensors])[:2]
+        self._traced = _signature([*arguments.tensors, *found.tensors])
         layouts = [Layout(x.shape, x.stride()) for x in (*tracer.inputs.arguments, *found.tensors)]
         self._sizes = SizeGuards(layouts, tracer.recording.shapes.guards())
         self.attention = AttentionSettings.current() if tracer.inputs.attends else None
@@ -102,7 +110,8 @@ class Trace:
         except (TypeError, RuntimeError):  # One is no tensor now, or has no strides.
             return None
         if (bound := self._bound.get(signature, self)) is self:
-            symbols = self._sizes.bind([*map(Layout, *signature[2:])]) if signature[:2] == self._kinds else None
+            alike = signature.kinds == self._traced.kinds and signature.first_places == self._traced.first_places
+            symbols = self._sizes.bind([*map(Layout, signature.shapes, signature.strides)]) if alike else None
             if len(self._bound) > MAX_SHAPES:
                 self._bound.clear()
             bound = None if symbols is None else Bound(self.program, symbols) if self.program else self.reason
