@@ -36,7 +36,7 @@ from tritops.runtime.device import Device
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Argument, Builder, bind, constants, integer, number, pointer
-from tritops.runtime.planning.specs import VECTOR_BYTES, Number, Tensor
+from tritops.runtime.planning.specs import VECTOR_BYTES, Number, Tensor, dense_strides
 
 WARPS = 4
 VECTORS = 2  # For each thread. That is enough bytes in flight to cover memory latency, at full occupancy.
@@ -376,8 +376,11 @@ def fill(plan: Builder, target: Tensor, value: Number | float) -> Tensor:
     return target
 
 
-def contiguous(plan: Builder, tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_contiguous() else copy(plan, plan.empty(tensor.shape, tensor.dtype), tensor)
+def contiguous(plan: Builder, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
+    """`order` lists the dimensions from outermost to innermost."""
+    if tensor.is_contiguous(order):
+        return tensor
+    return copy(plan, plan.empty(tensor.shape, tensor.dtype, dense_strides(tensor.shape, order)), tensor)
 
 
 @kernel
