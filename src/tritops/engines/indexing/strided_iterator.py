@@ -103,10 +103,14 @@ class StridedIterator:
         """Small calls have an even rank and no hints, so that they share few kernels."""
         return [1] * (self.small * len(self.sizes) % 2)
 
+    def all_strides(self, view: Tensor) -> list[int]:
+        """In elements, with one for each of the kernel's coordinates."""
+        return [*self.strides[view], *self._padding()]
+
     def vector_strides(self, view: Tensor) -> Argument:
-        inner, *outer = self.strides[view]
+        inner, *outer = self.all_strides(view)
         if self.small:
-            return bind([inner, *outer, *self._padding()])
+            return bind([inner, *outer])
         return stride_arguments([inner * self.vector, *outer], self.vector if inner else 1)
 
     def operand(self, view: Tensor) -> VectorView:

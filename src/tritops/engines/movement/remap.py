@@ -5,7 +5,7 @@ The rules are in `rules.py`. A gradient gathers its terms, so it needs no atomic
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import triton
@@ -19,14 +19,15 @@ from tritops.engines.indexing.strided_iterator import (
     address,
     block_of_vectors,
 )
-from tritops.engines.language import Function, Kernel, Scalar, Tuple, kernel, offset_of, store, unravel, widen
-from tritops.engines.layout import SMALL, needs_wide
+from tritops.engines.language import Function, Kernel, Pointer, Scalar, Tuple, kernel, offset_of, store, unravel, widen
+from tritops.engines.layout import SMALL, needs_wide, stride_arguments
 from tritops.runtime.compilation.variants import const
-from tritops.runtime.planning.builder import Builder, integer
+from tritops.runtime.planning.builder import Builder, integer, pointer
 from tritops.runtime.planning.sizes import gcd
-from tritops.runtime.planning.specs import Tensor, dense_strides
+from tritops.runtime.planning.specs import VECTOR_BYTES, Tensor
 
 PER_THREAD = 8  # Enough single elements in flight to cover memory's latency.
+VECTORS_PER_THREAD = 4  # Half of a line, in which a thread's first load leaves the rest for the others.
 
 
 class Axis(NamedTuple):
@@ -43,6 +44,16 @@ class Slabs(NamedTuple):
     result_stride: Scalar
     source_stride: Scalar
     COUNT: tl.constexpr
+    lane_stride: Scalar = None  # In the result, if only the source runs along that dimension and is read in vectors.
+
+
+@triton.jit
+def _targets(result: VectorView, source: VectorView, slabs: Slabs, coordinates: Tuple) -> Pointer:
+    """In the first slab."""
+    targets = address(result, coordinates)
+    if slabs.lane_stride is not None:
+        targets = targets + tl.arange(0, source.LANES)[None, :] * slabs.lane_stride
+    return targets
 
 
 @triton.jit
@@ -76,7 +87,7 @@ def remap(
     for slab in tl.static_range(slabs.COUNT):
         blocks = blocks + (tl.load(origin + slab * slabs.source_stride, found, other=0),)
     for slab in tl.static_range(slabs.COUNT):
-        tl.store(address(result, coordinates) + slab * slabs.result_stride, blocks[slab], mask)
+        tl.store(_targets(result, source, slabs, coordinates) + slab * slabs.result_stride, blocks[slab], mask)
 
 
 @kernel
@@ -117,15 +128,27 @@ def fold(
             added = added + (totals[slab] + widen(tl.load(origin + slab * slabs.source_stride, found, other=0)),)
         totals = added
     for slab in tl.static_range(slabs.COUNT):
-        store(address(result, coordinates) + slab * slabs.result_stride, totals[slab], mask)
+        store(_targets(result, source, slabs, coordinates) + slab * slabs.result_stride, totals[slab], mask)
 
 
-def readable(plan: Builder, source: Tensor, order: Sequence[int] | None = None) -> Tensor:
-    """The source or, if a large one runs along another dimension than the result's `order`, a copy in that order."""
+def _vector_dim(source: Tensor, free: Iterable[int]) -> int | None:
+    """Which of the `free` dimensions holds aligned vectors of the source, as the channels do with channels last."""
+    vector = VECTOR_BYTES // source.dtype.itemsize
+    for dim in free:
+        if source.strides[dim] == 1 and source.shape[dim] % vector == 0 and source.alignment == VECTOR_BYTES:
+            return None if any(stride % vector for other, stride in enumerate(source.strides) if other != dim) else dim
+    return None
+
+
+def readable(plan: Builder, source: Tensor, order: Sequence[int] | None = None, free: Iterable[int] = ()) -> Tensor:
+    """The source or, if a large one runs along another dimension than the result's `order`, a copy in that order.
+
+    It needs none if it has vectors along one of the `free` dimensions, which no axis will name.
+    """
     inner = order[-1] if order else -1
     if source.numel <= SMALL or source.shape[inner] == 1 or source.strides[inner] <= 1:
         return source
-    return pointwise.copy(plan, plan.empty(source.shape, source.dtype, dense_strides(source.shape, order)), source)
+    return pointwise.contiguous(plan, source, order) if _vector_dim(source, free) is None else source
 
 
 def _launch(
@@ -134,29 +157,44 @@ def _launch(
     free = [dim for dim in range(result.ndim) if not any(dim in axis.weights for axis in axes)]
     steps = [stride for axis in axes for stride in axis.strides]
 
-    def iterate(shape: Sequence[int], per_thread: int | None) -> tuple[StridedIterator, list[Tensor], list[Tensor]]:
-        corners = [source.strides[dim] if dim in free else 0 for dim in range(result.ndim)]
-        operands = [result.view(shape, result.strides), source.view(shape, corners)]
+    shape, targets = list(result.shape), list(result.strides)
+    corners = [source.strides[dim] if dim in free else 0 for dim in range(result.ndim)]
+
+    def iterate(per_thread: int | None) -> tuple[StridedIterator, list[Tensor], list[Tensor]]:
+        operands = [result.view(shape, targets), source.view(shape, corners)]
         positions = [result.view(shape, [axis.weights.get(dim, 0) for dim in range(result.ndim)]) for axis in axes]
         return StridedIterator(result.order(), operands, positions, steps, (), per_thread), operands, positions
 
-    shape, slabs = list(result.shape), Slabs(const(0), const(0), const(1))
-    iterator, operands, positions = iterate(shape, None)
-    if iterator.vector == 1 and not iterator.small:
+    slabs, dim = Slabs(const(0), const(0), const(1)), _vector_dim(source, free)
+    iterator, operands, positions = iterate(None)
+    lanes = iterator.vector
+    if dim is not None and targets[dim] > 1 and not iterator.small:  # A thread's slabs are neighbouring vectors.
+        lanes = VECTOR_BYTES // source.dtype.itemsize
+        count = int(gcd(shape[dim] // lanes, VECTORS_PER_THREAD))
+        result_stride, lane_stride = (integer(targets[dim] * step, wide=wide) for step in (lanes, 1))
+        slabs, taken = Slabs(result_stride, const(lanes), const(count), lane_stride), count * lanes
+        shape[dim], targets[dim], corners[dim] = shape[dim] // taken, targets[dim] * taken, taken
+        iterator, operands, positions = iterate(1)
+    elif iterator.vector == 1 and not iterator.small:
         count = 1
         if free:
             dim = max(free, key=lambda dim: int(gcd(shape[dim], PER_THREAD)))
             shape[dim] //= (count := int(gcd(shape[dim], PER_THREAD)))
             result_stride, source_stride = (integer(shape[dim] * x.strides[dim], wide=wide) for x in (result, source))
             slabs = Slabs(result_stride, source_stride, const(count))
-        iterator, operands, positions = iterate(shape, PER_THREAD // count)
+        iterator, operands, positions = iterate(PER_THREAD // count)
+    result_view, source_view = map(iterator.operand, operands)
+    if slabs.lane_stride is not None:
+        strides = stride_arguments(iterator.all_strides(operands[1]), lanes, inner=None)
+        source_view = VectorView(pointer(source), strides, const(lanes))
     iterator.launch(
         plan,
         entry,
-        *map(iterator.operand, operands),
+        result_view,
+        source_view,
         slabs,
         [*map(iterator.vector_strides, positions)],
-        [[integer(stride, iterator.vector) for stride in axis.strides] for axis in axes],
+        [[integer(stride, lanes) for stride in axis.strides] for axis in axes],
         [axis.settings for axis in axes],
         FORMULA=rule,
         WIDE=wide,

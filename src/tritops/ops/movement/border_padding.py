@@ -42,7 +42,7 @@ def _order(plan: Builder, x: Tensor, rank: int) -> Sequence[int] | None:
 def pad(rule: Function, rank: int, plan: Builder, x: Tensor, pads: list[int]) -> Tensor:
     require(x.dtype in NUMERIC, "unsupported dtype")
     axes, order = _padded_axes(x, pads, rank, rule is rules.reflected), _order(plan, x, rank)
-    shape, x = _padded_shape(x, axes), remap.readable(plan, x, order)
+    shape, x = _padded_shape(x, axes), remap.readable(plan, x, order, range(x.ndim - rank))
     mapped = [remap.Axis({dim: 1}, [x.strides[dim]], axis) for dim, axis in axes.items()]
     return remap.copy(plan, rule, plan.output(shape, x.dtype, dense_strides(shape, order)), x, mapped)
 
@@ -54,7 +54,7 @@ def pad_backward(rule: Function, rank: int, plan: Builder, grad: Tensor, x: Tens
     if rule is rules.replicas:
         replicas = math.prod(1 + max(axis.before, axis.after, 0) for axis in axes.values())
         plan.slower_if(replicas > MAX_REPLICAS, "wide pads")
-    grad = remap.readable(plan, grad, order)
+    grad = remap.readable(plan, grad, order, range(x.ndim - rank))
     mapped = [remap.Axis({dim: 1}, [grad.strides[dim]], axis) for dim, axis in axes.items()]
     return remap.add_up(plan, rule, plan.output(x.shape, x.dtype, dense_strides(x.shape, order)), grad, mapped)
 

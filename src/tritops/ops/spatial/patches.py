@@ -49,7 +49,7 @@ def im2col(plan: Builder, x: Tensor, *settings: list[int]) -> Tensor:
     axes, (*batch, channels) = _image_axes(x.shape[-2:], settings), x.shape[:-2]
     kernel_sizes, windows = [axis.kernel_size for axis in axes], [axis.windows for axis in axes]
     result = plan.output((*batch, channels * math.prod(kernel_sizes), math.prod(windows)), x.dtype)
-    x = remap.readable(plan, x)
+    x = remap.readable(plan, x, free=range(x.ndim - 2))
     mapped = [
         remap.Axis({dim: axis.dilation, dim + 2: axis.stride}, [x.strides[dim]], rules.Padded(axis.size, axis.padding))
         for dim, axis in enumerate(axes, x.ndim - 2)
