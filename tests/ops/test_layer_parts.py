@@ -55,6 +55,13 @@ def test_nll_of_pixels(data, sizes, reduction, weighted):
     assert_served(aten.nll_loss2d_backward.default, gradient_for(data, loss), x.contiguous(), *rest, total_weight)
 
 
+@pytest.mark.parametrize("shape", [(3, 37, 20, 20), (2, 21, 31, 33), (700, 50, 1, 1)])
+def test_the_gradient_of_pixels_with_many_classes(shape):
+    x, target = randn(*shape, dtype=torch.bfloat16), below(shape[1], shape[0], *shape[2:])
+    grad, total_weight = randn(*target.shape, dtype=x.dtype), tensor(1, x.dtype)
+    assert_served(aten.nll_loss2d_backward.default, grad, x, target, None, 0, 2, total_weight)
+
+
 def test_the_mean_of_pixels_that_are_all_ignored():
     x, target = randn(1, 2, 2, 2).requires_grad_(), below(1, 1, 2, 2)
     with served("nll_loss2d_forward", "nll_loss2d_backward"):

@@ -9,15 +9,19 @@ import triton.language as tl
 
 from tritops.engines.elementwise import pointwise
 from tritops.engines.language import Pointer, Scalar, Tile, Tuple, kernel, offset_of, program_id, store, unravel, widen
-from tritops.engines.layout import at_least_1d, ceil_div
+from tritops.engines.layout import SMALL, at_least_1d, ceil_div
 from tritops.engines.reduction import combiners, reduce
 from tritops.engines.reduction.nll import MEAN, NONE, Targets, Vector, load_targets
 from tritops.runtime.dtypes import opmath
-from tritops.runtime.planning.builder import Builder
+from tritops.runtime.planning.builder import Builder, integer
+from tritops.runtime.planning.sizes import greatest, least
 from tritops.runtime.planning.specs import Tensor
 
 WARPS = 4
 PER_THREAD = 4
+PROGRAMS_PER_CORE = 32  # With fewer, programs share out a gradient's classes, and each reads the labels again.
+MIN_RUN = 16  # With fewer classes a program reads about as much as it writes.
+MIN_PLANE_BYTES = 64  # Smaller planes would be written in parts of sectors.
 
 
 class Images(NamedTuple):
@@ -50,15 +54,26 @@ def pixel_losses(
 
 @kernel
 def pixel_gradients(
-    pid: Scalar, result: Images, grad: Vector, total_weight: Pointer, targets: Targets, BLOCK: tl.constexpr
+    pid: Scalar,
+    result: Images,
+    grad: Vector,
+    total_weight: Pointer,
+    targets: Targets,
+    run_length: Scalar,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """A program writes one element for each pixel in a block. Only a mean has a `total_weight`."""
-    pixel = program_id(pid).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    """A program writes one block of pixels in a run of classes, zeros and all. Only a mean has a `total_weight`."""
+    run, block = unravel(program_id(pid), (tl.cdiv(targets.classes, run_length),))
+    pixel = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     target, weight, valid = load_targets(targets, pixel, result.data.dtype.element_ty)
     grad_loss = widen(tl.load(grad.data + pixel * grad.stride, valid))
     if total_weight is not None:
         grad_loss = grad_loss / widen(tl.load(total_weight))
-    store(_locate(result, pixel, target, targets.classes), -grad_loss * weight, valid)
+    term, target = -grad_loss * weight, tl.where(valid, target, -1).to(tl.int32)
+    first_plane = _locate(result, pixel, 0, targets.classes)
+    for plane in range(run * run_length, tl.minimum((run + 1) * run_length, targets.classes)):
+        address = first_plane + tl.cast(plane, tl.int64) * result.area
+        store(address, tl.where(target == plane, term, 0), pixel < targets.rows)
 
 
 @triton.jit
@@ -83,9 +98,18 @@ def forward(plan: Builder, loss: Tensor, total_weight: Tensor, x: Tensor, target
 
 def backward(plan: Builder, result: Tensor, grad: Tensor, total_weight: Tensor | None, targets: Targets) -> None:
     """`result` and `grad` are contiguous. The gradient is divided by `total_weight`, if there is one."""
-    images = Images(pointwise.fill(plan, result, 0), result.shape[2] * result.shape[3])
-    arguments, block = (
-        (images, Vector(grad, int(grad.ndim > 0)), total_weight, targets),
-        plan.device.block(WARPS, PER_THREAD),
+    (_, classes, height, width), block = result.shape, plan.device.block(WARPS, PER_THREAD)
+    plan.slower_if(height * width * result.dtype.itemsize < MIN_PLANE_BYTES and result.numel > SMALL, "tiny images")
+    blocks, vector = ceil_div(targets.rows, block), PER_THREAD if result.numel > SMALL else 1
+    run_length = greatest(classes * blocks // (PROGRAMS_PER_CORE * plan.device.cores), MIN_RUN)
+    plan.launch(
+        pixel_gradients,
+        blocks * ceil_div(classes, run_length),
+        Images(result, integer(height * width, vector)),
+        Vector(grad, int(grad.ndim > 0)),
+        total_weight,
+        targets._replace(rows=integer(targets.rows, vector)),
+        least(run_length, classes),
+        warps=WARPS,
+        BLOCK=block,
     )
-    plan.launch(pixel_gradients, ceil_div(targets.rows, block), *arguments, warps=WARPS, BLOCK=block)
