@@ -128,6 +128,15 @@ def test_sums_of_powers_and_renorm(data, shape, order):
     assert_quickly_served(aten.renorm_.default, x, order, dim, 9.0)
 
 
+@pytest.mark.parametrize(
+    "shape, dim", [((40, 1000), 0), ((3, 20_001), 0), ((5000, 8), 1), ((2, 300_000), 0), ((90, 3, 200), 1)]
+)
+def test_renorm_of_large_slices(shape, dim):
+    x = randn(*shape, dtype=torch.bfloat16)
+    x.select(dim, 0).mul_(2**-12)
+    assert_quickly_served(aten.renorm.default, x, 2, dim, 3.0)
+
+
 @examples(12)
 @given(st.data(), shapes(0, 3))
 def test_equal_finds_one_difference_anywhere(data, shape):

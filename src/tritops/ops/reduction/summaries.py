@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 
 from tritops.engines.elementwise import pointwise
-from tritops.engines.language import Tile, Tuple, constant, divide
+from tritops.engines.language import TYPES, Scalar, Tile, Tuple, constant, convert, divide, square_root, widen
 from tritops.engines.layout import at_least_1d, wrap_dim
-from tritops.engines.reduction import combiners, reduce, scan
+from tritops.engines.reduction import combiners, reduce, rows, scan
 from tritops.engines.reduction.combiners import Combiner
 from tritops.engines.reduction.reduce import Reduction
+from tritops.engines.reduction.rows import RowOp
 from tritops.ops.elementwise.arithmetic import mul
 from tritops.ops.hand_back_rules import HOST_BOUND_ELEMENTS
 from tritops.ops.optim.list_norms import ORDERS, reduce_each
@@ -104,16 +105,31 @@ def equal(plan: Builder, x: Tensor, y: Tensor) -> list[Tensor]:
 
 
 @triton.jit
+def _factor_for(norm: Tile, limit: Scalar) -> Tile:
+    return tl.where(norm > limit, divide(limit + tl.zeros_like(norm), norm + constant(1e-7, norm)), 1)
+
+
+@triton.jit
 def _shrinking_factor(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
     """The options are those of the norm."""
     _order, limit = extras
-    norm = norm_root(state, extras, options)[0]
-    return (tl.where(norm > limit, divide(limit + tl.zeros_like(norm), norm + constant(1e-7, norm)), 1),)
+    return (_factor_for(norm_root(state, extras, options)[0], limit),)
+
+
+@triton.jit
+def shrink(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+    """The statistic is the sum of squares, and the option is the dtype to which the factor is rounded."""
+    x, limit = values
+    return (x * widen(convert(_factor_for(square_root(statistics[0]), limit), options[0])),)
 
 
 def renormalize(plan: Builder, result: Tensor, x: Tensor, order: Number, dim: int, limit: Number) -> Tensor:
     """Scale down each slice along `dim` whose norm is above the limit. As in PyTorch, the factors are rounded."""
     compute, others = opmath(x.dtype), [other for other in range(x.ndim) if other != dim]
+    if order.equals(2) and x.numel > x.shape[dim]:  # The row engine reads a slice once, but takes no other order.
+        row_op = RowOp(shrink, combiners.SUM, reduce.square, (TYPES[x.dtype],), may_split=True)
+        rows.apply(plan, row_op, [result], [x, number(limit, compute)], *others)
+        return result
     factors = plan.empty([1 if each in others else size for each, size in enumerate(x.shape)], x.dtype)
     reduction = norm_reduction(order, compute, x.numel == factors.numel)._replace(finish=_shrinking_factor)
     reduce.apply(plan, reduction, [factors], [x], others, [number(order, compute), number(limit, compute)])
