@@ -211,9 +211,7 @@ def apply(plan: Builder, result: Tensor, source: Tensor, windows: Sequence[Inter
     single = result.ndim == rank + 2 and math.prod(result.shape[2:]) == 1
     planes_last = not result.is_contiguous() or (single and source.strides[1] == 1 and not source.is_contiguous())
     order = channels_last(result.ndim) if planes_last else None
-    strides = dense_strides(source.shape, order)
-    if not source.is_contiguous(order):
-        source = pointwise.copy(plan, plan.empty(source.shape, source.dtype, strides), source)
+    source, strides = pointwise.contiguous(plan, source, order), dense_strides(source.shape, order)
     planes = result.shape[1] if planes_last else math.prod(result.shape[:-rank])
     positions, wide = result.numel // planes, needs_wide(result, source)
     small = max(result.numel, source.numel) <= SMALL
@@ -257,3 +255,14 @@ def apply(plan: Builder, result: Tensor, source: Tensor, windows: Sequence[Inter
         WIDE=wide,
     )
     return result
+
+
+def along(
+    plan: Builder, result: Tensor, source: Tensor, dim: int, window: InterpolationWindow, order: Sequence[int]
+) -> None:
+    """One dimension of tensors that are both dense in `order`. Whatever lies inside it counts as channels."""
+    place = list(order).index(dim)
+    outer, inner = (math.prod(source.shape[each] for each in dims) for dims in (order[:place], order[place + 1 :]))
+    shapes = [(outer, inner, size) for size in (window.outputs, window.inputs)]
+    views = [x.view(shape, dense_strides(shape, channels_last(3))) for x, shape in zip((result, source), shapes)]
+    apply(plan, views[0], views[1], [window])

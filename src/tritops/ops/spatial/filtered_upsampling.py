@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from tritops.engines.elementwise import pointwise
 from tritops.engines.layout import SMALL, suggested_order
 from tritops.engines.pooling import interpolation, resample
 from tritops.engines.pooling.interpolation import InterpolationWindow
@@ -19,6 +20,8 @@ from tritops.runtime.planning.specs import Tensor, dense_strides
 from tritops.runtime.registry import op
 
 MAX_TAPS = 36  # A larger window costs more loads than a pass for each axis does, with its image in between.
+MAX_LOADS = 8  # So do more loads than this for each element that is moved...
+MIN_ELEMENTS = 1 << 21  # ...if there are enough to repay a second launch.
 
 Mode = Callable[..., InterpolationWindow]  # It takes the arguments of `interpolation.cubic`.
 BILINEAR: Mode = functools.partial(interpolation.antialiased, interpolation.TRIANGLE)
@@ -38,15 +41,34 @@ def _windows(
     return [mode(*scaling, align, np.float64 if dtype is torch.float64 else np.float32) for scaling in scalings]
 
 
+def _resize_in_two_passes(
+    plan: Builder, result: Tensor, x: Tensor, height: InterpolationWindow, width: InterpolationWindow
+) -> Tensor:
+    """Both work in the larger tensor's layout. The pass along the height moves whole vectors, so it gets the larger."""
+    order = suggested_order(x if x.numel > result.numel else result)
+
+    def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return plan.empty(shape, dtype, dense_strides(shape, order))
+
+    target = result if result.is_contiguous(order) else empty(result.shape, result.dtype)
+    passes = [(2, height), (3, width)]
+    (first_dim, first), (last_dim, last) = passes if height.outputs < height.inputs else passes[::-1]
+    between = empty([first.outputs if dim == first_dim else size for dim, size in enumerate(x.shape)], opmath(x.dtype))
+    resample.along(plan, between, pointwise.contiguous(plan, x, order), first_dim, first, order)
+    resample.along(plan, target, between, last_dim, last, order)
+    return result if target is result else pointwise.copy(plan, result, target)
+
+
 def _resize(plan: Builder, x: Tensor, windows: Sequence[InterpolationWindow], order: Sequence[int] | None) -> Tensor:
     height, width = windows
     shape = (*x.shape[:2], height.outputs, width.outputs)
     result = plan.output(shape, x.dtype, dense_strides(shape, order))
-    if height.taps * width.taps > MAX_TAPS and x.numel > SMALL:
-        shape = (*x.shape[:3], width.outputs)
-        between = plan.empty(shape, opmath(x.dtype), dense_strides(shape, order))
-        x, width = resample.apply(plan, between, x, [_unchanged(height.inputs), width]), _unchanged(width.outputs)
-    return resample.apply(plan, result, x, [height, width])
+    taps, moved = height.taps * width.taps, x.numel + result.numel
+    if max(x.numel, result.numel) > SMALL and (
+        taps > MAX_TAPS or (moved > MIN_ELEMENTS and taps * result.numel > MAX_LOADS * moved)
+    ):
+        return _resize_in_two_passes(plan, result, x, height, width)
+    return resample.apply(plan, result, x, windows)
 
 
 def forward(mode: Mode, plan: Builder, x: Tensor, sizes: list[int], align: bool, *scales: float | None) -> Tensor:
