@@ -12,7 +12,7 @@ from tritops.engines.elementwise import pointwise
 from tritops.engines.indexing import scatter
 from tritops.engines.indexing.gather import Selection
 from tritops.engines.layout import suggested_order
-from tritops.engines.pooling import max_pool
+from tritops.engines.pooling import max_pool, unpool
 from tritops.engines.pooling.windows import Axis
 from tritops.ops.hand_back_rules import CACHED_BYTES
 from tritops.ops.nn.pooling import as_volume, check_input, volume_axes
@@ -28,13 +28,19 @@ def _spread(
 ) -> Tensor:
     """Zero a dense result, and write each pooled value at its index within its channel."""
     require(indices.shape == pooled.shape and indices.dtype is torch.int64)
-    pointwise.fill(plan, result, 0)
-    if pooled.numel:
-        *planes, _ = range(result.ndim - rank + 1)
-        shape = (*result.shape[:-rank], math.prod(result.shape[-rank:]))
-        flat = result.view(shape, (*result.strides[:-rank], result.strides[-1]))
-        selection = Selection(pooled.shape, [*planes, *[None] * rank], {len(planes): indices})
-        scatter.write(plan, flat, flat, selection, pooled, reduction)
+    if not pooled.numel:
+        return pointwise.fill(plan, result, 0)
+    outer, adds = result.shape[:-rank], reduction == "sum"
+    if unpool.suits(plan, result, math.prod(outer)) and not (
+        adds and (result.dtype in HALVES or plan.flags.deterministic)
+    ):
+        pooled, indices = (pointwise.contiguous(plan, x) for x in (pooled, indices))
+        unpool.apply(plan, result, pooled, indices, math.prod(outer), adds)
+        return result
+    plan.slower_if(not adds and result.numel * result.dtype.itemsize > CACHED_BYTES, "many elements")
+    flat = result.view((*outer, math.prod(result.shape[-rank:])), (*result.strides[:-rank], result.strides[-1]))
+    selection = Selection(pooled.shape, [*range(len(outer)), *[None] * rank], {len(outer): indices})
+    scatter.write(plan, flat, pointwise.fill(plan, flat, 0), selection, pooled, reduction)
     return result
 
 
@@ -42,7 +48,6 @@ def _unpool(plan: Builder, x: Tensor, indices: Tensor, sizes: list[int], order: 
     require(min(sizes) > 0, "empty")
     require(not plan.flags.deterministic, "no deterministic kernel")
     shape = (*x.shape[: -len(sizes)], *sizes)
-    plan.slower_if(math.prod(shape) * x.dtype.itemsize > CACHED_BYTES, "many elements")
     return _spread(plan, plan.output(shape, x.dtype, dense_strides(shape, order)), x, indices, len(sizes), "assign")
 
 
