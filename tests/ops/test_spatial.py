@@ -2,6 +2,7 @@
 
 import math
 from math import inf, nan
+from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +11,11 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from tests.engines.test_properties import any_dtype, float_dtype, shapes, views
-from tests.ops.test_layers import assert_quickly_served, gradient_for, images, interleaved, sides
-from tests.support import DEVICE, assert_values, examples, randn, served, tensor
+from tests.ops.test_layers import assert_quickly_served, gradient_for, images, interleaved, plan_on_h100, sides
+from tests.ops.test_statistics import served_as_on_a_gpu
+from tests.support import DEVICE, assert_accurate, assert_values, examples, randn, served, tensor
+from tritops.engines.pooling import grid_sample
+from tritops.ops.spatial import filtered_upsampling
 
 aten, FP32 = torch.ops.aten, st.just(torch.float32)
 ELSEWHERE = dict.fromkeys(("_upsample_bicubic2d_aa", "_upsample_bicubic2d_aa_backward", "range"), "ops/test_spatial.py")
@@ -26,6 +30,9 @@ def large_calls(empty):
         (aten.reflection_pad2d.default, image, [1, 1, 1, 1]),
         (aten.replication_pad2d_backward.default, empty(8, 64, 58, 58), image, [1, 1, 1, 1]),
         (aten.reflection_pad2d_backward.default, empty(8, 64, 58, 58), image, [1, 1, 1, 1]),
+        (aten.reflection_pad2d.default, interleaved(image), [1, 1, 1, 1]),
+        (aten.reflection_pad2d_backward.default, interleaved(empty(8, 64, 58, 58)), image, [1, 1, 1, 1]),
+        (aten.max_unpool2d.default, image, image.long(), [112, 112]),
         (aten.im2col.default, image, *window),
         (aten.col2im.default, empty(8, 576, 3136), [56, 56], *window),
         (aten.roll.default, image, [3, -3], [1, 2]),
@@ -54,6 +61,25 @@ def test_border_padding(data, kind, rank):
     assert_quickly_served(backward, gradient_for(data, forward(x, pads)), x, pads)
 
 
+@pytest.mark.parametrize("dtype, channels", [(torch.float32, 12), (torch.bfloat16, 64), (torch.float64, 4)], ids=str)
+@pytest.mark.parametrize("kind", ["reflection", "replication"])
+def test_channels_last_are_padded_in_one_pass(kind, dtype, channels):
+    x, pads = interleaved(randn(2, channels, 67, 63, dtype=dtype)), [2, 1, -1, 3]
+    forward, backward = pair(f"{kind}_pad2d")
+    for call in (forward, x, pads), (backward, interleaved(torch.randn_like(forward(x, pads))), x, pads):
+        assert len(plan_on_h100(*call).launches) == 1
+        with served_as_on_a_gpu(call[0].name().removeprefix("aten::")):
+            ours = call[0](*call[1:])
+        assert ours.is_contiguous()
+        assert_accurate(ours, *call)
+
+
+def test_patches_of_channels_last_take_one_pass():
+    call = aten.im2col.default, interleaved(randn(2, 8, 47, 45)), [3, 2], [1, 2], [1, 0], [2, 1]
+    assert len(plan_on_h100(*call).launches) == 1
+    assert_quickly_served(*call)
+
+
 @examples(8)
 @given(st.data(), sides(2, 7, 12), sides(2, 1, 3), sides(2, 1, 3), sides(2, 0, 2), sides(2, 1, 4))
 def test_patches(data, sizes, kernel_size, dilation, padding, stride):
@@ -79,6 +105,19 @@ def test_grid_sampling(data, rank, padding, align_corners):
     forward, backward = pair(f"grid_sampler_{rank}d")
     assert_quickly_served(forward, x, grid, *mode)
     assert_quickly_served(backward, gradient_for(data, forward(x, grid, *mode)), x, grid, *mode, [True, True])
+
+
+@examples(6)
+@given(st.data(), st.sampled_from([2, 3]), st.sampled_from([8, 24, 64]), st.integers(0, 2))
+def test_the_gradient_of_many_channels_is_summed_with_channels_last(data, rank, channels, padding):
+    mode = data.draw(st.sampled_from([0, 2] if rank == 2 else [0])), padding, False
+    x = data.draw(views([2, channels, *data.draw(sides(rank, 1, 4))], st.just(torch.float64)))
+    x, grid = data.draw(st.sampled_from([x, interleaved(x)])), randn(2, *[5] * rank, rank, dtype=x.dtype)
+    forward, backward = pair(f"grid_sampler_{rank}d")
+    call = backward, gradient_for(data, forward(x, grid, *mode)), x, grid, *mode, [True, True]
+    with mock.patch.object(grid_sample, "MIN_TERMS", 0):
+        assert len(plan_on_h100(*call).launches) > 2
+        assert_quickly_served(*call)
 
 
 @pytest.mark.gpu
@@ -130,6 +169,17 @@ def test_filtered_upsampling(data, name, before, sizes, align_corners):
     assert_quickly_served(forward, x, sizes, align_corners)
     grad = gradient_for(data, forward(x, sizes, align_corners))
     assert_quickly_served(backward, grad, sizes, x.shape, align_corners)
+
+
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, interleaved])
+@pytest.mark.parametrize("sizes", [[23, 19], [23, 140], [150, 19]])
+def test_a_wide_filter_takes_a_pass_for_each_axis(sizes, layout):
+    x, (forward, backward) = layout(randn(2, 8, 70, 66)), pair("_upsample_bicubic2d_aa")
+    grad = layout(randn(2, 8, *sizes))
+    for call in (forward, x, sizes, False), (backward, grad, sizes, x.shape, False):
+        with mock.patch.object(filtered_upsampling, "MAX_TAPS", 1):
+            assert len(plan_on_h100(*call).launches) > 1
+            assert_quickly_served(*call)
 
 
 @examples(6)

@@ -29,15 +29,20 @@ from tritops.engines.language import (
     unravel_unsigned,
     widen,
 )
-from tritops.engines.layout import ceil_div, needs_wide
+from tritops.engines.layout import ceil_div, channels_last, needs_wide
+from tritops.runtime.compilation.variants import const
 from tritops.runtime.dtypes import opmath
-from tritops.runtime.planning.builder import Builder, constant_fields, pointer
-from tritops.runtime.planning.sizes import greatest, least
-from tritops.runtime.planning.specs import Tensor
+from tritops.runtime.planning.builder import Builder, constant_fields, integer, pointer
+from tritops.runtime.planning.sizes import gcd, greatest, least
+from tritops.runtime.planning.specs import Tensor, dense_strides
 
 WARPS = 4
 LOADS_PER_THREAD = 8  # In flight for one channel. A thread takes as many points as have this many taps.
 PROGRAMS_PER_CORE = 16  # With fewer, programs share out the channels, and each finds the taps again.
+MIN_LANES, MAX_LANES = 8, 32  # A sector and a line of fp32.
+LANES_PER_THREAD = 4  # The widest atomic.
+MIN_TERMS = 1 << 22  # Fewer atomics take less time than the copies' launches.
+MIN_TERMS_PER_ELEMENT = 2  # Or than the copies themselves.
 SHARPNESS = tl.constexpr(-0.75)  # The parameter of Keys's cubic filter.
 OUTSIDE = tl.constexpr(-2)  # A coordinate whose taps all lie before the first element.
 
@@ -202,20 +207,23 @@ def grid_sample_backward(
     sizes: Tuple,
     mode: Mode,
     BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     """A program takes one block of points in all channels, and adds to `grad_source` atomically unless that is empty.
 
     The grid's gradient needs only one sum over the channels for each neighbour, of its value times the gradient.
+    It takes LANES channels at a time, a number that divides theirs.
     """
-    index = program_id(pid, WIDE) * BLOCK + tl.arange(0, BLOCK)
+    index = program_id(pid, WIDE) * BLOCK + tl.arange(0, BLOCK)[:, None]
     point, mask = unravel_unsigned(index, grid_sizes), index < points
     axes, batch = _all_taps(grid, point, mask, sizes, mode, True), point[len(sizes)]
-    zeros = widen(tl.zeros((BLOCK,), source.data.dtype.element_ty))
+    zeros = widen(tl.zeros((BLOCK, LANES), source.data.dtype.element_ty))
     sums: Tuple = ()
     for _k in tl.static_range(mode.TAPS ** len(sizes)):
         sums = sums + (zeros,)
-    for channel in range(tl.zeros((), index.dtype), channels):
+    for first in range(tl.zeros((), index.dtype), channels, LANES):
+        channel = first + tl.arange(0, LANES)[None, :]
         incoming = widen(tl.load(_point_address(grad, point) + channel * grad.channel_stride, mask, other=0))
         added: Tuple = ()
         for k in tl.static_range(len(sums)):
@@ -233,11 +241,19 @@ def grid_sample_backward(
             for k in tl.static_range(len(sums)):
                 address, inside, weight = _neighbour(source, batch, mask, axes, k, axis)
                 total += weight * tl.where(inside, sums[k], 0)
-        store(_point_address(grad_grid, point) + axis * grad_grid.channel_stride, total, mask)
+        store(
+            _point_address(grad_grid, point) + axis * grad_grid.channel_stride, tl.sum(total, 1, keep_dims=True), mask
+        )
 
 
 def _image(x: Tensor) -> Image:
     return Image(pointer(x, 1), x.strides[0], x.strides[1], x.strides[:1:-1])
+
+
+def _interleaved_image(x: Tensor) -> Image:
+    """With channels last, and with the hints that allow whole vectors of them."""
+    batch_stride, _, *strides = (integer(stride, MIN_LANES) for stride in x.strides)
+    return Image(pointer(x), batch_stride, const(1), strides[::-1])
 
 
 def _components(grid: Tensor) -> Image:
@@ -272,21 +288,39 @@ def apply(plan: Builder, result: Tensor, source: Tensor, grid: Tensor, mode: Mod
     return result
 
 
+def _lanes(source: Tensor, points: int, mode: Mode) -> int:
+    """The channels that a gradient takes at a time. Several need copies with channels last.
+
+    Atomics take a turn for each sector that they touch, and in a single plane scattered points share none.
+    """
+    channels, taps = source.shape[1], points * mode.TAPS ** (source.ndim - 2)
+    if channels % MIN_LANES or taps * channels < greatest(MIN_TERMS, MIN_TERMS_PER_ELEMENT * source.numel):
+        return 1
+    return int(gcd(channels, MAX_LANES))
+
+
 def backward(
     plan: Builder, grad_source: Tensor | None, grad_grid: Tensor, grad: Tensor, source: Tensor, grid: Tensor, mode: Mode
 ) -> None:
     """Write all of both gradients. That of a half-precision source is summed in an fp32 copy."""
-    total, dtype = grad_source, opmath(source.dtype)
-    if grad_source:
-        total = pointwise.fill(plan, grad_source if dtype is source.dtype else plan.empty(source.shape, dtype), 0)
-    points, block = math.prod(grid.shape[:-1]), plan.device.block(WARPS, 1)
+    total, dtype, points = grad_source, opmath(source.dtype), math.prod(grid.shape[:-1])
+    lanes = _lanes(source, points, mode) if grad_source else 1
+    order, image = None, _image
+    if lanes > 1:
+        order, image = channels_last(source.ndim), _interleaved_image
+        grad, source = (pointwise.contiguous(plan, x, order) for x in (grad, source))
+    if grad_source and (lanes > 1 or dtype is not source.dtype):
+        total = plan.empty(source.shape, dtype, dense_strides(source.shape, order))
+    if total:
+        pointwise.fill(plan, total, 0)
+    block = plan.device.block(WARPS, min(lanes, LANES_PER_THREAD)) // lanes
     plan.launch(
         grid_sample_backward,
         ceil_div(points, block),
-        _image(total) if total else (),
+        image(total) if total else (),
         _components(grad_grid),
-        _image(grad),
-        _image(source),
+        image(grad),
+        image(source),
         _components(grid),
         points,
         source.shape[1],
@@ -295,6 +329,7 @@ def backward(
         constant_fields(mode),
         warps=WARPS,
         BLOCK=block,
+        LANES=lanes,
         WIDE=needs_wide(grad, source, grid),
     )
     if grad_source and total and total is not grad_source:
