@@ -1,6 +1,7 @@
 """What Triton's compiler makes of tuples, where its interpreter would not show a fault."""
 
 import re
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -12,6 +13,7 @@ from tests.support import plan_for
 from tritops import backends
 from tritops.runtime import triton_private
 from tritops.runtime.compilation.variants import const, variant_of, word
+from tritops.runtime.triton_private import JITFunction
 
 NVIDIA = backends.choose("nvidia")
 
@@ -54,3 +56,13 @@ def test_every_fused_kernel_of_the_large_calls_passes_the_front_end():
     for call in test_fuse.large_calls(None):
         launches = plan_for(NVIDIA, NVIDIA.typical, *call).launches
         assert launches and all("tt.store" in triton_private.front_end(launch.variant) for launch in launches)
+
+
+def test_no_function_fails_to_hash_after_those_that_it_calls():
+    """Triton compares the globals that both use, if it has hashed the callee already. NaN differs from itself."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("tritops.")]
+    functions = {id(x): x for module in modules for x in vars(module).values() if isinstance(x, JITFunction)}
+    hashes = [*map(triton_private.source_hash, functions.values())]
+    for function, expected in zip(functions.values(), hashes):
+        function.hash = None
+        assert triton_private.source_hash(function) == expected

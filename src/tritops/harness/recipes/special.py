@@ -94,7 +94,13 @@ def polynomial(make: Inputs) -> NamedArguments:
 def _without_endless_degrees(arguments: Arguments) -> None:
     """A GPU takes a step for each of 2^63 degrees unless the values overflow, and they stay near exp(x / 2)."""
     (x, n), _ = arguments
-    if isinstance(n, Tensor) and n.is_floating_point() and n.shape == x.shape and not x.is_cpu:
+    if (
+        isinstance(x, Tensor)
+        and isinstance(n, Tensor)
+        and n.is_floating_point()
+        and n.shape == x.shape
+        and not x.is_cpu
+    ):
         if (endless := (n >= 2.0**63) & (x > 0) & (x < 1500)).any():
             n.masked_fill_(endless, 1000)
 

@@ -130,8 +130,7 @@ def _next_probabilists(x: Tile, k: Tile, current: Tile, previous: Tile) -> Tile:
 def _hermite(x: Tile, n: Tile, first: Tile, NEXT: tl.constexpr) -> Tile:
     """PyTorch gives up past a degree at which the values have long overflowed."""
     degree = _degree(n)
-    too_high = degree > (512 if x.dtype == tl.float64 else 128)
-    return tl.where(too_high, NAN, _recurrence(x, tl.where(too_high, 0, degree), first, NEXT))
+    return _recurrence(x, tl.where(degree > (512 if x.dtype == tl.float64 else 128), SATURATED, degree), first, NEXT)
 
 
 @family
