@@ -102,7 +102,7 @@ def test_ops(tritops):
     [product] = tritops.json("ops mm --backend nvidia")
     assert product["kernel"] == "generic" and "unaligned" in product["off_for"]
     assert "tritops tune" in found["abs"]["off_for"]
-    assert tritops.json("ops abs --backend nvidia")[0]["off_for"] == "complex numbers"
+    assert tritops.json("ops exp --backend nvidia")[0]["off_for"] == "complex128"
     assert [entry["op"] for entry in tritops.json("ops softmax")] == ["_softmax", "_softmax_backward_data"]
 
 

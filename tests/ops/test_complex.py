@@ -27,7 +27,6 @@ from tritops.runtime.registry import COMPLEX_PLANNERS, OPS
 aten = torch.ops.aten
 COMPLEX = [torch.complex64, torch.complex128]
 NAMES = sorted({op.name for op in OPS.values() if op.complex_planner})
-UNTIMED = "PyTorch is faster: complex numbers have not been timed"
 BINARY = [aten.add.Tensor, aten.sub.Tensor, aten.rsub.Tensor, aten.mul.Tensor, aten.div.Tensor]
 BINARY += [aten.eq.Tensor, aten.ne.Tensor]
 UNARY = [getattr(aten, name).default for name in "neg abs angle sgn exp log sqrt reciprocal".split()]
@@ -90,24 +89,25 @@ def test_a_signature_refuses_complex_numbers_unless_its_op_has_a_planner_for_the
         assert {signature.encode(op, [value], DEVICE).words[-1] for op in others} == {refusal}
 
 
-def test_complex_calls_stay_with_pytorch_by_default(executor):
-    z, x = numbers(4), randn(4)
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+def test_only_complex128_stays_with_pytorch_by_default(dtype, executor):
+    z, x = numbers(4).to(dtype), randn(4, dtype=dtype.to_real())
     with tritops.enabled(["mul", "sum", "_to_copy", "copy_", "polar"], backend="nvidia", rehearse=not ON_GPU):
-        z * z, x * 1j, z.sum(), x.cfloat(), torch.polar(x, x)
-    assert tritops.stats()["polar"].served  # Its arguments are real, and it has been timed.
-    for name in "mul", "sum", "_to_copy":
-        assert UNTIMED in tritops.stats()[name].reasons and not tritops.stats()[name].served
+        z * z, x * 1j, z.sum(), x.to(dtype), torch.polar(x, x)
+    for name in "mul", "sum", "_to_copy", "polar":
+        record = tritops.stats()[name]
+        assert ("PyTorch is faster: complex128" in record.reasons) == (not record.served) == (dtype.itemsize == 16)
 
 
-@pytest.mark.parametrize("everything, most", [(False, 2), (True, 4)])
+@pytest.mark.parametrize("dtype, most", [(torch.complex128, 2), (torch.complex64, 4)])
 @pytest.mark.parametrize("name", ["mul.Tensor", "sum"])
-def test_plans_are_generic_in_sizes(name, everything, most, monkeypatch):
+def test_plans_are_generic_in_sizes(name, dtype, most, monkeypatch):
     planned, plan = [], Target.plan
     monkeypatch.setattr(Target, "plan", lambda *arguments: planned.append(1) or plan(*arguments))
-    op, families = OPS[f"aten::{name}"], Families(Target(setting().target.platform, everything))
+    op, families = OPS[f"aten::{name}"], Families(Target(setting().target.platform, False))
     for size in range(130, 160):
-        arguments = [numbers(size, 3), 2j if name == "mul.Tensor" else None]
-        assert families.find(op, signature.encode(op, arguments, DEVICE).words).plan.served == everything
+        arguments = [numbers(size, 3).to(dtype), 2j if name == "mul.Tensor" else None]
+        assert families.find(op, signature.encode(op, arguments, DEVICE).words).plan.served == (dtype.itemsize == 8)
     assert len(planned) <= most
 
 

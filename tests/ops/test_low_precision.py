@@ -135,10 +135,8 @@ def test_other_calls_with_fp8_are_left_to_pytorch(executor):
         assert record.handed_back and not record.served and "planning failed" not in record.reasons
 
 
-def test_fp8_casts_stay_with_pytorch_by_default():
-    nvidia, call = backends.choose("nvidia"), (aten._to_copy.default, randn(5), E4M3)
-    assert plan_for(nvidia, nvidia.typical, *call).launches
-    assert not plan_for(nvidia, nvidia.typical, *call, everything=False).launches
+def test_fp8_casts_are_served_by_default():
+    assert is_served_by_default(aten._to_copy.default, randn(5), E4M3)
 
 
 def is_served_by_default(overload, *arguments):

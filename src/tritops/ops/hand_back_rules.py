@@ -7,7 +7,7 @@ from tritops.runtime.registry import COMPLEX_PLANNERS
 # These are off unless they are named. The first have never been timed beside PyTorch on a GPU.
 _UNTIMED = "_foreach_clone _upsample_lanczos2d_aa _upsample_lanczos2d_aa_backward"
 # These are slower on some calls, and their planners have no rule that hands those back.
-_WITHOUT_A_RULE = "_addmm_activation erfinv erfinv_ grid_sampler_2d_backward lgamma lgamma_"
+_WITHOUT_A_RULE = "_addmm_activation erfinv erfinv_ lgamma lgamma_"
 OFF_UNLESS_NAMED = frozenset(f"{_UNTIMED} {_WITHOUT_A_RULE}".split())
 
 # Bounds that the rules of several families share.
@@ -26,12 +26,13 @@ _CALLS = {
     "cudnn_batch_norm*": "channels last, where cuDNN keeps the batch on the chip",
     "_batch_norm_with_update batch_norm_backward": "batches that cuDNN keeps on the chip",
     "*cudnn_attention*": "shapes that are likely to recur",
-    "copy_ clone": "large strided complex tensors, casts between real and complex, and fp8",
-    "fill_ zero_": "large views with gaps, and fp8",
-    "_to_copy index index_select where eq ne": "fp8, which has not been timed",
+    "copy_ clone": "large strided complex tensors, and casts from real to complex128",
+    "fill_ zero_": "large views with gaps",
+    "channel_shuffle": "a shuffle in which no channel moves",
+    "grid_sampler_2d_backward": "more than four channels, unless many taps fall on halves, bicubic or channels last",
     "_weight_norm_interface": "long fp32 slices that fit in the L2 cache",
     "binary_cross_entropy": "many elements with no reduction",
-    "cat": "many interleaved parts, and fp8",
+    "cat": "many interleaved parts",
     "_foreach_norm _foreach_max": "members with gaps",
     "fractional_max_pool*_backward": "half precision",
     "max_pool3d_with_indices_backward": "large calls whose windows overlap much",
@@ -74,5 +75,13 @@ _CALLS = {
 def slower_calls(name: str) -> str | None:
     matches = (calls for globs, calls in _CALLS.items() for glob in globs.split() if fnmatch.fnmatchcase(name, glob))
     takes_complex = any(overload.partition(".")[0] == f"aten::{name}" for overload in COMPLEX_PLANNERS)
-    takes_complex &= name not in ("complex", "polar")  # Only their results are complex.
-    return "; ".join(filter(None, [next(matches, ""), "complex numbers" * takes_complex])) or None
+    takes_complex &= name not in (
+        "abs",
+        "angle",
+        "eq",
+        "eq_",
+        "ne",
+        "ne_",
+        "zero_",
+    )  # They write no complex128 by parts.
+    return "; ".join(filter(None, [next(matches, ""), "complex128" * takes_complex])) or None

@@ -15,7 +15,7 @@ import torch
 import triton
 
 from tritops.engines.elementwise import complex_parts
-from tritops.engines.elementwise.complex_parts import Complex, is_complex, leave_by_default, planes
+from tritops.engines.elementwise.complex_parts import Complex, is_complex, planes
 from tritops.engines.elementwise.formulas import Formula, result_type
 from tritops.engines.language import Function
 from tritops.runtime import registry, torch_private
@@ -45,8 +45,6 @@ def _real_part(x: Value) -> Tensor | Number:
 def plan_formula(formula: Formula, in_place: bool, plan: Builder, *arguments: Any) -> Tensor:
     """Complex operands promote as their real parts would."""
     roles = [parameter.annotation for parameter in formula.parameters]
-    if "Complex" in roles:
-        leave_by_default(plan)
     promoted = [x for x, role in zip(arguments, roles) if role in ("Complex", "Tile")]
     part = result_type([*map(_real_part, promoted)], plan.flags.default_dtype)
     require(part in COMPLEX_OF and any(map(is_complex, promoted)) == ("Complex" in roles), "unsupported dtype")
@@ -89,11 +87,7 @@ def complex_op(*overloads: str) -> Callable[[registry.AnyPlanner], registry.AnyP
     """As `registry.op`, for the complex calls of ops that have a planner for real ones."""
 
     def decorate(planner: registry.AnyPlanner) -> registry.AnyPlanner:
-        def on_request(plan: Builder, *arguments: object) -> Any:
-            leave_by_default(plan)
-            return planner(plan, *arguments)
-
-        _register([schema for overload in overloads for schema in registry.forms(overload)], on_request)
+        _register([schema for overload in overloads for schema in registry.forms(overload)], planner)
         return planner
 
     return decorate

@@ -30,9 +30,9 @@ class Complex(NamedTuple):
     imag: Tile
 
 
-def leave_by_default(plan: Builder) -> None:
-    """It asks nothing about sizes, so one generic plan hands back all of a family."""
-    plan.slower_if(True, "complex numbers have not been timed")
+def leave_wide_parts(plan: Builder, x: Tensor) -> None:
+    """The parts of complex128 move separately, where PyTorch moves whole elements."""
+    plan.slower_if(x.dtype is torch.complex128, "complex128")
 
 
 def is_complex(x: object) -> bool:
@@ -139,6 +139,7 @@ def apply(
 
     It returns a `Complex` if the output is complex.
     """
+    leave_wide_parts(plan, output)
     inputs = [each for x, dtype in zip(operands, as_is) for each in _inputs(x, part, dtype)]
     values, dtypes = zip(*inputs, *[_ABSENT] * (2 * MAX_OPERANDS - len(inputs)))
     options = formula, len(operands), TYPES[part], output.dtype is torch.complex64

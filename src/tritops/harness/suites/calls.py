@@ -54,7 +54,7 @@ def small() -> Iterator[TimedCall]:
         "_fused_adamw_",
         partial(torch._fused_adamw_, *states, [], [scale] * 4, **settings, amsgrad=False, maximize=False),
     )
-    yield timed("hand-back: complex add", partial(torch.add, x.to(torch.cfloat), y.to(torch.cfloat)))
+    yield timed("hand-back: complex add", partial(torch.add, x.to(torch.cdouble), y.to(torch.cdouble)))
     yield timed("hand-back: aligned mm", partial(torch.mm, x, y.t()))
 
 

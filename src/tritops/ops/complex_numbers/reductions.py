@@ -7,7 +7,7 @@ import triton
 from triton.language.extra import libdevice
 
 from tritops.engines.elementwise.complex_formulas import complex_op
-from tritops.engines.elementwise.complex_parts import as_real, is_complex, planes
+from tritops.engines.elementwise.complex_parts import as_real, is_complex, leave_wide_parts, planes
 from tritops.engines.language import Tile, Tuple
 from tritops.engines.reduction import combiners, reduce
 from tritops.engines.reduction.reduce import Reduction
@@ -22,6 +22,7 @@ class OverComplex(Over):
     def add_up(self, dtype: torch.dtype, averages: bool) -> Tensor:
         """The two parts are one more dimension, which is kept."""
         require(is_complex(self._x) and dtype in PARTS, "unsupported dtype")
+        leave_wide_parts(self._plan, self._x)
         result, part = self._plan.output(self._shape, dtype), PARTS[dtype]
         reduction = Reduction(combiners.SUM, part, average if averages else reduce.as_is)
         outputs, extras = [as_real(result.view(self._kept))], [number(self.count, part)] * averages
@@ -29,6 +30,7 @@ class OverComplex(Over):
         return result
 
     def norm(self, order: Number, part: torch.dtype) -> Tensor:
+        leave_wide_parts(self._plan, self._x)
         result, extras = self._plan.output(self._shape, part), [number(order, part)]
         reduction = norm_reduction(order, part, self.count == 1)._replace(term=_term_of_magnitude)
         reduce.apply(self._plan, reduction, [result.view(self._kept)], planes(self._x), self._dims, extras)

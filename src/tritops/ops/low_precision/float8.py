@@ -22,10 +22,6 @@ from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import OPS, float8_op
 
 
-def _untimed(plan: Builder) -> None:
-    plan.slower_if(True, "fp8 has not been timed")
-
-
 @functools.cache
 def _limit(dtype: torch.dtype) -> float:
     """For `to_float8`. Whether a cast saturates depends on the release of torch, so its own conversion is asked."""
@@ -44,7 +40,6 @@ def _cast(plan: Builder, target: Tensor, source: Tensor) -> Tensor:
     """As in PyTorch, every cast goes through fp32."""
     require({target.dtype, source.dtype} <= ALL | FLOAT8S, "unsupported dtype")
     require(not (target.negated or source.negated), "not a plain tensor")
-    _untimed(plan)
     if target.dtype is source.dtype:
         return pointwise.copy(plan, target, source)
     if target.dtype not in FLOAT8S:
@@ -77,13 +72,11 @@ def fill_(plan: Builder, x: Tensor, value: Number) -> Tensor:
     """No landmark tells whether a larger value overflows, which is an error."""
     require(value.within(-2, 3), "scalar out of range")
     pointwise.check_overlap(x, [])
-    _untimed(plan)
     pointwise.apply(plan, pointwise.typed(to_float8, 1, torch.float32, FORMATS[x.dtype], _limit(x.dtype)), [x], [value])
     return x
 
 
 def _map(plan: Builder, functor: Functor, dtype: torch.dtype, inputs: list[Tensor]) -> Tensor:
-    _untimed(plan)
     shape = broadcast(inputs)
     result = plan.output(shape, dtype, result_strides(shape, inputs))
     pointwise.check_overlap(result, inputs)
@@ -126,7 +119,6 @@ def where(plan: Builder, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 def _move_bytes(overload: str, plan: Builder, source: Tensor | list[Tensor], *arguments: object) -> object:
     """The op's own planner serves, since a kernel gets fp8 as bytes and these do not look at them."""
     _require_one_dtype(*source if isinstance(source, list) else [source])
-    _untimed(plan)
     return OPS[f"aten::{overload}"].planner(plan, source, *arguments)
 
 

@@ -42,7 +42,6 @@ def _copy_values(plan: Builder, target: Tensor, source: Tensor) -> Tensor:
     if (target.dtype in PARTS) != (source.dtype in PARTS):
         require(torch.complex32 not in (target.dtype, source.dtype), "unsupported dtype")
         require(not (negate or target.conjugated or source.conjugated), "not a plain tensor")
-        complex_parts.leave_by_default(plan)
         return complex_parts.cast(plan, target, source)
     if target.dtype in PARTS:
         plan.slower_if(target.numel > SMALL and not multi_tensor.is_regular([target, source]), "strided pairs")
