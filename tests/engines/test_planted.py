@@ -131,6 +131,7 @@ PLANTED = [
     ("sorting", "sort", MOVES),
     ("max_pool", "max_pool2d_with_indices", MOVES),
     ("max_pool_backward", "max_pool2d_with_indices_backward", COMPUTES),
+    ("unpool", "max_unpool2d", MOVES),
     ("padding", "constant_pad_nd", MOVES),
     ("arange", "arange", (zeros, wrong_scale)),
     ("remap", "reflection_pad2d", MOVES),

@@ -21,6 +21,10 @@ def convolution(channels, groups, side):
     return empty(2, channels, side, side), empty(channels, channels // groups, 3, 3), [3, 3], None, [1, 1], [1, 1]
 
 
+def warp(channels):
+    return *[empty(4, channels, 96, 96)] * 2, empty(4, 96, 96, 2), 0, 0, False, [True, True]
+
+
 # An overload, its arguments for some size, a size that is served, and those that are handed back.
 RULES = [
     (aten.aminmax.default, lambda n: (empty(1024, n), 1), 8192, [8191]),
@@ -35,6 +39,8 @@ RULES = [
     (aten.nonzero_static.default, lambda n: (empty(n), 16), 4096, [1 << 23]),
     (aten.embedding_renorm_.default, lambda n: (empty(8, 1024), longs(n), 1.5, 2.0), 4096, [8192]),
     (aten._embedding_bag.default, lambda n: (empty(100, 64), longs(4096), longs(n)), 512, [2]),
+    (aten.channel_shuffle.default, lambda n: (empty(2, 6, 4, 4), n), 2, [1, 6]),
+    (aten.grid_sampler_2d_backward.default, warp, 3, [64]),
     (aten.slow_conv_dilated2d.default, lambda n: convolution(64, 1, n), 16, [64]),
     (aten._conv_depthwise2d.default, lambda n: (*convolution(64, 64, n), [1, 1]), 16, [128]),
 ]

@@ -112,7 +112,7 @@ def test_grid_sampling(data, rank, padding, align_corners):
 def test_the_gradient_of_many_channels_is_summed_with_channels_last(data, rank, channels, padding):
     mode = data.draw(st.sampled_from([0, 2] if rank == 2 else [0])), padding, False
     x = data.draw(views([2, channels, *data.draw(sides(rank, 1, 4))], st.just(torch.float64)))
-    x, grid = data.draw(st.sampled_from([x, interleaved(x)])), randn(2, *[5] * rank, rank, dtype=x.dtype)
+    x, grid = x if mode[0] else interleaved(x), randn(2, *[5] * rank, rank, dtype=x.dtype)
     forward, backward = pair(f"grid_sampler_{rank}d")
     call = backward, gradient_for(data, forward(x, grid, *mode)), x, grid, *mode, [True, True]
     with mock.patch.object(grid_sample, "MIN_TERMS", 0):

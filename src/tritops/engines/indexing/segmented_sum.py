@@ -29,6 +29,8 @@ MIN_INDICES = 3072  # Up to here PyTorch needs no sort, and only two launches.
 MAX_INDICES = 1 << 15  # The sort compares all pairs, which past this costs more than PyTorch's radix sort.
 RANK_ROWS = 16  # The keys that one program ranks.
 SUM_WARPS = 4
+SPARSE_VECTORS = 4  # For each thread, where most rows have one term or none, and wait for three loads in turn.
+MIN_SPARSE_ELEMENTS = 1 << 23  # Fewer would not fill the chip with such tiles.
 
 
 @triton.jit
@@ -218,7 +220,8 @@ def sum_segments(
 ) -> None:
     (rows, width), count, vector = result.shape, keys.numel, VECTOR_BYTES // grad.dtype.itemsize
     partials, columns = sum_chunks(plan, grad, order, keys, count // CHUNK.value, shared), _columns(plan, grad, width)
-    height = plan.device.block(SUM_WARPS, vector) // columns
+    is_sparse = count <= rows and result.numel >= MIN_SPARSE_ELEMENTS
+    height = plan.device.block(SUM_WARPS, vector * (SPARSE_VECTORS if is_sparse else 1)) // columns
     arguments = result, grad, partials, order, segments, count, rows, integer(width, vector), shared
     programs = ceil_div(rows, height) * ceil_div(width, columns)
     plan.launch(embedding_sums, programs, *arguments, warps=SUM_WARPS, ROWS=height, COLUMNS=columns)

@@ -27,7 +27,7 @@ from tritops.runtime.planning.sizes import gcd
 from tritops.runtime.planning.specs import VECTOR_BYTES, Tensor
 
 PER_THREAD = 8  # Enough single elements in flight to cover memory's latency.
-VECTORS_PER_THREAD = 4  # Half of a line, in which a thread's first load leaves the rest for the others.
+VECTORS_PER_THREAD = 2  # A whole sector, so that no two programs read the same one.
 
 
 class Axis(NamedTuple):

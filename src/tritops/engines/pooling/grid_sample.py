@@ -31,7 +31,7 @@ from tritops.engines.language import (
 )
 from tritops.engines.layout import ceil_div, channels_last, needs_wide
 from tritops.runtime.compilation.variants import const
-from tritops.runtime.dtypes import opmath
+from tritops.runtime.dtypes import HALVES, opmath
 from tritops.runtime.planning.builder import Builder, constant_fields, integer, pointer
 from tritops.runtime.planning.sizes import gcd, greatest, least
 from tritops.runtime.planning.specs import Tensor, dense_strides
@@ -288,13 +288,16 @@ def apply(plan: Builder, result: Tensor, source: Tensor, grid: Tensor, mode: Mod
     return result
 
 
-def _lanes(source: Tensor, points: int, mode: Mode) -> int:
+def lanes_for(source: Tensor, grid: Tensor, mode: Mode) -> int:
     """The channels that a gradient takes at a time. Several need copies with channels last.
 
-    Atomics take a turn for each sector that they touch, and in a single plane scattered points share none.
+    Atomics take a turn for each sector that they touch, and in a single plane scattered points share none. But
+    those of a smooth grid do, and then the copies pay only if they are of halves, or if a point has many taps.
     """
-    channels, taps = source.shape[1], points * mode.TAPS ** (source.ndim - 2)
-    if channels % MIN_LANES or taps * channels < greatest(MIN_TERMS, MIN_TERMS_PER_ELEMENT * source.numel):
+    channels, taps = source.shape[1], math.prod(grid.shape[:-1]) * mode.TAPS ** (source.ndim - 2)
+    if not (source.dtype in HALVES or mode.TAPS == 4 or source.strides[1] == 1) or channels % MIN_LANES:
+        return 1
+    if taps * channels < greatest(MIN_TERMS, MIN_TERMS_PER_ELEMENT * source.numel):
         return 1
     return int(gcd(channels, MAX_LANES))
 
@@ -304,7 +307,7 @@ def backward(
 ) -> None:
     """Write all of both gradients. That of a half-precision source is summed in an fp32 copy."""
     total, dtype, points = grad_source, opmath(source.dtype), math.prod(grid.shape[:-1])
-    lanes = _lanes(source, points, mode) if grad_source else 1
+    lanes = lanes_for(source, grid, mode) if grad_source else 1
     order, image = None, _image
     if lanes > 1:
         order, image = channels_last(source.ndim), _interleaved_image

@@ -11,7 +11,7 @@ from tritops.runtime.planning.builder import Builder, integer
 from tritops.runtime.planning.sizes import greatest, least
 from tritops.runtime.planning.specs import VECTOR_BYTES, Tensor
 
-WARPS = 16
+WARPS = 8
 PER_THREAD = 4
 ZERO_VECTORS = 4  # If a thread zeroed only PER_THREAD elements, Triton would lay the loads out like those stores.
 SLAB_PER_THREAD = 16  # Elements zeroed before the barrier: all programs' slabs must still be in the L2 cache after it.

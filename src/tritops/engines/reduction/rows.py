@@ -186,7 +186,8 @@ def _resident_tiling(plan: Builder, matrix: Matrix, columns: int, registers: int
         return _Tiling(rows, columns, min_warps)
     if matrix.column_major and matrix.vectorized and matrix.run >= ROWS_ACROSS and columns * sources * registers <= 64:
         return _Tiling(max(device.block(1, 2 * per_thread) // columns, ROWS_ACROSS), columns, warps=1)
-    if not (matrix.vectorized or matrix.column_major) and device.lanes < columns <= ONE_WARP_WIDTH:
+    one_warp_width = ONE_WARP_WIDTH // (2 if sources > 2 else 1)  # More would leave a core few warps' registers.
+    if not (matrix.vectorized or matrix.column_major) and device.lanes < columns <= one_warp_width:
         return _Tiling(max(device.block(1, per_thread) // columns, 1), columns, warps=1)
     most = device.block(RESIDENT_WARPS, 2 * PER_THREAD // registers)
     side_by_side = min(2 * least, power_of_two(matrix.run), most // columns) if least > 1 else 1

@@ -42,6 +42,7 @@ def channel_shuffle(plan: Builder, x: Tensor, groups: int) -> Tensor:
     require(x.ndim > 2 and groups > 0 and x.shape[1] % groups == 0)
     require(x.numel, "empty")
     require(plan.device.is_cpu or len(merge(x.shape, [x.strides], range(x.ndim - 1, 1, -1))[0]) == 1)
+    plan.slower_if(groups == 1 or groups == x.shape[1], "no channel moves")
     result = plan.output(x.shape, x.dtype, dense_strides(x.shape, suggested_order(x) if plan.device.is_cpu else None))
     transposed = _split_channels(x, groups).permute([0, 2, 1, *range(3, x.ndim + 1)])
     pointwise.copy(plan, _split_channels(result, x.shape[1] // groups), transposed)

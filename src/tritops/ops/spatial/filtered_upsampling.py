@@ -19,9 +19,10 @@ from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Tensor, dense_strides
 from tritops.runtime.registry import op
 
-MAX_TAPS = 36  # A larger window costs more loads than a pass for each axis does, with its image in between.
-MAX_LOADS = 8  # So do more loads than this for each element that is moved...
-MIN_ELEMENTS = 1 << 21  # ...if there are enough to repay a second launch.
+# Past these bounds, a pass for each axis is quicker than one for both, in spite of its image in between.
+MAX_TAPS = 100  # A thread waits for them in turn.
+MAX_LOADS_PER_ELEMENT = 8  # Of the source and the result together.
+MIN_LOADS = 1 << 25  # Fewer take less time than a second launch.
 
 Mode = Callable[..., InterpolationWindow]  # It takes the arguments of `interpolation.cubic`.
 BILINEAR: Mode = functools.partial(interpolation.antialiased, interpolation.TRIANGLE)
@@ -63,10 +64,9 @@ def _resize(plan: Builder, x: Tensor, windows: Sequence[InterpolationWindow], or
     height, width = windows
     shape = (*x.shape[:2], height.outputs, width.outputs)
     result = plan.output(shape, x.dtype, dense_strides(shape, order))
-    taps, moved = height.taps * width.taps, x.numel + result.numel
-    if max(x.numel, result.numel) > SMALL and (
-        taps > MAX_TAPS or (moved > MIN_ELEMENTS and taps * result.numel > MAX_LOADS * moved)
-    ):
+    loads, moved = height.taps * width.taps * result.numel, x.numel + result.numel
+    is_wide = height.taps * width.taps > MAX_TAPS and moved > SMALL
+    if is_wide or loads > max(MAX_LOADS_PER_ELEMENT * moved, MIN_LOADS):
         return _resize_in_two_passes(plan, result, x, height, width)
     return resample.apply(plan, result, x, windows)
 

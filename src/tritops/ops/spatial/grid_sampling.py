@@ -10,6 +10,7 @@ import functools
 
 import torch
 
+from tritops.engines.layout import SMALL
 from tritops.engines.pooling import grid_sample
 from tritops.engines.pooling.grid_sample import Mode
 from tritops.runtime.dtypes import FLOATS
@@ -20,6 +21,7 @@ from tritops.runtime.registry import op
 
 TAPS = (2, 1, 4)  # For ATen's numbers of the bilinear, nearest and bicubic modes.
 CUDNN_MODE = (0, 0, True)
+FEW_CHANNELS = 4  # PyTorch's loop over more is quicker than ours.
 MAX_SIDE = 1 << 24  # Up to here fp32 holds a coordinate exactly.
 
 
@@ -62,9 +64,27 @@ def sample_backward(
     return grad_x, grad_grid
 
 
-for _rank in (2, 3):
-    op(f"grid_sampler_{_rank}d")(functools.partial(sample, _rank))
-    op(f"grid_sampler_{_rank}d_backward")(functools.partial(sample_backward, _rank))
+op("grid_sampler_2d")(functools.partial(sample, 2))
+op("grid_sampler_3d")(functools.partial(sample, 3))
+op("grid_sampler_3d_backward")(functools.partial(sample_backward, 3))
+
+
+@op("grid_sampler_2d_backward")
+def image_backward(
+    plan: Builder,
+    grad: Tensor,
+    x: Tensor,
+    grid: Tensor,
+    interpolation: int,
+    padding: int,
+    align: bool,
+    mask: list[bool],
+) -> tuple[Tensor | None, Tensor]:
+    gradients = sample_backward(2, plan, grad, x, grid, interpolation, padding, align, mask)
+    if x.shape[1] > FEW_CHANNELS and grad.numel > SMALL:
+        lanes = grid_sample.lanes_for(x, grid, _mode(2, interpolation, padding, align))
+        plan.slower_if(lanes == 1 or not mask[0], "many channels, one at a time")
+    return gradients
 
 
 @op("cudnn_grid_sampler")
