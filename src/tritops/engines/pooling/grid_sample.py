@@ -29,7 +29,7 @@ from tritops.engines.language import (
     unravel_unsigned,
     widen,
 )
-from tritops.engines.layout import ceil_div, channels_last, needs_wide
+from tritops.engines.layout import ceil_div, channels_last, needs_wide, power_of_two
 from tritops.runtime.compilation.variants import const
 from tritops.runtime.dtypes import HALVES, opmath
 from tritops.runtime.planning.builder import Builder, constant_fields, integer, pointer
@@ -41,8 +41,9 @@ LOADS_PER_THREAD = 8  # In flight for one channel. A thread takes as many points
 PROGRAMS_PER_CORE = 16  # With fewer, programs share out the channels, and each finds the taps again.
 MIN_LANES, MAX_LANES = 8, 32  # A sector and a line of fp32.
 LANES_PER_THREAD = 4  # The widest atomic.
+THREADS_PER_CORE = 1024  # Fewer leave a gradient waiting for each channel in turn.
 MIN_TERMS = 1 << 22  # Fewer atomics take less time than the copies' launches.
-MIN_TERMS_PER_ELEMENT = 2  # Or than the copies themselves.
+MIN_TERMS_PER_ELEMENT = 2  # Fewer for each element of the source take less time than copying it.
 SHARPNESS = tl.constexpr(-0.75)  # The parameter of Keys's cubic filter.
 OUTSIDE = tl.constexpr(-2)  # A coordinate whose taps all lie before the first element.
 
@@ -213,7 +214,7 @@ def grid_sample_backward(
     """A program takes one block of points in all channels, and adds to `grad_source` atomically unless that is empty.
 
     The grid's gradient needs only one sum over the channels for each neighbour, of its value times the gradient.
-    It takes LANES channels at a time, a number that divides theirs.
+    It takes LANES channels at a time.
     """
     index = program_id(pid, WIDE) * BLOCK + tl.arange(0, BLOCK)[:, None]
     point, mask = unravel_unsigned(index, grid_sizes), index < points
@@ -224,16 +225,17 @@ def grid_sample_backward(
         sums = sums + (zeros,)
     for first in range(tl.zeros((), index.dtype), channels, LANES):
         channel = first + tl.arange(0, LANES)[None, :]
-        incoming = widen(tl.load(_point_address(grad, point) + channel * grad.channel_stride, mask, other=0))
+        taken = mask & (channel < channels)
+        incoming = widen(tl.load(_point_address(grad, point) + channel * grad.channel_stride, taken, other=0))
         added: Tuple = ()
         for k in tl.static_range(len(sums)):
-            address, inside, weight = _neighbour(source, batch, mask, axes, k, None)
+            address, inside, weight = _neighbour(source, batch, taken, axes, k, None)
             value = widen(tl.load(address + channel * source.channel_stride, inside, other=0))
             added = added + (sums[k] + value * incoming,)
         sums = added
         if len(grad_source) > 0:
             for k in tl.static_range(len(sums)):
-                address, inside, weight = _neighbour(grad_source, batch, mask, axes, k, None)
+                address, inside, weight = _neighbour(grad_source, batch, taken, axes, k, None)
                 tl.atomic_add(address + channel * grad_source.channel_stride, weight * incoming, inside, sem="relaxed")
     for axis in tl.static_range(len(sizes)):
         total = zeros
@@ -241,9 +243,8 @@ def grid_sample_backward(
             for k in tl.static_range(len(sums)):
                 address, inside, weight = _neighbour(source, batch, mask, axes, k, axis)
                 total += weight * tl.where(inside, sums[k], 0)
-        store(
-            _point_address(grad_grid, point) + axis * grad_grid.channel_stride, tl.sum(total, 1, keep_dims=True), mask
-        )
+        component = tl.sum(total, 1, keep_dims=True)
+        store(_point_address(grad_grid, point) + axis * grad_grid.channel_stride, component, mask)
 
 
 def _image(x: Tensor) -> Image:
@@ -288,18 +289,21 @@ def apply(plan: Builder, result: Tensor, source: Tensor, grid: Tensor, mode: Mod
     return result
 
 
-def lanes_for(source: Tensor, grid: Tensor, mode: Mode) -> int:
-    """The channels that a gradient takes at a time. Several need copies with channels last.
+def interleaves(source: Tensor, grid: Tensor, mode: Mode) -> bool:
+    """Whether the source's gradient is better summed with channels last, even if that takes copies.
 
     Atomics take a turn for each sector that they touch, and in a single plane scattered points share none. But
-    those of a smooth grid do, and then the copies pay only if they are of halves, or if a point has many taps.
+    those of a smooth grid do, so the copies pay only in half precision or for the 16 taps of a bicubic point.
     """
     channels, taps = source.shape[1], math.prod(grid.shape[:-1]) * mode.TAPS ** (source.ndim - 2)
-    if not (source.dtype in HALVES or mode.TAPS == 4 or source.strides[1] == 1) or channels % MIN_LANES:
-        return 1
-    if taps * channels < greatest(MIN_TERMS, MIN_TERMS_PER_ELEMENT * source.numel):
-        return 1
-    return int(gcd(channels, MAX_LANES))
+    pays = (source.dtype in HALVES or mode.TAPS == 4 or source.strides[1] == 1) and channels % MIN_LANES == 0
+    return pays and taps * channels >= greatest(MIN_TERMS, MIN_TERMS_PER_ELEMENT * source.numel)
+
+
+def threads_per_point(plan: Builder, source: Tensor, grid: Tensor) -> int:
+    """In planes. Where the points are too few to fill the chip, several threads share out each one's channels."""
+    wanted = THREADS_PER_CORE * plan.device.cores // math.prod(grid.shape[:-1])
+    return power_of_two(least(least(wanted, source.shape[1]), MAX_LANES))
 
 
 def backward(
@@ -307,16 +311,17 @@ def backward(
 ) -> None:
     """Write all of both gradients. That of a half-precision source is summed in an fp32 copy."""
     total, dtype, points = grad_source, opmath(source.dtype), math.prod(grid.shape[:-1])
-    lanes = lanes_for(source, grid, mode) if grad_source else 1
-    order, image = None, _image
-    if lanes > 1:
-        order, image = channels_last(source.ndim), _interleaved_image
+    if grad_source and interleaves(source, grid, mode):
+        order, image, vector = channels_last(source.ndim), _interleaved_image, LANES_PER_THREAD
         grad, source = (pointwise.contiguous(plan, x, order) for x in (grad, source))
-    if grad_source and (lanes > 1 or dtype is not source.dtype):
+        lanes = int(gcd(source.shape[1], MAX_LANES))
+    else:
+        order, image, vector, lanes = None, _image, 1, threads_per_point(plan, source, grid)
+    if grad_source and (order or dtype is not source.dtype):
         total = plan.empty(source.shape, dtype, dense_strides(source.shape, order))
     if total:
         pointwise.fill(plan, total, 0)
-    block = plan.device.block(WARPS, min(lanes, LANES_PER_THREAD)) // lanes
+    block = plan.device.block(WARPS, vector) // lanes
     plan.launch(
         grid_sample_backward,
         ceil_div(points, block),
@@ -326,7 +331,7 @@ def backward(
         image(source),
         _components(grid),
         points,
-        source.shape[1],
+        integer(source.shape[1], vector),
         grid.shape[-2:0:-1],
         source.shape[:1:-1],
         constant_fields(mode),

@@ -7,6 +7,7 @@ zero padding and aligned corners. Those two ops are served as well.
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 
@@ -21,7 +22,7 @@ from tritops.runtime.registry import op
 
 TAPS = (2, 1, 4)  # For ATen's numbers of the bilinear, nearest and bicubic modes.
 CUDNN_MODE = (0, 0, True)
-FEW_CHANNELS = 4  # PyTorch's loop over more is quicker than ours.
+FEW_CHANNELS = 4  # On images with no more, ours is the quicker.
 MAX_SIDE = 1 << 24  # Up to here fp32 holds a coordinate exactly.
 
 
@@ -64,27 +65,20 @@ def sample_backward(
     return grad_x, grad_grid
 
 
-op("grid_sampler_2d")(functools.partial(sample, 2))
-op("grid_sampler_3d")(functools.partial(sample, 3))
-op("grid_sampler_3d_backward")(functools.partial(sample_backward, 3))
-
-
-@op("grid_sampler_2d_backward")
-def image_backward(
-    plan: Builder,
-    grad: Tensor,
-    x: Tensor,
-    grid: Tensor,
-    interpolation: int,
-    padding: int,
-    align: bool,
-    mask: list[bool],
+def native_backward(
+    rank: int, plan: Builder, grad: Tensor, x: Tensor, grid: Tensor, *settings: Any
 ) -> tuple[Tensor | None, Tensor]:
-    gradients = sample_backward(2, plan, grad, x, grid, interpolation, padding, align, mask)
-    if x.shape[1] > FEW_CHANNELS and grad.numel > SMALL:
-        lanes = grid_sample.lanes_for(x, grid, _mode(2, interpolation, padding, align))
-        plan.slower_if(lanes == 1 or not mask[0], "many channels, one at a time")
-    return gradients
+    """With a thread for each point, our kernel is much like ATen's, which is then the quicker on most calls."""
+    grad_x, grad_grid = sample_backward(rank, plan, grad, x, grid, *settings)
+    if grad.numel > SMALL and not (grad_x and grid_sample.interleaves(x, grid, _mode(rank, *settings[:3]))):
+        is_alike = grid_sample.threads_per_point(plan, x, grid) == 1
+        plan.slower_if(is_alike and (rank == 3 or x.shape[1] > FEW_CHANNELS), "many points in planes")
+    return grad_x, grad_grid
+
+
+for _rank in (2, 3):
+    op(f"grid_sampler_{_rank}d")(functools.partial(sample, _rank))
+    op(f"grid_sampler_{_rank}d_backward")(functools.partial(native_backward, _rank))
 
 
 @op("cudnn_grid_sampler")
