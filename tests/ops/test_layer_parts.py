@@ -55,7 +55,7 @@ def test_nll_of_pixels(data, sizes, reduction, weighted):
     assert_served(aten.nll_loss2d_backward.default, gradient_for(data, loss), x.contiguous(), *rest, total_weight)
 
 
-@pytest.mark.parametrize("shape", [(3, 37, 20, 20), (2, 21, 31, 33), (700, 50, 1, 1)])
+@pytest.mark.parametrize("shape", [(3, 37, 20, 20), (2, 21, 31, 33), (2, 40, 31, 33), (700, 50, 1, 1)])
 def test_the_gradient_of_pixels_with_many_classes(shape):
     x, target = randn(*shape, dtype=torch.bfloat16), below(shape[1], shape[0], *shape[2:])
     grad, total_weight = randn(*target.shape, dtype=x.dtype), tensor(1, x.dtype)

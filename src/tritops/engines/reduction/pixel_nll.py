@@ -21,7 +21,8 @@ WARPS = 4
 PER_THREAD = 4
 PROGRAMS_PER_CORE = 32  # With fewer, programs share out a gradient's classes, and each reads the labels again.
 MIN_RUN = 16  # With fewer classes a program reads about as much as it writes.
-MIN_PLANE_BYTES = 64  # Smaller planes would be written in parts of sectors.
+SECTOR = 32  # Bytes. Writing a part of one takes about twice as long, so planes that split them are zeroed first.
+FEW_CLASSES = 32  # Up to here, writing into zeroed planes would touch most of their sectors again.
 
 
 class Images(NamedTuple):
@@ -62,18 +63,24 @@ def pixel_gradients(
     run_length: Scalar,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program writes one block of pixels in a run of classes, zeros and all. Only a mean has a `total_weight`."""
-    run, block = unravel(program_id(pid), (tl.cdiv(targets.classes, run_length),))
+    """A program writes one block of pixels in a run of classes, zeros and all. Only a mean has a `total_weight`.
+
+    Without a `run_length` it writes only the element of each pixel's own class.
+    """
+    run, block = unravel(program_id(pid), (1 if run_length is None else tl.cdiv(targets.classes, run_length),))
     pixel = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     target, weight, valid = load_targets(targets, pixel, result.data.dtype.element_ty)
     grad_loss = widen(tl.load(grad.data + pixel * grad.stride, valid))
     if total_weight is not None:
         grad_loss = grad_loss / widen(tl.load(total_weight))
-    term, target = -grad_loss * weight, tl.where(valid, target, -1).to(tl.int32)
-    first_plane = _locate(result, pixel, 0, targets.classes)
-    for plane in range(run * run_length, tl.minimum((run + 1) * run_length, targets.classes)):
-        address = first_plane + tl.cast(plane, tl.int64) * result.area
-        store(address, tl.where(target == plane, term, 0), pixel < targets.rows)
+    term = -grad_loss * weight
+    if run_length is None:
+        store(_locate(result, pixel, target, targets.classes), term, valid)
+    else:
+        first_plane, target = _locate(result, pixel, 0, targets.classes), tl.where(valid, target, -1).to(tl.int32)
+        for plane in range(run * run_length, tl.minimum((run + 1) * run_length, targets.classes)):
+            address = first_plane + tl.cast(plane, tl.int64) * result.area
+            store(address, tl.where(target == plane, term, 0), pixel < targets.rows)
 
 
 @triton.jit
@@ -99,17 +106,22 @@ def forward(plan: Builder, loss: Tensor, total_weight: Tensor, x: Tensor, target
 def backward(plan: Builder, result: Tensor, grad: Tensor, total_weight: Tensor | None, targets: Targets) -> None:
     """`result` and `grad` are contiguous. The gradient is divided by `total_weight`, if there is one."""
     (_, classes, height, width), block = result.shape, plan.device.block(WARPS, PER_THREAD)
-    plan.slower_if(height * width * result.dtype.itemsize < MIN_PLANE_BYTES and result.numel > SMALL, "tiny images")
+    plane_bytes = height * width * result.dtype.itemsize
     blocks, vector = ceil_div(targets.rows, block), PER_THREAD if result.numel > SMALL else 1
-    run_length = greatest(classes * blocks // (PROGRAMS_PER_CORE * plan.device.cores), MIN_RUN)
+    run_length = least(greatest(classes * blocks // (PROGRAMS_PER_CORE * plan.device.cores), MIN_RUN), classes)
+    writes_zeros = (
+        result.numel <= SMALL or plane_bytes % SECTOR == 0 or (classes <= FEW_CLASSES and plane_bytes > 8 * SECTOR)
+    )
+    if not writes_zeros:
+        pointwise.fill(plan, result, 0)
     plan.launch(
         pixel_gradients,
-        blocks * ceil_div(classes, run_length),
+        blocks * ceil_div(classes, run_length) if writes_zeros else blocks,
         Images(result, integer(height * width, vector)),
         Vector(grad, int(grad.ndim > 0)),
         total_weight,
         targets._replace(rows=integer(targets.rows, vector)),
-        least(run_length, classes),
+        run_length if writes_zeros else None,
         warps=WARPS,
         BLOCK=block,
     )
