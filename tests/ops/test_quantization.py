@@ -12,6 +12,7 @@ import tritops
 from tests.engines.test_properties import assert_served, shapes, views
 from tests.oracle import check
 from tests.support import DEVICE, ON_GPU, examples, on, randn, served, tensor
+from tritops.ops.quantization import learnable_quantization
 
 aten = torch.ops.aten
 PER_TENSOR = aten.fake_quantize_per_tensor_affine_cachemask.default
@@ -84,6 +85,17 @@ def test_learnable_grids(data, shape, bounds, kind):
     forward, backward = LEARNABLE[kind]
     assert_served(forward, x, scale, zero_point * 2 - 4, *axis, *bounds, 0.5)
     assert_served(backward, grad, x, scale, zero_point * 2 - 4, *axis, *bounds, 0.5)
+
+
+@pytest.mark.parametrize(
+    "shape, axis", [((140, 100), []), ((140, 100), [0]), ((20, 7, 9, 9), [1]), ((140, 8, 70), [0])]
+)
+def test_a_large_learnable_gradient_reads_its_rows_once(shape, axis, launches, monkeypatch):
+    monkeypatch.setattr(learnable_quantization, "HOST_BOUND_ELEMENTS", 0)
+    scale, zero_point = grid(shape[axis[0]] if axis else 1)
+    _, backward = LEARNABLE["channel" if axis else "tensor"]
+    assert_served(backward, randn(*shape), 4 * randn(*shape), scale, zero_point * 2 - 4, *axis, -8, 7, 0.5)
+    assert launches[0].variant.name == "resident"
 
 
 @examples(16)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -10,7 +12,9 @@ from triton.language.extra import libdevice
 from tritops.engines.elementwise import pointwise
 from tritops.engines.language import Scalar, Tile, Tuple, constant, divide
 from tritops.engines.layout import strides_like
-from tritops.engines.reduction import combiners, reduce
+from tritops.engines.reduction import combiners, reduce, rows
+from tritops.engines.reduction.rows import RowOp
+from tritops.ops.hand_back_rules import HOST_BOUND_ELEMENTS
 from tritops.ops.quantization.fake_quantization import (
     along,
     check_levels,
@@ -26,6 +30,8 @@ from tritops.runtime.planning.specs import Number, Tensor
 from tritops.runtime.registry import op
 
 FP32 = torch.float32
+MIN_WIDTH = 64  # Shorter rows have too many sums.
+MAX_WIDTH = 1 << 14  # Longer ones do not fit in registers, and so are read twice anyway.
 
 
 @triton.jit
@@ -64,6 +70,27 @@ def _parameter_terms(values: Tuple, extras: Tuple, options: Tuple) -> Tuple:
     return grad * by_scale * factor, tl.where(inside, 0, -grad * scale * factor)
 
 
+@triton.jit
+def _row_terms(values: Tuple, extras: Tuple, options: Tuple) -> Tuple:
+    return _parameter_terms(values[:2], values[2:], options)
+
+
+@triton.jit
+def straight_through_with_sums(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
+    grad, x, scale, zero_point, low, high, _factor = values
+    return straight_through(grad, x, scale, zero_point, low, high, options[0]), statistics[0], statistics[1]
+
+
+def _first_of_row(plan: Builder, grad: Tensor, x: Tensor, axis: int | None) -> int | None:
+    """The dimension from which the rest are rows that share their parameters, if those are fit for the row engine."""
+    if x.numel > HOST_BOUND_ELEMENTS and x.is_contiguous() and grad.is_contiguous():
+        for dim in range(1 if axis is None else axis + 1, x.ndim):
+            width = math.prod(x.shape[dim:])
+            if MIN_WIDTH <= width <= MAX_WIDTH and x.numel >= width * plan.device.cores:
+                return dim
+    return None
+
+
 def _backward(
     plan: Builder, grad: Tensor, x: Tensor, scale: Tensor, zero_point: Tensor, axis: int | None, *numbers: int | Number
 ) -> list[Tensor]:
@@ -73,11 +100,23 @@ def _backward(
     require(x.numel and x.ndim > (axis is not None), "nothing to sum")
     low, high, factor = (number(each, FP32) for each in numbers)
     grad_x, sums = plan.output(x.shape, FP32, strides_like(x)), [plan.output([scale.numel], FP32) for _ in range(2)]
-    functor = pointwise.typed(straight_through, 6, FP32, axis is not None)
-    pointwise.apply(plan, functor, [grad_x], [grad, x, scale, zero_point, low, high])
-    reduction = reduce.Reduction(combiners.TWO_SUMS, FP32, term=_parameter_terms, options=(axis is not None,))
     outputs, dims = [total.view(scale.shape) for total in sums], [dim for dim in range(x.ndim) if dim != axis]
-    reduce.apply(plan, reduction, outputs, [grad, x], dims, [scale, zero_point, low, high, factor])
+    options = (axis is not None,)
+    if (first := _first_of_row(plan, grad, x, axis)) is None:
+        functor = pointwise.typed(straight_through, 6, FP32, *options)
+        pointwise.apply(plan, functor, [grad_x], [grad, x, scale, zero_point, low, high])
+        reduction = reduce.Reduction(combiners.TWO_SUMS, FP32, term=_parameter_terms, options=options)
+        reduce.apply(plan, reduction, outputs, [grad, x], dims, [scale, zero_point, low, high, factor])
+        return [grad_x, *sums]
+
+    def as_rows(each: Tensor) -> Tensor:
+        return each.view((*each.shape[:first], math.prod(each.shape[first:])), (*each.strides[:first], 1))
+
+    by_row = [plan.empty([size if dim < first else 1 for dim, size in enumerate(x.shape)], FP32) for _ in sums]
+    row_op = RowOp(straight_through_with_sums, combiners.TWO_SUMS, _row_terms, options)
+    inputs: list[rows.Input] = [*map(as_rows, (grad, x, scale, zero_point)), low, high, factor]
+    rows.apply(plan, row_op, [*map(as_rows, (grad_x, *by_row))], inputs, first)
+    reduce.apply(plan, reduce.Reduction(combiners.TWO_SUMS, FP32, term=reduce.as_is), outputs, by_row, dims)
     return [grad_x, *sums]
 
 
