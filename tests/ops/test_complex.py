@@ -15,6 +15,7 @@ from tests.engines.targets import TARGETS, build, variants_for
 from tests.engines.test_properties import shapes
 from tests.oracle import check
 from tests.support import DEVICE, ON_GPU, assert_accurate, examples, on, plan_for, randn, served, setting
+from tritops import backends
 from tritops.harness.conformance import oracle
 from tritops.harness.conformance.agreement import replicate, tensors_in
 from tritops.harness.conformance.opinfo import entries_for, examine, exercise, samples_of
@@ -97,6 +98,17 @@ def test_only_complex128_stays_with_pytorch_by_default(dtype, executor):
     for name in "mul", "sum", "_to_copy", "polar":
         record = tritops.stats()[name]
         assert ("PyTorch is faster: complex128" in record.reasons) == (not record.served) == (dtype.itemsize == 16)
+
+
+def test_a_cast_to_real_and_a_fill_with_gaps_stay_with_pytorch_by_default():
+    z, nvidia = torch.empty(1 << 23, 2, dtype=torch.complex64, device=DEVICE), backends.choose("nvidia")
+    for call in (
+        (aten._to_copy.default, z, torch.float32),
+        (aten.zero_.default, z[:, 0]),
+        (aten.fill_.Scalar, z[:, 0], 1),
+    ):
+        assert plan_for(nvidia, nvidia.typical, *call).served
+        assert not plan_for(nvidia, nvidia.typical, *call, everything=False).served
 
 
 @pytest.mark.parametrize("dtype, most", [(torch.complex128, 2), (torch.complex64, 4)])

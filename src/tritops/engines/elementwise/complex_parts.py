@@ -167,4 +167,5 @@ def cast(plan: Builder, target: Tensor, source: Operand) -> Tensor:
     if target.dtype in PARTS:
         return apply(plan, _same, PARTS[target.dtype], target, [source])
     assert isinstance(source, Tensor)
+    plan.leave_by_default("PyTorch warns of a cast from complex to real")
     return apply(plan, is_nonzero if target.dtype is torch.bool else _real_part, PARTS[source.dtype], target, [source])

@@ -8,7 +8,7 @@ from tritops.engines.elementwise import pointwise
 from tritops.engines.elementwise.complex_formulas import Value, complex_op
 from tritops.engines.elementwise.complex_parts import as_real, cast, is_complex
 from tritops.engines.layout import strides_like, wrap_dim
-from tritops.ops.movement.copies import copy_parts, place_parts
+from tritops.ops.movement.copies import copy_parts, hand_back_gapped_fill, place_parts
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
 from tritops.runtime.planning.specs import Tensor
@@ -34,11 +34,13 @@ def fill_(plan: Builder, x: Tensor, value: Value) -> Tensor:
     require(is_complex(x), "unsupported dtype")
     require(not (isinstance(value, Tensor) and value.shape))
     pointwise.check_overlap(x, [])
+    hand_back_gapped_fill(plan, x)
     return cast(plan, x, value)
 
 
 @complex_op("zero_")
 def zero_(plan: Builder, x: Tensor) -> Tensor:
+    hand_back_gapped_fill(plan, x)
     pointwise.fill(plan, as_real(x), 0)
     return x
 

@@ -83,14 +83,14 @@ def to_copy(
     return pointwise.copy(plan, plan.output(x.shape, dtype or x.dtype, strides_like(x, memory_format)), x)
 
 
-def _hand_back_gapped_fill(plan: Builder, x: Tensor) -> None:
+def hand_back_gapped_fill(plan: Builder, x: Tensor) -> None:
     plan.slower_if(x.numel > GAPPED_FILL and not x.is_dense(), "gaps")
 
 
 @op("fill_.Scalar", "fill_.Tensor", host_scalars=True)
 def fill_(plan: Builder, x: Tensor, value: Tensor | Number) -> Tensor:
     pointwise.check_overlap(x, [])
-    _hand_back_gapped_fill(plan, x)
+    hand_back_gapped_fill(plan, x)
     if isinstance(value, Tensor):
         require(not value.shape)
         return pointwise.copy(plan, x, value)
@@ -100,7 +100,7 @@ def fill_(plan: Builder, x: Tensor, value: Tensor | Number) -> Tensor:
 
 @op("zero_")
 def zero_(plan: Builder, x: Tensor) -> Tensor:
-    _hand_back_gapped_fill(plan, x)
+    hand_back_gapped_fill(plan, x)
     return pointwise.fill(plan, x, 0)
 
 

@@ -154,6 +154,10 @@ class Builder:
         if condition and not self._everything and not self._tuning.lifts(self.device, self._name, reason):
             raise HandBack(f"PyTorch is faster: {reason}")
 
+    def leave_by_default(self, reason: str) -> None:
+        """Leave a call to PyTorch for another reason than speed, unless the user wants everything."""
+        require(self._everything, reason)
+
     def needs(self, *dtypes: torch.dtype) -> None:
         """Hand back if the device lacks a dtype. `launch` sees to those that its arguments show."""
         for dtype in dtypes:
