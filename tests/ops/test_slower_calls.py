@@ -22,7 +22,7 @@ def convolution(channels, groups, side):
 
 
 def warp(channels):
-    return *[empty(4, channels, 96, 96)] * 2, empty(4, 96, 96, 2), 0, 0, False, [True, True]
+    return *[empty(16, channels, 96, 96)] * 2, empty(16, 96, 96, 2), 0, 0, False, [True, True]
 
 
 # An overload, its arguments for some size, a size that is served, and those that are handed back.
@@ -41,6 +41,7 @@ RULES = [
     (aten._embedding_bag.default, lambda n: (empty(100, 64), longs(4096), longs(n)), 512, [2]),
     (aten.channel_shuffle.default, lambda n: (empty(2, 6, 4, 4), n), 2, [1, 6]),
     (aten.grid_sampler_2d_backward.default, warp, 3, [64]),
+    (aten._thnn_fused_gru_cell.default, lambda n: (*[empty(999, 3 * n)] * 2, empty(999, n)), 1024, [1023]),
     (aten.slow_conv_dilated2d.default, lambda n: convolution(64, 1, n), 16, [64]),
     (aten._conv_depthwise2d.default, lambda n: (*convolution(64, 64, n), [1, 1]), 16, [128]),
 ]

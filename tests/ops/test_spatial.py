@@ -1,6 +1,7 @@
 """Border padding, patches, grid sampling, the rarer pools and filters, shuffles, and ops that create tensors."""
 
 import math
+import re
 from math import inf, nan
 from unittest import mock
 
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from tests.engines.targets import build, variants_for
 from tests.engines.test_properties import any_dtype, float_dtype, shapes, views
 from tests.ops.test_layers import assert_quickly_served, gradient_for, images, interleaved, plan_on_h100, sides
 from tests.ops.test_statistics import served_as_on_a_gpu
@@ -74,6 +76,13 @@ def test_channels_last_are_padded_in_one_pass(kind, dtype, channels):
         assert_accurate(ours, *call)
 
 
+@pytest.mark.parametrize("batch", [1, 2, 16])
+def test_channels_last_are_read_in_whole_vectors(batch):
+    x = interleaved(randn(batch, 64, 56, 56, dtype=torch.bfloat16))
+    [variant] = variants_for("sm_90", aten.im2col.default, x, [1, 1], [1, 1], [1, 1], [1, 1])
+    assert set(re.findall(r"ld\.global\S*", build(variant, "sm_90").asm["ptx"])) == {"ld.global.v4.b32"}
+
+
 def test_patches_of_channels_last_take_one_pass():
     call = aten.im2col.default, interleaved(randn(2, 8, 47, 45)), [3, 2], [1, 2], [1, 0], [2, 1]
     assert len(plan_on_h100(*call).launches) == 1
@@ -118,6 +127,19 @@ def test_the_gradient_of_many_channels_is_summed_with_channels_last(data, rank, 
     with mock.patch.object(grid_sample, "MIN_TERMS", 0):
         assert len(plan_on_h100(*call).launches) > 2
         assert_quickly_served(*call)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_gradient_of_many_half_channels_is_rounded_once(dtype, monkeypatch):
+    """The points lie on quarters of a pixel and the values are whole, so every sum is exact in fp32."""
+    monkeypatch.setattr(grid_sample, "MIN_TERMS", 0)
+    x, grad, grid = (randn(*shape).mul(8).round() for shape in ((2, 24, 4, 4), (2, 24, 9, 9), (2, 9, 9, 2)))
+    tensors, settings = (grad, x, grid / 8), (0, 0, False, [True, True])
+    call = aten.grid_sampler_2d_backward.default, *(each.to(dtype) for each in tensors), *settings
+    assert len(plan_on_h100(*call).launches) == 5
+    with served("grid_sampler_2d_backward"):
+        ours = call[0](*call[1:])
+    assert all(torch.equal(a, b.to(dtype)) for a, b in zip(ours, call[0](*tensors, *settings)))
 
 
 @pytest.mark.gpu
@@ -178,7 +200,7 @@ def test_a_wide_filter_takes_a_pass_for_each_axis(sizes, layout):
     grad = layout(randn(2, 8, *sizes))
     for call in (forward, x, sizes, False), (backward, grad, sizes, x.shape, False):
         with mock.patch.object(filtered_upsampling, "MAX_TAPS", 1):
-            assert len(plan_on_h100(*call).launches) > 1
+            assert [launch.variant.name for launch in plan_on_h100(*call).launches].count("resample") == 2
             assert_quickly_served(*call)
 
 

@@ -19,6 +19,7 @@ from tests.engines.test_properties import assert_served, broadcast_views, shapes
 from tests.fusion.comparing import assert_fuses
 from tests.support import DEVICE, ON_GPU, assert_values, examples, fused_by_us, randn, served, tensor
 from tools import fit_coefficients
+from tritops.harness.cases.recipe import recipe_for
 from tritops.ops.special import airy, gamma
 from tritops.runtime.triton_private import inlined_ir
 
@@ -325,6 +326,12 @@ def test_an_infinite_degree_takes_no_loop_where_pytorch_never_ends():
     with served("special_laguerre_polynomial_l"):
         ours = torch.special.laguerre_polynomial_l(tensor([0.5], torch.float64), inf)
     assert_values(ours, [nan if ON_GPU else 0])
+
+
+def test_the_samples_on_which_pytorch_would_never_end_are_shortened():
+    x, n = tensor([501, -501, 1e4, 501]), tensor([1e20, 1e20, 1e20, 7])
+    recipe_for("special_laguerre_polynomial_l").shorten(((x, n), {}))
+    assert_values(n, [1000 if ON_GPU else 1e20, 1e20, 1e20, 7])
 
 
 def test_zeta_of_integers_underflows_to_zero():

@@ -24,6 +24,7 @@ ELSEWHERE = dict.fromkeys(
     _masked_softmax_backward""".split(),
     "ops/test_statistics.py",
 )
+LARGEST = torch.finfo(torch.float32).max
 orders = st.sampled_from([0, 0.5, 1, 1.5, 2, 3.5, inf])
 
 
@@ -91,7 +92,10 @@ def test_distances_from_nan_and_infinity(order):
 
 
 @pytest.mark.parametrize("others", [3, 40_000])
-@pytest.mark.parametrize("terms, total", [([1, 2**-30, -1], 2**-30), ([inf, 1, 1], inf)])
+@pytest.mark.parametrize(
+    "terms, total",
+    [([1, 2**-30, -1], 2**-30), ([inf, 1, 1], inf), ([-(2.0**104) * 1.5, LARGEST, 0], LARGEST - 2.0**104)],
+)
 def test_the_gradient_of_the_largest_gap_keeps_what_does_not_cancel(others, terms, total):
     x, y, grad = tensor([[1]]), tensor([[0]] * others), tensor([terms + [0] * (others - 3)])
     with served("_cdist_backward"):
@@ -135,6 +139,7 @@ def test_renorm_of_large_slices(shape, dim):
     x = randn(*shape, dtype=torch.bfloat16)
     x.select(dim, 0).mul_(2**-12)
     assert_quickly_served(aten.renorm.default, x, 2, dim, 3.0)
+    assert_quickly_served(aten.renorm_.default, x, 2, dim, 3.0)
 
 
 @examples(12)

@@ -29,7 +29,8 @@ _CALLS = {
     "copy_ clone": "large strided complex tensors, and casts from real to complex128",
     "fill_ zero_": "large views with gaps",
     "channel_shuffle": "a shuffle in which no channel moves",
-    "grid_sampler_2d_backward": "more than four channels, unless many taps fall on halves, bicubic or channels last",
+    "grid_sampler_?d_backward": "most calls with many points in fp32 or fp64, but for images of up to four channels",
+    "_thnn_fused_*_cell": "many unaligned rows of four bytes an element or more",
     "_weight_norm_interface": "long fp32 slices that fit in the L2 cache",
     "binary_cross_entropy": "many elements with no reduction",
     "cat": "many interleaved parts",
@@ -58,7 +59,6 @@ _CALLS = {
     "*aminmax": "many unaligned rows of four bytes an element or more",
     "_pdist_forward": "few or long rows",
     "_pdist_backward": "few rows",
-    "nll_loss2d_backward": "many images of a few pixels",
     "multi_margin_loss": "all but very many short rows",
     "linalg_cross": "many vectors whose components are neighbours",
     "logspace": "many steps, but for fp64",
@@ -70,18 +70,11 @@ _CALLS = {
     "_addmm_activation": "as for addmm",
     "scatter* index_add* *index_put*": "large products, large sums by element or in order, sparse narrow writes",
 }
+_SERVE_COMPLEX128 = ("abs", "angle", "eq", "eq_", "ne", "ne_", "cat", "zero_")  # Unlike the other ops that take it.
 
 
 def slower_calls(name: str) -> str | None:
     matches = (calls for globs, calls in _CALLS.items() for glob in globs.split() if fnmatch.fnmatchcase(name, glob))
     takes_complex = any(overload.partition(".")[0] == f"aten::{name}" for overload in COMPLEX_PLANNERS)
-    takes_complex &= name not in (
-        "abs",
-        "angle",
-        "eq",
-        "eq_",
-        "ne",
-        "ne_",
-        "zero_",
-    )  # They write no complex128 by parts.
+    takes_complex &= name not in _SERVE_COMPLEX128
     return "; ".join(filter(None, [next(matches, ""), "complex128" * takes_complex])) or None

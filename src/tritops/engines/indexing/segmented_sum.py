@@ -29,7 +29,7 @@ MIN_INDICES = 3072  # Up to here PyTorch needs no sort, and only two launches.
 MAX_INDICES = 1 << 15  # The sort compares all pairs, which past this costs more than PyTorch's radix sort.
 RANK_ROWS = 16  # The keys that one program ranks.
 SUM_WARPS = 4
-SPARSE_VECTORS = 4  # For each thread, where most rows have one term or none, and wait for three loads in turn.
+SPARSE_VECTORS = 2  # For each thread, where most rows have one term or none, and wait for three loads in turn.
 MIN_SPARSE_ELEMENTS = 1 << 23  # Fewer would not fill the chip with such tiles.
 
 

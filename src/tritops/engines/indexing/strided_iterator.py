@@ -105,7 +105,7 @@ class StridedIterator:
 
     def all_strides(self, view: Tensor) -> list[int]:
         """In elements, with one for each of the kernel's coordinates."""
-        return [*self.strides[view], *self._padding()]
+        return self.strides[view] + [0] * len(self._padding())
 
     def vector_strides(self, view: Tensor) -> Argument:
         inner, *outer = self.all_strides(view)

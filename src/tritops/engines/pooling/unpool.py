@@ -15,7 +15,7 @@ WARPS = 8
 PER_THREAD = 4
 ZERO_VECTORS = 4  # If a thread zeroed only PER_THREAD elements, Triton would lay the loads out like those stores.
 SLAB_PER_THREAD = 16  # Elements zeroed before the barrier: all programs' slabs must still be in the L2 cache after it.
-MAX_PLANE_BYTES = 1 << 19  # Past this, even one plane for each core is not.
+MAX_PLANE_BYTES = 1 << 19  # A larger plane for each core would not stay in the L2 cache.
 
 
 @kernel

@@ -134,9 +134,9 @@ def _add_compensated_term(state: Tuple, term: Tile, position: Tile, seen: Scalar
 
 @triton.jit
 def compensate(state: Tuple, extras: Tuple, options: Tuple) -> Tuple:
-    """The `finish` of a compensated sum. An infinite sum has an error of NaN."""
+    """The `finish` of a compensated sum. Near overflow and past it, the error is not finite."""
     total, error = state
-    return (tl.where(is_finite(total), total + error, total),)
+    return (tl.where(is_finite(error), total + error, total),)
 
 
 # The state is the sum and its rounding errors.

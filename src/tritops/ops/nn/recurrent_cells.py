@@ -15,10 +15,11 @@ from tritops.ops.elementwise.activations import sigmoid, sigmoid_backward, tanh_
 from tritops.runtime.dtypes import FLOATS, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
-from tritops.runtime.planning.specs import Tensor
+from tritops.runtime.planning.specs import VECTOR_BYTES, Tensor
 from tritops.runtime.registry import op
 
 LSTM_GATES, GRU_GATES = 4, 3
+HOST_BOUND_STATE = 1 << 19  # Elements. Up to here a cell takes the host's time.
 GRU_SAVED = 5  # The gates, the old state, and the state's share of the new gate.
 
 
@@ -94,8 +95,12 @@ def _apply(plan: Builder, formula: Function, outputs: Sequence[Tensor], inputs: 
     pointwise.apply(plan, pointwise.typed(formula, len(inputs), opmath(dtype)), outputs, inputs)
 
 
-def _inputs(state: Tensor, count: int, gates: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Operand]:
+def _inputs(
+    plan: Builder, state: Tensor, count: int, gates: Sequence[Tensor], biases: Sequence[Tensor | None]
+) -> list[Operand]:
     _check(state, *gates)
+    if state.dtype.itemsize > 2 and state.numel > HOST_BOUND_STATE:
+        plan.slower_if(state.shape[1] * state.dtype.itemsize % VECTOR_BYTES, "unaligned rows")
     require(not any(biases) or all(x and x.ndim == 1 for x in biases))
     return [state, *(part for x in (*gates, *biases) for part in (_parts(x, count, state) if x else [0.0] * count))]
 
@@ -117,7 +122,7 @@ def _bias_gradient(plan: Builder, grad_gates: Tensor, has_bias: bool) -> Tensor 
 def plan_lstm(
     plan: Builder, input_gates: Tensor, hidden_gates: Tensor, cell: Tensor, *biases: Tensor | None
 ) -> list[Tensor]:
-    inputs = _inputs(cell, LSTM_GATES, (input_gates, hidden_gates), biases)
+    inputs = _inputs(plan, cell, LSTM_GATES, (input_gates, hidden_gates), biases)
     state, new_cell = (plan.output(cell.shape, cell.dtype) for _ in range(2))
     saved = _gates_like(plan, cell, LSTM_GATES)
     _apply(plan, lstm_cell, [state, new_cell, *_parts(saved, LSTM_GATES, cell)], inputs)
@@ -146,7 +151,7 @@ def plan_lstm_backward(
 def plan_gru(
     plan: Builder, input_gates: Tensor, hidden_gates: Tensor, state: Tensor, *biases: Tensor | None
 ) -> list[Tensor]:
-    inputs = _inputs(state, GRU_GATES, (input_gates, hidden_gates), biases)
+    inputs = _inputs(plan, state, GRU_GATES, (input_gates, hidden_gates), biases)
     new_state, saved = plan.output(state.shape, state.dtype), _gates_like(plan, state, GRU_SAVED)
     _apply(plan, gru_cell, [new_state, *_parts(saved, GRU_SAVED, state)], inputs)
     return [new_state, saved]

@@ -45,7 +45,10 @@ def _windows(
 def _resize_in_two_passes(
     plan: Builder, result: Tensor, x: Tensor, height: InterpolationWindow, width: InterpolationWindow
 ) -> Tensor:
-    """Both work in the larger tensor's layout. The pass along the height moves whole vectors, so it gets the larger."""
+    """Both work in the larger tensor's layout.
+
+    Only the pass along the height always moves whole vectors, so it goes first if it shrinks the image, and else last.
+    """
     order = suggested_order(x if x.numel > result.numel else result)
 
     def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

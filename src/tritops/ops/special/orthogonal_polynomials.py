@@ -21,7 +21,7 @@ family = formula(dtypes=NO_HALVES, to_float=True, loops=True)
 
 @triton.jit
 def _degree(n: Tile) -> Tile:
-    """As PyTorch casts it to int64. Past that range a GPU saturates, and an x86 CPU gives a negative degree."""
+    """As PyTorch casts it to int64. Past that range NVIDIA's GPUs saturate, and an x86 CPU gives a negative degree."""
     return tl.where((n == n) & (n.to(tl.int64) >= 0), tl.minimum(libdevice.trunc(n), SATURATED), -1)
 
 
@@ -38,7 +38,7 @@ def _recurrence(x: Tile, degree: Tile, first: Tile, NEXT: tl.constexpr) -> Tile:
     """
     x, degree = tl.broadcast(x, degree)
     previous, current = tl.full(x.shape, 1, x.dtype), tl.where(degree == SATURATED, NAN, first)
-    last, k = degree.to(tl.int64), tl.full((), 1, tl.int64)
+    last, k = tl.where(degree == SATURATED, 0, degree).to(tl.int64), tl.full((), 1, tl.int64)
     while anywhere((k < last) & (current == current)):
         for _ in tl.static_range(STEPS):
             previous, current = current, tl.where(k < last, NEXT(x, k.to(x.dtype), current, previous), current)
