@@ -15,8 +15,9 @@ from tests.engines.targets import build, variants_for
 from tests.engines.test_properties import any_dtype, float_dtype, shapes, views
 from tests.ops.test_layers import assert_quickly_served, gradient_for, images, interleaved, plan_on_h100, sides
 from tests.ops.test_statistics import served_as_on_a_gpu
+from tests.oracle import check
 from tests.support import DEVICE, assert_accurate, assert_values, examples, randn, served, tensor
-from tritops.engines.pooling import grid_sample
+from tritops.engines.pooling import grid_sample, max_pool_backward
 from tritops.ops.spatial import filtered_upsampling
 
 aten, FP32 = torch.ops.aten, st.just(torch.float32)
@@ -211,7 +212,9 @@ def test_max_pool_of_volumes_and_its_inverse(data, kernel_size, stride, dilation
     window, (forward, backward) = (kernel_size, stride, [1] * 3, dilation, ceil_mode), pair("max_pool3d_with_indices")
     assert_quickly_served(forward, x, *window)
     pooled, indices = forward(x, *window)
-    assert_quickly_served(backward, torch.randn_like(pooled), x, *window, indices)
+    overlap = math.prod(math.ceil(((k - 1) * d + 1) / s) for k, s, d in zip(kernel_size, stride, dilation))
+    outcome = "served" if overlap <= max_pool_backward.MAX_OVERLAP else "windows overlap too much"
+    assert check(backward, torch.randn_like(pooled), x, *window, indices) == outcome
     assert_quickly_served(aten.max_unpool3d.default, pooled, indices, x.shape[2:], stride, [1] * 3)
 
 

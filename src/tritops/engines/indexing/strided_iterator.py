@@ -121,9 +121,9 @@ class StridedIterator:
         """An operand that is dense in the order of iteration, so that a vector's flat index is its only coordinate."""
         return VectorView(pointer(view, self.vector), (const(self.vector),), const(self.vector))
 
-    def launch(self, plan: Builder, kernel: Kernel, *arguments: object, **constants: Any) -> None:
+    def launch(self, plan: Builder, kernel: Kernel, *arguments: object, warps: int = WARPS, **constants: Any) -> None:
         """Run a kernel that takes a `VectorSpace`, then these arguments, and WIDE among its constants."""
         sizes = [self.sizes[0] // self.vector, *self.sizes[1:], *self._padding()]
-        vectors, block = math.prod(sizes), plan.device.block(WARPS, self._per_thread) // self.vector
+        vectors, block = math.prod(sizes), plan.device.block(warps, self._per_thread) // self.vector
         space = VectorSpace(vectors, divisors(sizes[:-1], plain=constants["WIDE"]), const(block))
-        plan.launch(kernel, ceil_div(vectors, block), space, *arguments, warps=WARPS, **constants)
+        plan.launch(kernel, ceil_div(vectors, block), space, *arguments, warps=warps, **constants)

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from tritops.engines.elementwise import pointwise
 from tritops.engines.indexing.strided_iterator import (
+    WARPS,
     StridedIterator,
     VectorSpace,
     VectorView,
@@ -27,6 +28,8 @@ from tritops.runtime.planning.sizes import gcd
 from tritops.runtime.planning.specs import VECTOR_BYTES, Tensor
 
 PER_THREAD = 8  # Enough single elements in flight to cover memory's latency.
+SUM_WARPS = 1  # A program takes the steps of its element with the most terms, and a lone warp waits for no other's.
+SUMS_PER_THREAD = 16  # A core holds few such programs, so each needs more elements in flight.
 VECTORS_PER_THREAD = 2  # A whole sector, so that no two programs read the same one.
 
 
@@ -39,7 +42,7 @@ class Axis(NamedTuple):
 
 
 class Slabs(NamedTuple):
-    """Equal parts of a dimension that no rule touches. They share the arithmetic that finds an element's source."""
+    """Neighbouring parts of a dimension that no rule touches. They share the arithmetic that finds a source."""
 
     result_stride: Scalar
     source_stride: Scalar
@@ -156,7 +159,6 @@ def _launch(
 ) -> None:
     free = [dim for dim in range(result.ndim) if not any(dim in axis.weights for axis in axes)]
     steps = [stride for axis in axes for stride in axis.strides]
-
     shape, targets = list(result.shape), list(result.strides)
     corners = [source.strides[dim] if dim in free else 0 for dim in range(result.ndim)]
 
@@ -165,24 +167,29 @@ def _launch(
         positions = [result.view(shape, [axis.weights.get(dim, 0) for dim in range(result.ndim)]) for axis in axes]
         return StridedIterator(result.order(), operands, positions, steps, (), per_thread), operands, positions
 
-    slabs, dim = Slabs(const(0), const(0), const(1)), _vector_dim(source, free)
+    def take_slabs(dim: int, count: int, lanes: int) -> Slabs:
+        """A thread takes `count` neighbouring slabs of `lanes` slices each."""
+        strides = [integer(each[dim] * lanes, lanes, wide) for each in (targets, corners)]
+        lane_stride = integer(targets[dim], wide=wide) if lanes > 1 else None
+        shape[dim] //= count * lanes
+        targets[dim] *= count * lanes
+        corners[dim] *= count * lanes
+        return Slabs(strides[0], strides[1], const(count), lane_stride)
+
+    slabs, vector_dim = Slabs(const(0), const(0), const(1)), _vector_dim(source, free)
     iterator, operands, positions = iterate(None)
-    lanes = iterator.vector
-    if dim is not None and targets[dim] > 1 and not iterator.small:  # A thread's slabs are neighbouring vectors.
+    lanes, warps = iterator.vector, WARPS
+    if vector_dim is not None and targets[vector_dim] > 1 and not iterator.small:
         lanes = VECTOR_BYTES // source.dtype.itemsize
-        count = int(gcd(shape[dim] // lanes, VECTORS_PER_THREAD))
-        result_stride, lane_stride = (integer(targets[dim] * step, wide=wide) for step in (lanes, 1))
-        slabs, taken = Slabs(result_stride, const(lanes), const(count), lane_stride), count * lanes
-        shape[dim], targets[dim], corners[dim] = shape[dim] // taken, targets[dim] * taken, taken
+        slabs = take_slabs(vector_dim, int(gcd(shape[vector_dim] // lanes, VECTORS_PER_THREAD)), lanes)
         iterator, operands, positions = iterate(1)
     elif iterator.vector == 1 and not iterator.small:
-        count = 1
-        if free:
-            dim = max(free, key=lambda dim: int(gcd(shape[dim], PER_THREAD)))
-            shape[dim] //= (count := int(gcd(shape[dim], PER_THREAD)))
-            result_stride, source_stride = (integer(shape[dim] * x.strides[dim], wide=wide) for x in (result, source))
-            slabs = Slabs(result_stride, source_stride, const(count))
-        iterator, operands, positions = iterate(PER_THREAD // count)
+        warps, per_thread = (SUM_WARPS, SUMS_PER_THREAD) if entry is fold else (WARPS, PER_THREAD)
+        counts = {dim: int(gcd(shape[dim], per_thread)) for dim in free}
+        count = max(counts.values(), default=1)
+        if count > 1:
+            slabs = take_slabs(max(counts, key=counts.__getitem__), count, 1)
+        iterator, operands, positions = iterate(per_thread // count)
     result_view, source_view = map(iterator.operand, operands)
     if slabs.lane_stride is not None:
         strides = stride_arguments(iterator.all_strides(operands[1]), lanes, inner=None)
@@ -196,6 +203,7 @@ def _launch(
         [*map(iterator.vector_strides, positions)],
         [[integer(stride, lanes) for stride in axis.strides] for axis in axes],
         [axis.settings for axis in axes],
+        warps=warps,
         FORMULA=rule,
         WIDE=wide,
     )
