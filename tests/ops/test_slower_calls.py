@@ -42,6 +42,9 @@ RULES = [
     (aten.channel_shuffle.default, lambda n: (empty(2, 6, 4, 4), n), 2, [1, 6]),
     (aten.grid_sampler_2d_backward.default, warp, 3, [64]),
     (aten._thnn_fused_gru_cell.default, lambda n: (*[empty(999, 3 * n)] * 2, empty(999, n)), 1024, [1023]),
+    (aten._embedding_bag.default, lambda n: (empty(9, n).bfloat16(), longs(1 << 15), longs(4096)), 136, [134]),
+    (aten.put_.default, lambda n: (empty(n), longs(n), empty(n)), 4096, [1 << 22]),
+    (aten.max_unpool2d.default, lambda n: (empty(n, 8, 8), longs(n, 8, 8), [2048 // n, 4096]), 256, [8]),
     (aten.slow_conv_dilated2d.default, lambda n: convolution(64, 1, n), 16, [64]),
     (aten._conv_depthwise2d.default, lambda n: (*convolution(64, 64, n), [1, 1]), 16, [128]),
 ]

@@ -15,7 +15,8 @@ WARPS = 8
 PER_THREAD = 4
 ZERO_VECTORS = 4  # If a thread zeroed only PER_THREAD elements, Triton would lay the loads out like those stores.
 SLAB_PER_THREAD = 16  # Elements zeroed before the barrier: all programs' slabs must still be in the L2 cache after it.
-MAX_PLANE_BYTES = 1 << 19  # A larger plane for each core would not stay in the L2 cache.
+MAX_PLANE_BYTES = 1 << 17  # Larger planes leave the cache before they are written.
+SMALL_PLANE = 1 << 13  # Elements. One program writes this many in the time of a launch.
 
 
 @kernel
@@ -55,7 +56,7 @@ def unpool(
 def suits(plan: Builder, result: Tensor, planes: int) -> bool:
     """Whether a program can take whole planes and still leave no core idle for long."""
     area = result.numel // planes
-    fills_cores = 2 * planes >= plan.device.cores or area <= SMALL
+    fills_cores = planes >= plan.device.cores or area <= SMALL_PLANE
     return result.is_contiguous() and fills_cores and area * result.dtype.itemsize <= MAX_PLANE_BYTES
 
 

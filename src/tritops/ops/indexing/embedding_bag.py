@@ -13,13 +13,14 @@ from tritops.engines.indexing.bags import Bags, Lookup
 from tritops.engines.indexing.gather import INDEX_DTYPES, Selection
 from tritops.engines.indexing.segmented_sum import SharedRows
 from tritops.engines.language import Scalar, Tile, Tuple, divide
-from tritops.runtime.dtypes import FLOATS, opmath
+from tritops.runtime.dtypes import FLOATS, HALVES, opmath
 from tritops.runtime.errors import require
 from tritops.runtime.planning.builder import Builder
-from tritops.runtime.planning.specs import Tensor
+from tritops.runtime.planning.specs import VECTOR_BYTES, Tensor
 from tritops.runtime.registry import op
 
 SUM, MEAN, MAX = MODES = range(3)
+MAX_UNALIGNED_HALVES = 1 << 21  # Reading more of them one by one takes longer than the host's share of a call.
 REDUCTIONS: tuple[bags.Reduction, ...] = ("sum", "mean", "argmax")
 
 
@@ -50,6 +51,8 @@ def embedding_bag(
     _check(table, indices, mode, weights)
     count, dtype = offsets.numel - include_last_offset, torch.promote_types(indices.dtype, offsets.dtype)
     require(count > 0, "empty")
+    if table.dtype in HALVES and indices.numel * table.shape[1] > MAX_UNALIGNED_HALVES:
+        plan.slower_if(table.shape[1] * table.dtype.itemsize % VECTOR_BYTES, "unaligned rows")
     result = plan.output((count, table.shape[1]), table.dtype)
     bag_of, sizes = plan.output(indices.shape, dtype), plan.output(offsets.shape, dtype)
     winners = plan.output(result.shape if mode == MAX else (0,), dtype)

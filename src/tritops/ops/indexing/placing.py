@@ -10,7 +10,7 @@ from tritops.engines.elementwise import pointwise
 from tritops.engines.indexing import gather, scatter
 from tritops.engines.indexing.gather import INDEX_DTYPES, Selection
 from tritops.engines.layout import at_least_1d, wrap_dim
-from tritops.ops.hand_back_rules import CACHED_BYTES
+from tritops.ops.hand_back_rules import CACHED_BYTES, HOST_BOUND_ELEMENTS
 from tritops.ops.indexing.scatter import reduce_into, scatter_op, select_slices
 from tritops.ops.reduction.summaries import renormalize
 from tritops.runtime.dtypes import FLOATS, NUMERIC
@@ -74,6 +74,7 @@ def put_(plan: Builder, x: Tensor, indices: Tensor, source: Tensor, accumulate: 
     require(source.dtype is x.dtype and source.numel == indices.numel)
     pointwise.check_overlap(x, [])
     selection, flat = _flat_elements(x, indices), _flattened(plan, x)
+    plan.slower_if(indices.numel >= HOST_BOUND_ELEMENTS, "many scattered writes")
     if source.shape != selection.shape:
         source = pointwise.contiguous(plan, source).view(selection.shape)
     scatter.write(plan, flat, flat, selection, source, "sum" if accumulate else "assign")
