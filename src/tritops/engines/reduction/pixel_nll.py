@@ -109,9 +109,8 @@ def backward(plan: Builder, result: Tensor, grad: Tensor, total_weight: Tensor |
     plane_bytes = height * width * result.dtype.itemsize
     blocks, vector = ceil_div(targets.rows, block), PER_THREAD if result.numel > SMALL else 1
     run_length = least(greatest(classes * blocks // (PROGRAMS_PER_CORE * plan.device.cores), MIN_RUN), classes)
-    writes_zeros = (
-        result.numel <= SMALL or plane_bytes % SECTOR == 0 or (classes <= FEW_CLASSES and plane_bytes > 8 * SECTOR)
-    )
+    few_wide_planes = classes <= FEW_CLASSES and plane_bytes > 8 * SECTOR
+    writes_zeros = result.numel <= SMALL or plane_bytes % SECTOR == 0 or few_wide_planes
     if not writes_zeros:
         pointwise.fill(plan, result, 0)
     plan.launch(

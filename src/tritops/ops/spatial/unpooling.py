@@ -31,9 +31,8 @@ def _spread(
     if not pooled.numel:
         return pointwise.fill(plan, result, 0)
     outer, adds = result.shape[:-rank], reduction == "sum"
-    if unpool.suits(plan, result, math.prod(outer)) and not (
-        adds and (result.dtype in HALVES or plan.flags.deterministic)
-    ):
+    needs_more_than_atomics = adds and (result.dtype in HALVES or plan.flags.deterministic)
+    if unpool.suits(plan, result, math.prod(outer)) and not needs_more_than_atomics:
         pooled, indices = (pointwise.contiguous(plan, x) for x in (pooled, indices))
         unpool.apply(plan, result, pooled, indices, math.prod(outer), adds)
         return result
