@@ -11,7 +11,7 @@ from torch.ao.quantization import FusedMovingAvgObsFakeQuantize, MovingAveragePe
 import tritops
 from tests.engines.test_properties import assert_served, shapes, views
 from tests.oracle import check
-from tests.support import DEVICE, ON_GPU, examples, on, randn, served, tensor
+from tests.support import DEVICE, ON_GPU, examples, fused_by_us, on, randn, served, tensor
 from tritops.ops.quantization import learnable_quantization
 
 aten = torch.ops.aten
@@ -133,3 +133,32 @@ def test_invalid_arguments_raise_pytorchs_errors():
         (LEARNABLE["channel"][1], x, x, scale, zero_point, 0, 1, 7, 1.0),
     ]:
         assert check(*call) == "raised"
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_fused_function_quantizes_a_tensor_in_its_one_launch(dtype, on_device, launches):
+    parameters = (tensor([0.1]), tensor([3], torch.int32)) if on_device else (0.1, 3)
+    ties = (torch.arange(-20, 20, device=DEVICE) + 0.5) * 0.1
+    x = torch.cat([ties, randn(21), tensor([nan, inf, -inf])]).to(dtype).view(8, 8).t()
+
+    def quantized(x, scale, zero_point):
+        return -torch.fake_quantize_per_tensor_affine(x * 2, scale, zero_point, -8, 15)
+
+    def both_passes(function):
+        result = function(leaf := x.div(2).requires_grad_(), *parameters)
+        return result, torch.autograd.grad(result, leaf, torch.ones_like(result))
+
+    with fused_by_us("fused"):
+        ours = both_passes(tritops.fuse(quantized))
+    torch.testing.assert_close(ours, both_passes(quantized), rtol=0, atol=0, check_stride=True)
+    assert len(launches) == 2
+
+
+def test_a_quantizer_that_cannot_be_traced_is_named():
+    x, (scale, zero_point) = randn(3, 4), grid(3)
+    function = tritops.fuse(lambda x: torch.fake_quantize_per_channel_affine(x * 2, scale, zero_point.int(), 0, 0, 15))
+    with on([]), pytest.warns(tritops.TritopsWarning, match="cannot find the shape of aten.fake_quantize_per_channel"):
+        assert torch.equal(
+            function(x), torch.fake_quantize_per_channel_affine(x * 2, scale, zero_point.int(), 0, 0, 15)
+        )

@@ -7,15 +7,18 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tritops.fusion.tracing.tracer_private import get_decompositions, hint
+from tritops.ops.quantization.fake_quantization import MAX_LEVEL
 from tritops.runtime.dtypes import FLOATS, opmath
 
 aten: Any = torch.ops.aten
 WIDEST_ROW = 8192  # A longer row would be read several times, so the op's own kernel is faster.
 FEW_TERMS = 8  # So short a sum, such as over the heads of a group, is written out.
+FP32 = torch.finfo(torch.float32)
 
 Decomposition = Callable[..., Any]
 _TABLE: dict[Any, Decomposition] = {}
@@ -155,6 +158,37 @@ def _norm(
         return NotImplemented
     wide = x.to(opmath(dtype or x.dtype))
     return (wide * wide).sum(dim, keepdim).sqrt().to(dtype or x.dtype)
+
+
+def _can_quantize(x: Tensor, low: int, high: int) -> bool:
+    return x.dtype in FLOATS and opmath(x.dtype) is torch.float32 and -MAX_LEVEL <= low <= high <= MAX_LEVEL
+
+
+def _quantized(x: Tensor, scale: Any, inverse: Any, zero_point: Any, low: int, high: int) -> tuple[Tensor, Tensor]:
+    """As `fake_quantization.fake_quantize`. PyTorch's op cannot be traced, since it has no kernel for shapes alone."""
+    level = (x.float() * inverse).round() + zero_point
+    clamped = torch.where(level >= low, level.clamp(max=high), low)
+    return ((clamped - zero_point) * scale).to(x.dtype), (level >= low) & (level <= high)
+
+
+@_decomposes(aten.fake_quantize_per_tensor_affine_cachemask.default)
+def _fake_quantize(x: Tensor, scale: float, zero_point: int, low: int, high: int) -> Any:
+    if not (_can_quantize(x, low, high) and low <= zero_point <= high and FP32.tiny <= scale <= FP32.max):
+        return NotImplemented
+    return _quantized(x, scale, 1 / float(np.float32(scale)), zero_point, low, high)
+
+
+@_decomposes(aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default)
+def _fake_quantize_on_device(x: Tensor, scale: Tensor, zero_point: Tensor, enabled: Tensor, low: int, high: int) -> Any:
+    parameters = scale, zero_point, enabled
+    is_plain = [each.dtype for each in parameters] == [torch.float32, torch.int32, torch.int64]
+    if not (_can_quantize(x, low, high) and is_plain and all(each.numel() == 1 for each in parameters)):
+        return NotImplemented
+    if any(each.device != x.device for each in parameters):
+        return NotImplemented
+    scale, zero_point, is_off = scale.view(()), zero_point.view(()).float(), enabled.view(()) == 0
+    result, inside = _quantized(x, scale, scale.reciprocal(), zero_point, low, high)
+    return torch.where(is_off, x, result), inside | is_off
 
 
 @functools.cache
