@@ -17,6 +17,7 @@ The counts are for torch 2.13. {summary}
 `tritops ops --missing` lists the others for your torch. Out of scope are LAPACK's factorizations, FFTs, sparse
 layouts, quantized tensor types, entry points of vendors' libraries, and ops that compute nothing. An op counts as
 served if one of its overloads is, for real dtypes. Core ATen also has a few ops that are out of scope.
+`tritops ops` lists more names than that, since it also has ops that PyTorch builds from others.
 
 | Missing | What it is |
 |---|---|
@@ -36,7 +37,8 @@ Each name stands for its `out=` forms too. `tritops ops` shows which ops and cal
 ## Off unless they are named
 
 `_foreach_clone` and the Lanczos filter are newer than the torch that has run on a GPU, so they have only been
-interpreted and compiled. The others lose on some calls which no rule hands back.
+interpreted and compiled. The others are slower than PyTorch on some calls that cannot be told apart beforehand.
+`everything=True` switches all of these on, and so does `tritops tune` for those that win on your device.
 
 {off}
 """

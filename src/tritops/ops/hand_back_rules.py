@@ -14,12 +14,13 @@ OFF_UNLESS_NAMED = frozenset(f"{_UNTIMED} {_WITHOUT_A_RULE}".split())
 HOST_BOUND_ELEMENTS = 1 << 22  # Up to here a call takes the host's time, so the side with fewer launches wins.
 CACHED_BYTES = 1 << 24  # Up to here a second pass over a tensor, as after clearing it, finds it in the L2 cache.
 
+_SLOW_WRITES = "many writes that multiply, add single elements or keep their order, and a few into a large narrow dtype"
 # In words, the calls that planners hand back with `slower_if`. The tests fail for an op that is missing here.
 _CALLS = {
     "_scaled_mm* _grouped_mm": "all but small products",
     "_scaled_grouped_mm*": "all but small products and those of many groups with few rows each",
     "_weight_int4pack_mm": "few rows, or a small weight",
-    "*mm *mm_ *mv *mv_ *dot": (
+    "mm addmm* *bmm *bmm_ *mv *mv_ *dot": (
         "all but small linear layers with few rows, large half-precision ones that are unaligned or have one row, and "
         "narrow fp32 ones of changing length"
     ),
@@ -52,11 +53,12 @@ _CALLS = {
     "_segment_reduce_backward": "narrow slices, very many segments, and few elements with offsets",
     "_embedding_bag _embedding_bag_forward_only": "a few long bags, and many unaligned rows in half precision",
     "_embedding_bag_backward _embedding_bag_dense_backward": "very many indices, and a maximum",
-    "put_": "many writes, and sparse narrow ones",
-    "index_copy* index_reduce*": "large products, large writes in order, sparse narrow writes",
+    "put_": "many writes, and a few into a large tensor of under 32 bits",
+    "index_copy* index_reduce*": _SLOW_WRITES,
     "embedding_renorm_ nonzero_static _padded_dense_to_jagged_forward": "what outgrows the L2 cache",
     "max_unpool*": "what outgrows the L2 cache, in few or huge planes",
-    "histc bincount": "all but many elements in many bins, which for bincount must be its minlength",
+    "histc": "all but many elements in many bins",
+    "bincount": "all but many elements with a large minlength",
     "*aminmax": "many unaligned rows of four bytes an element or more",
     "_pdist_forward": "few or long rows",
     "_pdist_backward": "few rows",
@@ -69,7 +71,7 @@ _CALLS = {
     "*slow_conv*": "large samples, unless they are halves with several taps",
     "_foreach_powsum": "members with gaps",
     "_addmm_activation": "as for addmm",
-    "scatter* index_add* *index_put*": "large products, large sums by element or in order, sparse narrow writes",
+    "scatter* index_add* *index_put*": _SLOW_WRITES,
 }
 _SERVE_COMPLEX128 = ("abs", "angle", "eq", "eq_", "ne", "ne_", "cat", "zero_")  # Unlike the other ops that take it.
 
