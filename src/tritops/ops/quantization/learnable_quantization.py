@@ -78,7 +78,8 @@ def _row_terms(values: Tuple, extras: Tuple, options: Tuple) -> Tuple:
 @triton.jit
 def straight_through_with_sums(values: Tuple, statistics: Tuple, width: Scalar, options: Tuple) -> Tuple:
     grad, x, scale, zero_point, low, high, _factor = values
-    return straight_through(grad, x, scale, zero_point, low, high, options[0]), statistics[0], statistics[1]
+    grad_scale, grad_zero_point = statistics
+    return straight_through(grad, x, scale, zero_point, low, high, options[0]), grad_scale, grad_zero_point
 
 
 def _first_of_row(plan: Builder, grad: Tensor, x: Tensor, axis: int | None) -> int | None:
